@@ -58,14 +58,14 @@ def native_build() -> dict:
     import torch
     from torch.utils import cpp_extension
 
-    sources = [*sorted(glob("csrc/cpu/**/*.cpp", recursive=True)), "csrc/cpu_bindings.cpp"]
+    sources = [*sorted(glob("csrc/cpu/**/*.cpp", recursive=True)), "csrc/bindings/cpu.cpp"]
     options: dict = {}
     if cuda := find_cuda():
         # CUDAExtension refuses a CPU-only torch. Nothing here links to torch's CUDA, so its version does not matter.
         if not torch.cuda.is_available():
             os.environ.setdefault("TORCH_CUDA_ARCH_LIST", DEFAULT_ARCHITECTURES)
         cpp_extension.CUDA_HOME, torch.version.cuda = str(cuda[0]), cuda[1]
-        sources += [*sorted(glob("csrc/cuda/*.cu")), "csrc/cuda_bindings.cpp"]
+        sources += [*sorted(glob("csrc/cuda/*.cu")), "csrc/bindings/cuda.cpp"]
         options = {
             "library_dirs": [str(cuda[0] / "lib64"), str(cuda[0] / "lib")],
             "libraries": ["stdc++", "cudart_static", "dl", "rt", "pthread"],

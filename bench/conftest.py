@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kgscore
-from kgscore.screening import screening
+from kgscore.runtime.screening import screening
 
 from .decoders import DECODERS, OPS, decoder_job
 from .job import LIMIT, Job, Setting

@@ -5,12 +5,10 @@ import os
 
 import kgscore_kernels
 import numpy as np
+from kgscore_kernels import INSTRUCTION_SETS, METRICS
 
 from .markdown import markdown
 
-# In the order of their enums in csrc/. Importing them from kgscore would load torch.
-INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
-METRICS = ("dot", "l1", "l2")
 CHECKED_QUERIES = 4
 
 

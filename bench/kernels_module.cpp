@@ -41,7 +41,7 @@ class Timer {
     }
     if (threads < 1) throw py::value_error("threads must be at least 1");
     slice_ = {queries.data(), queries.shape(0), matrix(entities), {}, MetricKind(metric), 0};
-    if (!kernels_->ids_are_valid(own(), targets.size(), targets.size(), entities.shape(0))) {
+    if (!kernels_->ids_are_valid(own(), targets.size())) {
       throw py::index_error("targets must be rows of entities");
     }
   }
@@ -51,24 +51,8 @@ class Timer {
     return py::make_tuple(best_time(kernels_->score, Score{Activation::none, matrix(scores)}), scores);
   }
 
-  py::tuple bce_loss() const {
-    Array<double> losses(slice_.num_queries);
-    Array<float> d_queries(queries_.request().shape), d_entities(entities_.request().shape);
-    const Bce op{{own(), 1, 0}, {}, losses.mutable_data(), {d_queries.mutable_data(), matrix(d_entities)}};
-    return py::make_tuple(best_time(kernels_->bce_loss, op), losses);
-  }
-
-  py::tuple cross_entropy() const {
-    Array<double> log_sum(slice_.num_queries), label_sum(slice_.num_queries);
-    Array<float> d_queries(queries_.request().shape), d_entities(entities_.request().shape);
-    const CrossEntropy op{{own(), 1, 0},
-                          {},
-                          log_sum.mutable_data(),
-                          label_sum.mutable_data(),
-                          {d_queries.mutable_data(), matrix(d_entities)}};
-    const double seconds = best_time(kernels_->cross_entropy, op);
-    return py::make_tuple(seconds, log_sum - label_sum);
-  }
+  py::tuple bce_loss() const { return loss(kernels_->bce_loss); }
+  py::tuple cross_entropy() const { return loss(kernels_->cross_entropy); }
 
   py::tuple rank() const {
     Array<float> scores(slice_.num_queries);
@@ -87,13 +71,19 @@ class Timer {
   }
 
  private:
-  IdSets own() const { return {nullptr, nullptr, targets_.data()}; }
+  IdSets own() const { return {nullptr, nullptr, targets_.data(), targets_.size(), entities_.shape(0)}; }
 
-  template <class Kernel, class Op> double best_time(Kernel kernel, const Op& op) const {
+  template <class Kernel> py::tuple loss(Kernel kernel) const {
+    Array<float> losses(slice_.num_queries), d_queries(queries_.request().shape), d_entities(entities_.request().shape);
+    const Loss op{{own(), 1, 0}, 1, {}, nullptr, {losses.mutable_data(), true}};
+    return py::make_tuple(best_time(kernel, op, Gradients{d_queries.mutable_data(), matrix(d_entities)}), losses);
+  }
+
+  template <class Kernel, class... Op> double best_time(Kernel kernel, const Op&... op) const {
     double best = INFINITY, total = 0;
     for (int round = 0; round < 3 || total < seconds_; ++round) {
       const auto start = std::chrono::steady_clock::now();
-      kernel(slice_, op, resources_);
+      kernel(slice_, op..., resources_);
       const double taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
       best = std::min(best, taken), total += taken;
     }
@@ -111,6 +101,8 @@ class Timer {
 }  // namespace
 
 PYBIND11_MODULE(kgscore_kernels, module) {
+  module.attr("INSTRUCTION_SETS") = py::str(kIsaNames).attr("split")();
+  module.attr("METRICS") = py::str(kMetricNames).attr("split")();
   module.def("supports", [](int isa) { return kernels_for(Isa(isa)) != nullptr; });
   py::class_<Timer>(module, "Timer")
       .def(py::init<int, int, Array<float>, Array<float>, Array<int64_t>, int, double>())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import kgscore
-from kgscore.screening import screening
+from kgscore.runtime.screening import screening
 
 from . import trained
 from .job import OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable, compiled, optional

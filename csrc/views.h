@@ -7,9 +7,19 @@ namespace kgscore {
 
 enum class Dtype { float32, bfloat16, float16 };
 
-// kgscore/arguments.py lists these in the same order.
+// Python learns each enum's values from the list of names beside it.
 enum class MetricKind { dot, l1, l2 };
+constexpr const char* kMetricNames = "dot l1 l2";
+
 enum class Activation { none, sigmoid, tanh };
+constexpr const char* kActivationNames = "none sigmoid tanh";
+
+// Whether rank and top-k decide most pairs on coarse copies of the rows.
+enum class Screening { never, automatic, always };
+constexpr const char* kScreeningNames = "never automatic always";
+
+// Raise this when the layout or the meaning of any backend's codes changes. An exported program may hold old ones.
+constexpr int kCodesVersion = 1;
 
 struct Matrix {
   void* data = nullptr;
@@ -40,9 +50,11 @@ struct IdSets {
   const int64_t* starts = nullptr;
   const int64_t* ends = nullptr;
   const int64_t* ids = nullptr;
+  int64_t num_ids = 0, limit = 0;  // for the check: the length of `ids`, and the size of the whole table
 };
 
-// The label of a pair is `answer + floor` for an answer of its query and `floor` for any other entity.
+// The label of a pair is `answer + floor` for an answer of its query and `floor` for any other entity. Cross-entropy
+// shares `answer` out equally among a query's answers, and gives a query that has none no labels at all.
 struct Labels {
   IdSets answers;
   double answer, floor;
@@ -55,20 +67,23 @@ struct Gradients {
   float* bias = nullptr;
 };
 
-struct Bce {
-  Labels labels;
-  Floats row_weights;  // the gradient of each query's loss
-  double* loss;        // [B], optional
-  Gradients gradients;
+// The doubles that cross-entropy keeps for each query: the SoftmaxSums of math/losses.h.
+constexpr int kSoftmaxSums = 4;
+
+// Where the loss goes: each query's own, or their sum times Loss::scale.
+struct LossValue {
+  float* data = nullptr;  // optional
+  bool per_query = false;
 };
 
-// `labels.answer` is shared out equally among a query's answers. Its loss is log_sum - label_sum.
-struct CrossEntropy {
+struct Loss {
   Labels labels;
-  Floats row_weights;
-  double* log_sum;    // [B], log sum exp(score)
-  double* label_sum;  // [B], sum of label * score; when null, log_sum is an input that may cover other slices too
-  Gradients gradients;
+  double scale;     // each query's weight in the result
+  Floats upstream;  // a further weight on each query's gradient. Only a backward pass has it.
+  // Cross-entropy's [B, kSoftmaxSums]. A forward pass fills them if they are there. A backward pass reads them, and
+  // they may then cover other slices too.
+  double* sums;
+  LossValue value;
 };
 
 struct Score {
@@ -88,9 +103,6 @@ struct TargetScores {
   const int64_t* targets;
   float* scores;
 };
-
-// Whether rank and top-k decide most pairs on coarse copies of the rows. kgscore/screening.py has the same order.
-enum class Screening { never, automatic, always };
 
 struct Screen {
   Screening when = Screening::never;

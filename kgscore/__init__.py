@@ -3,13 +3,13 @@
 from . import distributed, reference
 from .answer_index import AnswerIndex
 from .answers import Answers
-from .backends import available_backends, backend, use_backend
 from .graph import Graph
 from .models import GCN, ComplEx, Decoder, DistMult, GCNLayer, LinkPredictor, Metrics, TransE, evaluate
 from .ops import aggregate, bce_loss, cross_entropy, prepare, rank, score, score_candidates, topk
 from .prepared import Prepared
+from .runtime.backends import available_backends, backend, use_backend
+from .runtime.workspace import set_workspace_limit, workspace_limit
 from .workflow import load_model, load_triples
-from .workspace import set_workspace_limit, workspace_limit
 
 __version__ = "0.1.0"
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .answers import Answers, look_up, sort_pairs
-from .checks import as_ids, as_triples, check_length, check_range, check_same_device
+from .runtime.checks import as_ids, as_triples, check_length, check_range, check_same_device
 
 # An entity id and a relation id share one int64 key.
 _RELATION_LIMIT = 2**31
@@ -21,8 +21,10 @@ class AnswerIndex:
         check_range("the head column of triples", heads, _ENTITY_LIMIT)
         check_range("the relation column of triples", relations, _RELATION_LIMIT)
         check_range("the tail column of triples", tails, _ENTITY_LIMIT)
-        self._tails = sort_pairs(heads * _RELATION_LIMIT + relations, tails)
-        self._heads = sort_pairs(tails * _RELATION_LIMIT + relations, heads)
+        # Ordinary tensors even in inference mode, so that an index built for evaluation can be trained on later.
+        with torch.inference_mode(False):
+            self._tails = sort_pairs(heads * _RELATION_LIMIT + relations, tails)
+            self._heads = sort_pairs(tails * _RELATION_LIMIT + relations, heads)
 
     def tails(self, heads: Tensor, relations: Tensor) -> Answers:
         """The known tails of each (head, relation). A pair that the index never saw has none."""
@@ -38,8 +40,9 @@ class AnswerIndex:
 
     def to(self, device: torch.device | str) -> "AnswerIndex":
         moved = copy.copy(self)
-        moved._tails = (self._tails[0].to(device), self._tails[1].to(device))
-        moved._heads = (self._heads[0].to(device), self._heads[1].to(device))
+        with torch.inference_mode(False):
+            moved._tails = (self._tails[0].to(device), self._tails[1].to(device))
+            moved._heads = (self._heads[0].to(device), self._heads[1].to(device))
         return moved
 
     def _keys(self, name: str, anchors: Tensor, relations: Tensor) -> Tensor:

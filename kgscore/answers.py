@@ -1,12 +1,15 @@
 """A set of entity ids for each query: the sparse labels of a loss, or the filter of a ranking."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .checks import as_ids, check_count, check_length, check_range, check_same_device, check_tensor
-from .custom_op import custom_op
+from .runtime.checks import as_ids, check_count, check_length, check_range, check_same_device, check_tensor
+from .runtime.registration import custom_op
+from .runtime.workspace import workspace_limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,16 +61,50 @@ class Answers:
 
     def to_dense(self, num_entities: int) -> Tensor:
         """A boolean [B, N] matrix."""
-        return answer_mask("answers", self.starts, self.ends, self.ids, 0, num_entities, num_entities)
+        ends = checked_ends("answers", self.starts, self.ends, self.ids, num_entities)
+        return answer_mask(self.starts, ends, self.ids, 0, num_entities)
 
     def check(self, name: str, num_entities: int) -> None:
         """Raises unless every row is a set of ids of a table of this size."""
         if ((self.starts < 0) | (self.starts > self.ends) | (self.ends > len(self.ids))).any():
             raise ValueError(f"{name} must have 0 <= starts <= ends <= {len(self.ids)}, the length of its ids")
-        rows, ids = self.pairs()
-        check_range(name, ids, num_entities)
-        if ((rows[1:] == rows[:-1]) & (ids[1:] <= ids[:-1])).any():
+
+        def fails_to_rise(places: Tensor) -> Tensor:
+            check_range(name, self.ids[places], num_entities)
+            return self.ids[places] <= self.ids[places - 1]
+
+        # A row's first id need not exceed the one before it, which is another row's.
+        rows = self[self.ends > self.starts]
+        before, after = rows.running_totals(fails_to_rise)
+        if (after - before != fails_to_rise(rows.starts).long()).any():
             raise ValueError(f"{name} must list each query's ids once, ascending; Answers.from_pairs sorts them")
+
+    def running_totals(self, term: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Adds up ``term(places)`` along the places in `ids` that some row has, and gives the total at each row's start
+        and at its end.
+
+        Rows that share their ids can have far more answers together than `ids` has elements. This visits each place
+        once, in ascending order, and few enough at a time for the workspace.
+        """
+        if len(self) == 0:
+            return self.starts.clone(), self.ends.clone()
+        # Taken in the order of their starts, each row adds the places from the furthest end so far to its own end.
+        starts, order = self.starts.sort()
+        reach = self.ends[order].cummax(0).values
+        counted = (reach - torch.maximum(starts, pad(reach[:-1], (1, 0)))).cumsum(0)
+        skipped = reach - counted  # the places before that row's which no row has
+        bounds = torch.stack([self.starts, self.ends]) - torch.empty_like(skipped).index_copy_(0, order, skipped)
+        totals, count, piece = torch.zeros_like(bounds), int(counted[-1]), _ids_at_once()
+        for first in range(0, count, piece):
+            steps = torch.arange(first, min(first + piece, count), device=self.device)
+            sums = pad(term(steps + skipped[torch.searchsorted(counted, steps, right=True)]).cumsum(0), (1, 0))
+            totals += sums[(bounds - first).clamp(0, len(steps))]
+        return totals[0].clone(), totals[1].clone()
+
+
+def _ids_at_once() -> int:
+    """Working on ids takes about ten int64 temporaries for each, and malloc keeps as many again."""
+    return max(workspace_limit() // 256, 4096)
 
 
 def sort_pairs(keys: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,17 +157,34 @@ def _from_dense(labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _parts(rows, ids, labels.shape[0])
 
 
-def _empty_mask(name: str, starts: Tensor, ends: Tensor, ids: Tensor, first: int, count: int, limit: int) -> Tensor:
+@custom_op("checked_ends", fake=lambda name, starts, ends, ids, limit: torch.empty_like(ends))
+def checked_ends(name: str, starts: Tensor, ends: Tensor, ids: Tensor, limit: int) -> Tensor:
+    """`Answers.check` for code that may be compiled: use the result in place of `ends`."""
+    Answers(starts, ends, ids).check(name, limit)
+    return ends.clone()
+
+
+def _first_from(least: int, starts: Tensor, ends: Tensor, ids: Tensor) -> Tensor:
+    """The place of each row's first id from `least` on, by one binary search in all rows at once."""
+    for _ in range(int((ends - starts).max()).bit_length() if len(starts) else 0):
+        middle = (starts + ends) // 2
+        later = (ids[middle.clamp(max=len(ids) - 1)] < least) & (middle < ends)
+        starts, ends = torch.where(later, middle + 1, starts), torch.where(later, ends, middle)
+    return starts
+
+
+def _empty_mask(starts: Tensor, ends: Tensor, ids: Tensor, first: int, count: int) -> Tensor:
     return starts.new_zeros((starts.shape[0], count), dtype=torch.bool)
 
 
 @custom_op("answer_mask", fake=_empty_mask)
-def answer_mask(name: str, starts: Tensor, ends: Tensor, ids: Tensor, first: int, count: int, limit: int) -> Tensor:
+def answer_mask(starts: Tensor, ends: Tensor, ids: Tensor, first: int, count: int) -> Tensor:
     """Which of the `count` entities from `first` on are answers. As an op, it hides their number from the compiler."""
-    answers = Answers(starts, ends, ids)
-    answers.check(name, limit)
-    rows, columns = answers.pairs()
-    inside = (columns >= first) & (columns < first + count)
-    mask = _empty_mask(name, starts, ends, ids, first, count, limit)
-    mask[rows[inside], columns[inside] - first] = True
+    inside = Answers(_first_from(first, starts, ends, ids), _first_from(first + count, starts, ends, ids), ids)
+    mask = _empty_mask(starts, ends, ids, first, count)
+    longest = int((inside.ends - inside.starts).max()) if len(inside) else 0
+    step = max(_ids_at_once() // max(longest, 1), 1)
+    for row in range(0, len(inside), step):
+        rows, columns = inside[row : row + step].pairs()
+        mask[row + rows, columns - first] = True
     return mask

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import as_ids, check_choice, check_count, check_range
+from .runtime.checks import as_ids, check_choice, check_count, check_range
 
 NORMS = ("both", "right", "none", "weighted")
 

@@ -1,9 +1,17 @@
 """An entity table that is known not to change, so that its quantised copy can be kept."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Codes(NamedTuple):
+    """A table's coarse copy for the screen. Each backend has its own layout, so kernels use only codes whose `maker`
+    is the one that they would write themselves."""
+
+    data: Tensor
+    maker: str
 
 
 class Prepared:
@@ -12,7 +20,7 @@ class Prepared:
     def __init__(self, entities: Tensor, metric: str) -> None:
         self.entities, self.metric = entities, metric
         # By backend, since each has its own layout. The ops fill it.
-        self.codes: dict[str, Tensor] = {}
+        self.codes: dict[str, Codes] = {}
 
     def __len__(self) -> int:
         return self.entities.shape[0]

@@ -12,7 +12,7 @@ queries, entities, target = torch.randn(64, 48), torch.randn(3000, 48), torch.ra
 for metric in ("dot", "l1", "l2"):
     ours, theirs = (ops.cross_entropy(queries, entities, target, metric=metric) for ops in (kgscore, kgscore.reference))
     torch.testing.assert_close(ours, theirs)
-print("has CUDA:", kgscore.backends.HAS_CUDA)
+print("has CUDA:", kgscore.runtime.library.CUDA.built)
 """
 
 

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import kgscore
+from kgscore.runtime.backends import INSTRUCTION_SETS
 
 settings.register_profile(
     "kgscore",
@@ -49,6 +50,14 @@ def backend(request):
 def native(backend):
     if backend == "reference":
         pytest.skip("a property of the kernels")
+    return backend
+
+
+@pytest.fixture
+def one_per_device(backend):
+    """For what never reaches the kernels' own code, where one instruction set stands for all."""
+    if backend in INSTRUCTION_SETS and backend != next(name for name in BACKENDS if name in INSTRUCTION_SETS):
+        pytest.skip("the same as on the best instruction set")
     return backend
 
 

@@ -4,6 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kgscore import AnswerIndex, Answers
+from kgscore.arguments.subsets import answers_among
+
+from .support import workspace
 
 
 def listed(answers):
@@ -65,3 +68,25 @@ def test_both_follow_to_and_a_lookup_has_a_static_shape():
     assert index.tails(ids, ids).to("meta").device.type == "meta"
     assert len(index.to("meta").tails(ids.to("meta"), ids.to("meta"))) == 4
     assert index.device.type == "cpu"
+
+
+@given(seed=st.integers(0, 2**16), limit=st.sampled_from([4096, 256_000_000]))
+def test_rows_may_overlap_nest_and_skip_parts_of_the_ids(seed, limit):
+    torch.manual_seed(seed)
+    ids, (starts, ends) = torch.arange(9000) * 2, torch.randint(9001, (2, 6)).sort(0).values
+    ends[0] = starts[0]
+    answers, among = Answers(starts, ends, ids), torch.randperm(18000)[:7000].sort().values
+    dense = torch.zeros(6, 18000, dtype=torch.bool)
+    dense[answers.pairs()] = True
+    with workspace(limit):
+        assert torch.equal(answers.to_dense(18000), dense)
+        assert torch.equal(
+            Answers(*answers_among("answers", starts, ends, ids, among, 18000)).to_dense(7000), dense[:, among]
+        )
+        place = seed % 8999 + 1
+        ids[place] = ids[place - 1]
+        if ((starts < place) & (place < ends)).any():
+            with pytest.raises(ValueError, match="once, ascending"):
+                answers.check("answers", 18000)
+        else:
+            answers.check("answers", 18000)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import kgscore
-from kgscore import backends
+from kgscore.kernels.cuda.launch import advice
+from kgscore.runtime.library import library_path
 from release.checks import unstable_imports
 
 SCORE_TWICE = """
@@ -59,7 +60,7 @@ def test_a_device_without_kernels_uses_the_reference():
 def test_a_card_that_the_build_has_no_code_for_is_told_the_fix(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "V100")
-    message = kgscore.ops.cuda_launch.advice(209, torch.device("cuda"))
+    message = advice(209, torch.device("cuda"))
     assert "no code for the V100 (sm_70)" in message
     assert "TORCH_CUDA_ARCH_LIST=7.0" in message
 
@@ -73,7 +74,7 @@ def test_each_twin_has_the_signature_of_its_op(name):
     assert inspect.signature(getattr(kgscore.reference, name)) == inspect.signature(getattr(kgscore, name))
 
 
-@pytest.mark.skipif(not (backends.library_path and shutil.which("nm")), reason="needs the library and nm")
+@pytest.mark.skipif(not (library_path and shutil.which("nm")), reason="needs the library and nm")
 def test_the_library_imports_nothing_outside_the_stable_abi():
-    assert unstable_imports(backends.library_path) == []
+    assert unstable_imports(library_path) == []
     assert unstable_imports(f"{torch.__path__[0]}/lib/libtorch_python.so")

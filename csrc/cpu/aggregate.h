@@ -4,10 +4,9 @@
 // A node's edges are added in one fixed order, so the bits do not depend on the number of threads.
 #pragma once
 
-#include "gather.h"
+#include "engine/gather.h"
 
 #include "../math/adjacency.h"
-#include "../math/metrics.h"
 
 namespace kgscore::KG_TARGET {
 
@@ -61,7 +60,7 @@ template <class Metric, int kVectors, class Reader> class NodeSums {
       Range edges{self.graph_.offsets[node], self.graph_.offsets[node + 1]};
       Segments<kSegmentEdges> whole(edges.begin, edges.end);
       if (segment >= 0) edges = {segment * kSegmentEdges, (segment + 1) * kSegmentEdges}, whole.last = 0;
-      if constexpr (!std::is_same_v<Metric, Dot>) read_row(op_.own, node, {0, reader_.width}, staged);
+      if constexpr (Metric::kTraits.form != Form::product) read_row(op_.own, node, {0, reader_.width}, staged);
       self.each_vector([&](int64_t v, int64_t) KG_LAMBDA { sums[v] = Vec{}; });
       while (true) {
         const bool skips = whole.first < whole.last;
@@ -133,7 +132,7 @@ template <class Metric, int kVectors, class Reader> class NodeSums {
       const bool fetches = v * kLanes % Reader::kPerLine == 0;
       KG_UNROLL for (int r = 0; r < kRows; ++r) {
         if (fetches) Reader::prefetch(later[r], col);
-        sum = Metric::pull(sum, factors[r], load(own + col), reader_.vector(rows[r] + col));
+        sum = pull_lanes<Metric>(sum, factors[r], load(own + col), reader_.vector(rows[r] + col));
       }
       sums[v] = sum;
     });
@@ -156,7 +155,7 @@ __attribute__((noinline)) void sum_nodes(const Adjacency& graph, const Aggregate
     auto run = [&](auto vectors) {
       NodeSums<Metric, vectors, Reader>(graph, op, reader, partials, scratch).run(nodes, segment);
     };
-    constexpr int kMost = Reader::narrow || !std::is_same_v<Metric, Dot> ? 1 : kMostRegisterVectors;
+    constexpr int kMost = Reader::narrow || Metric::kTraits.form != Form::product ? 1 : kMostRegisterVectors;
     if constexpr (!Reader::narrow) {
       if (op.x.cols > kMost * kLanes) return run(std::integral_constant<int, 0>());
     }

@@ -1,38 +1,54 @@
 // The CPU kernels' interface. Each file in isa/ compiles the same implementation for one instruction set.
 #pragma once
 
+#include <atomic>
 #include <functional>
 
 #include "../views.h"
 
 namespace kgscore::cpu {
 
+struct Cancelled {};
+
 struct Resources {
   int64_t threads;
   int64_t workspace;  // bytes
   // Calls task(0) to task(count - 1), on as many threads. Tasks never throw.
-  void (*parallel)(int64_t count, const std::function<void(int64_t)>& task);
+  void (*run)(int64_t count, const std::function<void(int64_t)>& task);
+  const bool* cancel = nullptr;  // optional; another thread sets it to stop a long call
+
+  bool cancelled() const { return cancel && __atomic_load_n(cancel, __ATOMIC_RELAXED); }
+
+  // A cancelled task leaves its results unfinished, so nothing that would read them may run.
+  void parallel(int64_t count, const std::function<void(int64_t)>& task) const {
+    run(count, task);
+    if (cancelled()) throw Cancelled();
+  }
 };
 
-// Kernels allocate their scratch before they start any task, and throw only std::bad_alloc.
+// Kernels allocate their scratch before they start any task, and throw only std::bad_alloc and Cancelled.
 struct Kernels {
-  bool (*ids_are_valid)(const IdSets&, int64_t rows, int64_t num_ids, int64_t limit);
+  bool (*ids_are_valid)(const IdSets&, int64_t rows);
   void (*score)(const Slice&, const Score&, const Resources&);
   void (*score_backward)(const Slice&, const ScoreBackward&, const Resources&);
-  void (*bce_loss)(const Slice&, const Bce&, const Resources&);
-  void (*cross_entropy)(const Slice&, const CrossEntropy&, const Resources&);
+  void (*bce_loss)(const Slice&, const Loss&, const Gradients&, const Resources&);
+  void (*cross_entropy)(const Slice&, const Loss&, const Gradients&, const Resources&);
   void (*target_scores)(const Slice&, const TargetScores&, const Resources&);
   void (*rank)(const Slice&, const Rank&, const Resources&);
   void (*topk)(const Slice&, const TopK&, const Resources&);
   // The floats that `prepare` writes, on a cache line's boundary; 0 if such a table is never screened.
-  int64_t (*prepared_size)(int64_t rows, int64_t cols);
+  int64_t (*prepared_size)(int64_t rows, int64_t cols, MetricKind);
   void (*prepare)(const Matrix& entities, MetricKind, float* codes, const Resources&);
   void (*aggregate)(const Adjacency&, const Aggregate&, const Resources&);
   void (*edge_scores)(const Adjacency&, const EdgeScores&, const Resources&);
 };
 
-// kgscore/backends.py lists these in the same order.
+// How many queries the screen has settled. No result shows whether it ran, so the tests read this.
+inline std::atomic<int64_t> screened_queries;
+
+// Best first.
 enum class Isa { avx512, avx2, neon, baseline };
+constexpr const char* kIsaNames = "avx512 avx2 neon baseline";
 
 // Null if the build or the processor lacks the instruction set.
 const Kernels* kernels_for(Isa isa);

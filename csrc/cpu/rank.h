@@ -1,8 +1,8 @@
 // Counts, for each query, the rivals that score above its target, level with it, or NaN. No score is stored.
 #pragma once
 
-#include "selection.h"
-#include "sweep.h"
+#include "engine/selection.h"
+#include "engine/sweep.h"
 
 namespace kgscore::KG_TARGET {
 
@@ -74,10 +74,10 @@ inline void write_counts(const RowParts<Rivals>& parts, const Selection& queries
 inline void exact_rank(const Selection& queries, const Rank& op, int64_t stride, const Resources& resources) {
   if (queries.size() == 0) return;
   const Slice& slice = queries.slice();
-  const Plan plan(slice, queries.rows(), kLanes, resources, sizeof(Rivals) + Exclusions::kRowBytes);
+  const Plan plan(slice, queries.rows(), kLanes, resources, {sizeof(Rivals) + Exclusions::kRowBytes});
   Exclusions excluded(queries, op.exclude, plan);
   RowParts<Rivals> parts(plan);
-  sweep(slice, plan, resources, [&](const Task& task, int64_t row, const ScoreRow scores) {
+  sweep(FloatEngine(slice, plan), plan, resources, [&](const Task& task, int64_t row, const ScoreRow scores) {
     const int64_t query = queries[row];
     const float target = op.target_scores[query];
     Rivals& rivals = parts.at(task, row);

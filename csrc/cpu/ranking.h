@@ -12,16 +12,16 @@
 namespace kgscore::KG_TARGET {
 
 #if defined(KG_BYTE_ARITHMETIC)
-inline int64_t prepared_size(int64_t rows, int64_t cols) {
-  return can_screen(rows, cols) ? CodeLayout(cols, Role::entities).floats_for(rows) : 0;
+inline int64_t prepared_size(int64_t rows, int64_t cols, MetricKind metric) {
+  return can_screen(rows, cols, metric) ? CodeLayout(cols, Role::entities).floats_for(rows) : 0;
 }
 
 inline void prepare(const Matrix& entities, MetricKind metric, float* codes, const Resources& resources) {
-  cpu::prefer_huge_pages(codes, prepared_size(entities.rows, entities.cols) * sizeof(float));
+  cpu::prefer_huge_pages(codes, prepared_size(entities.rows, entities.cols, metric) * sizeof(float));
   quantise_table(entities, metric, codes, resources);
 }
 #else
-inline int64_t prepared_size(int64_t, int64_t) { return 0; }
+inline int64_t prepared_size(int64_t, int64_t, MetricKind) { return 0; }
 inline void prepare(const Matrix&, MetricKind, float*, const Resources&) {}
 inline bool screened_rank(const Slice&, const Rank&, const Resources&) { return false; }
 inline bool screened_topk(const Slice&, const TopK&, int64_t, const Resources&) { return false; }
@@ -40,8 +40,8 @@ inline void topk(const Slice& slice, const TopK& op, const Resources& resources)
     return;
   }
   if (screened_topk(slice, op, k, resources)) return;
-  const int64_t row_bytes = resources.threads * Shortlist::slots(k) * sizeof(uint64_t);
-  const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 2 / row_bytes, 1);
+  const int64_t row_bytes = resources.threads * Shortlist::slots(k) * kKeyBytes;
+  const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 4 / row_bytes, 1);
   for_each_piece({0, slice.num_queries}, rows_at_once,
                  [&](Range rows) { exact_topk(Selection(slice, rows), op, k, resources); });
 }

@@ -2,7 +2,8 @@
 // Nothing of size B x N exists but the scores and their upstream gradient.
 #pragma once
 
-#include "gradient_sweep.h"
+#include "engine/float_engine.h"
+#include "engine/gradient_sweep.h"
 
 #include "../math/losses.h"
 
@@ -11,7 +12,7 @@ namespace kgscore::KG_TARGET {
 inline void score(const Slice& slice, const Score& op, const Resources& resources) {
   prefer_huge_pages(op.scores);
   const Plan plan(slice, {0, slice.num_queries}, kLanes, resources);
-  sweep(slice, plan, resources, [&](const Task& task, int64_t row, const ScoreRow& scores) {
+  sweep(FloatEngine(slice, plan), plan, resources, [&](const Task& task, int64_t row, const ScoreRow& scores) {
     // Ask for the lines that the next tile's row will write.
     if (row + kTileRows < task.rows.end) {
       const char* next = address<char>(op.scores, row + kTileRows, scores.first);
@@ -42,10 +43,10 @@ inline void score_backward(const Slice& slice, const ScoreBackward& op, const Re
       store(weights + i, load(weights + i) * activation_slope(op.activation, load(outputs + i)));
     }
   };
-  GradientOptions options;
-  options.reads_scores = false;
-  gradient_sweep(slice, gradient_plan(slice, {0, slice.num_queries}, resources), resources, op.gradients, options,
-                 source);
+  for_each_group(slice, op.gradients, slice.num_queries, resources, [&](const Plan& plan, GradientOptions options) {
+    options.reads_scores = false;
+    gradient_sweep(FloatEngine(slice, plan), plan, resources, options, source);
+  });
 }
 
 }  // namespace kgscore::KG_TARGET

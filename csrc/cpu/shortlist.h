@@ -1,11 +1,13 @@
 // The best k keys that a query has met so far.
 #pragma once
 
-#include "rows.h"
+#include "engine/rows.h"
 
 #include "../math/order.h"
 
 namespace kgscore::KG_TARGET {
+
+constexpr int64_t kKeyBytes = sizeof(uint64_t);
 
 // A view of k + slack keys. Short lists stay sorted. Long ones collect keys and are cut back to k when full, which
 // costs O(1) a key.

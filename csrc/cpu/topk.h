@@ -2,9 +2,9 @@
 // k-th best so far; after the first blocks almost none passes. No score is stored beyond the shortlists.
 #pragma once
 
-#include "selection.h"
+#include "engine/selection.h"
+#include "engine/sweep.h"
 #include "shortlist.h"
-#include "sweep.h"
 
 namespace kgscore::KG_TARGET {
 
@@ -20,11 +20,11 @@ template <class Visit> void for_each_row(const Plan& plan, const Resources& reso
 inline void exact_topk(const Selection& queries, const TopK& op, int64_t k, const Resources& resources) {
   if (queries.size() == 0) return;
   const Slice& slice = queries.slice();
-  const Plan plan(slice, queries.rows(), kLanes, resources, Shortlist::slots(k) * sizeof(uint64_t));
+  const Plan plan(slice, queries.rows(), kLanes, resources, {Shortlist::slots(k) * kKeyBytes});
   const Shortlists lists(plan, k);
   Exclusions exclusions(queries, op.exclude, plan);
 
-  sweep(slice, plan, resources, [&](const Task& task, int64_t row, const ScoreRow scores) {
+  sweep(FloatEngine(slice, plan), plan, resources, [&](const Task& task, int64_t row, const ScoreRow scores) {
     Shortlist best = lists.at(task.part, row);
     if (scores.first == task.entities.begin) best.clear();
     uint32_t excluded[kMostBlockEntities / kLanes] = {};
@@ -36,7 +36,7 @@ inline void exact_topk(const Selection& queries, const TopK& op, int64_t k, cons
       if (__builtin_expect(lanes == 0, 1)) return;
       for (lanes &= ~excluded[i / kLanes]; lanes; lanes &= lanes - 1) {
         const int64_t at = i + __builtin_ctz(lanes);
-        best.offer(order_key(scores[at], scores.first + at));
+        if (!scores.is_masked(at)) best.offer(order_key(scores[at], scores.first + at));
       }
       threshold = broadcast(best.threshold());
     });

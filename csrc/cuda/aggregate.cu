@@ -5,7 +5,6 @@
 #include "rows.cuh"
 
 #include "../math/adjacency.h"
-#include "../math/metrics.h"
 
 namespace kgscore::cuda {
 namespace {
@@ -47,9 +46,7 @@ KG_INLINE void add_edges(const Operands& in, int64_t begin, int64_t end, int64_t
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (neighbours[i] < 0) continue;
-      const Quad row = in.x.convert(bits[i]);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) sum.at[c] = Metric::pull(sum.at[c], factors[i], own.at[c], row.at[c]);
+      pull_quad<Metric>(sum, factors[i], own, in.x.convert(bits[i]));
     }
   }
 }
@@ -107,9 +104,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int32_t own_row = __shfl_sync(kAllLanes, node, holder), other_row = __shfl_sync(kAllLanes, neighbour, holder);
     float sum = 0;
     for (int64_t col = 4 * place; other_row >= 0 && col < own.cols; col += 4 * group) {
-      const Quad a = own.read_quad(own_row, col), b = other.read_quad(other_row, col);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) sum = Metric::accumulate(sum, a.at[c], b.at[c]);
+      sum = accumulate_quad<Metric>(sum, own.read_quad(own_row, col), other.read_quad(other_row, col));
     }
     sum = warp_sum(sum, group);
     if (place == turn) result = Metric::finish(sum);

@@ -1,76 +1,69 @@
-// Folds a chunk of scores into each query's log sum exp(score) and sum of label * score; and, once those are
-// complete, turns a chunk in place into the gradient of their difference.
-#include "labels.cuh"
-
-#include "../math/losses.h"
+// Folds a chunk of scores into each query's SoftmaxSums and, once those are complete, turns a chunk into the gradient
+// of the scores. Where one block sees a whole row it does both, and its second reading of the row comes from L2.
+#include "loss.cuh"
 
 namespace kgscore::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kThreads, 3) softmax_sums_kernel(Chunk chunk, SoftmaxSums op) {
-  if (!Segment::exists(chunk)) return;
-  const Segment segment(chunk, op.labels.answers);
-  float peak = -FLT_MAX;  // finite, so that masked (-inf) scores give 0 and not NaN
-  float sum = 0, score_sum = 0, answer_sum = 0;
+// The labels of one query. They are all 0 if it has no answer.
+struct RowLabels {
+  float answer = 0, floor = 0;
+  bool any = false;
+
+  KG_INLINE RowLabels(const LossLaunch& in, const Team& team) {
+    const int64_t answers = team.exists() ? ids_of(in.op.loss.labels.answers, team.row).size() : 0;
+    if (answers > 0) answer = in.answer / answers, floor = in.floor, any = true;
+  }
+};
+
+KG_INLINE void add_segment(SoftmaxSums& sums, const Segment& segment, const RowLabels& labels, bool required) {
+  // The peak is the same in every lane, so the warp takes the rare branch that raises it together.
+  float peak = sums.peak, sum = 0;
   segment.for_each([&](float score, bool) { peak = fmaxf(peak, score); });
   peak = warp_max(peak);
-  segment.for_each([&](float score, bool is_answer) {
-    sum += exp(score - peak);
-    score_sum += score;
-    answer_sum += is_answer ? score : 0;
+  sums.raise_peak<float>(peak);
+  segment.for_each([&](float score, bool) { sum += exp(score - peak); });
+  sums.sum += sum;
+  for (uint32_t answers = segment.answers; answers; answers &= answers - 1) {
+    // The lane's answers, one at a time. An index into the scores would move them from registers to memory.
+    float answer = 0;
+    uint32_t bit = answers & -answers;
+    segment.for_each([&](float score, bool) { answer = bit & 1 ? score : answer, bit >>= 1; });
+    sums.add_answer(labels.answer, answer, required);
+  }
+  if (labels.floor == 0) return;
+  float mass = 0, gap = 0;
+  segment.for_each([&](float score, bool) {
+    if (!is_masked(score)) mass += labels.floor, gap = fma(labels.floor, peak - score, gap);
   });
-  sum = warp_sum(sum);
-  const int64_t answers = ids_of(op.labels.answers, segment.row).size();
-  const double share = answers ? op.labels.answer / answers : 0;
-  const double label_sum =
-      warp_sum((share ? share * answer_sum : 0) + (op.labels.floor ? op.labels.floor * score_sum : 0));
-  if (lane_index() != 0) return;
-  op.partial_sums[global_warp()] = peak + ::log(double{sum});
-  op.partial_sums[chunk.values.rows * segments_of(chunk) + global_warp()] = label_sum;
+  sums.mass += mass, sums.gap += gap;
 }
 
-// A warp per query.
-__global__ void fold_softmax_kernel(SoftmaxSums op, int64_t rows, int64_t segments) {
-  const int64_t row = global_warp();
-  if (row >= rows) return;
-  const double* logs = op.partial_sums + row * segments;
-  const double before = lane_index() == 0 ? op.log_sum[row] : -INFINITY;
-  double peak = fmax(before, double{-FLT_MAX});
-  for (int64_t i = lane_index(); i < segments; i += kWarp) peak = fmax(peak, logs[i]);
-  peak = warp_max(peak);
-  double sum = ::exp(before - peak);
-  for (int64_t i = lane_index(); i < segments; i += kWarp) sum += ::exp(logs[i] - peak);
-  sum = warp_sum(sum);
-  const double label_sum = sum_of_segments(logs + rows * segments, segments);
-  if (lane_index() != 0) return;
-  op.log_sum[row] = peak + ::log(sum);
-  op.label_sum[row] += label_sum;
-}
-
-__global__ void __launch_bounds__(kThreads, 3)
-    softmax_gradient_kernel(Chunk chunk, LossChunk op, const double* log_sum, Rows gradient) {
-  if (!Segment::exists(chunk)) return;
-  const Segment segment(chunk, op.labels.answers);
-  const int64_t answers = ids_of(op.labels.answers, segment.row).size();
-  const float high = (answers ? op.labels.answer / answers : 0) + op.labels.floor, low = op.labels.floor;
-  // log_sum rounded to float32 is the shift, and the scale makes up for the rounding.
-  const float shift = log_sum[segment.row], scale = expf(shift - log_sum[segment.row]);
-  const float weight = value_or(op.row_weights, segment.row, 1);
-  segment.map_into(gradient, [&](float score, bool is_answer, bool) {
-    return answers ? weight * softmax_gradient(score, is_answer ? high : low, shift, scale) : 0;
+__global__ void __launch_bounds__(kThreads, 3) cross_entropy_kernel(LossLaunch in) {
+  const Team team(in);
+  const RowLabels labels(in, team);
+  SoftmaxSums sums;
+  if (in.op.partial_sums) {
+    const bool required = !in.op.loss.labels.answers.starts;
+    team.for_each_segment([&](const Segment& segment) { add_segment(sums, segment, labels, required); });
+    sums = team.record(sums);
+  } else if (team.exists()) {
+    sums = reinterpret_cast<const SoftmaxSums*>(in.op.loss.sums)[team.row];
+  }
+  if (!in.gradient.data) return;
+  const SoftmaxGradient gradient(sums);
+  const float weight = team.weight();
+  team.for_each_segment([&](const Segment& segment) {
+    segment.map_into(in.gradient, [&](float score, bool is_answer) {
+      return labels.any ? weight * gradient(score, is_answer ? labels.answer + labels.floor : labels.floor) : 0;
+    });
   });
 }
 
 }  // namespace
 
-int softmax_sums(const Chunk& chunk, const SoftmaxSums& op, Stream stream) {
-  if (const int error = launch(softmax_sums_kernel, segment_blocks(chunk), 0, stream, chunk, op)) return error;
-  return launch(fold_softmax_kernel, ceil_div(chunk.values.rows, kWarps), 0, stream, op, chunk.values.rows,
-                segments_of(chunk));
-}
-
-int softmax_gradients(const Chunk& chunk, const LossChunk& op, const double* log_sum, Stream stream) {
-  return launch(softmax_gradient_kernel, segment_blocks(chunk), 0, stream, chunk, op, log_sum, Rows(op.gradient));
+int cross_entropy(const LossChunk& op, Stream stream) {
+  return launch_loss<SoftmaxSums>(cross_entropy_kernel, op, stream);
 }
 
 }  // namespace kgscore::cuda

@@ -3,9 +3,11 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cfloat>
 #include <climits>
 #include <cmath>
+#include <cstdlib>
 #include <type_traits>
 
 #include "kernels.h"
@@ -24,6 +26,8 @@ template <class T> KG_INLINE T splat(float x) { return x; }
 KG_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 KG_INLINE float abs(float x) { return fabsf(x); }
 KG_INLINE float sqrt(float x) { return sqrtf(x); }
+// Good to two units in the last place, in two instructions where an exact division takes ten. |b| must be under 2^126.
+KG_INLINE float quick_divide(float a, float b) { return __fdividef(a, b); }
 KG_INLINE uint32_t as_bits(float x) { return __float_as_uint(x); }
 KG_INLINE float as_floats(uint32_t x) { return __uint_as_float(x); }
 

@@ -1,5 +1,5 @@
 // The CUDA kernels' launchers. They only enqueue work: no allocation, no synchronisation. Each returns a cudaError_t.
-// kgscore/ops/cuda.py joins them, with torch's matrix products, into the ops.
+// kgscore/kernels/cuda joins them, with torch's matrix products, into the ops.
 #pragma once
 
 #include "../views.h"
@@ -8,18 +8,21 @@ namespace kgscore::cuda {
 
 using Stream = void*;
 
-// kgscore/ops/cuda.py sizes buffers by these.
-constexpr int kSegmentScores = 512;  // the scores of one row that a warp reduces
-constexpr int kSegmentEdges = 128;   // see math/adjacency.h
-constexpr int kScreenTile = 128;     // queries and entities
-constexpr int kSummaryWords = 4, kCodeStep = 32;
+// The bindings export these, because Python sizes buffers by them.
+constexpr int kSegmentScores = 512;                      // the scores of one row that a warp holds at a time
+constexpr int kSegmentEdges = 128;                       // see math/adjacency.h
+constexpr int kScreenTile = 128;                         // queries and entities
+constexpr int kFewQueries = 4;                           // up to this many take few.cuh in place of a tile
+constexpr int kPullRows = 128, kPullColumns = 32;        // the part of a gradient that one block of pullback.cu owns
+constexpr int kPatchQueries = 32, kPatchEntities = 128;  // see NearPairs
 
-// What the screen works on; all null for no screen. Each row has a record of 32-bit words: kSummaryWords for the
-// Summary of math/bounds.h, then its columns as bfloat16, padded with zeros to a multiple of kCodeStep.
+// What the screen works on; all null for no screen. Each row has a record of 32-bit words: a Summary of math/bounds.h
+// and the row's scale, then its scaled columns as float16, padded with zeros to a multiple of kCodeStep.
 struct Codes {
   const float *queries, *entities;
   bool* exact_tiles;  // scratch, one for each tile
 };
+constexpr int kSummaryWords = 4, kCodeStep = 32;
 
 // The metric's values, without the bias, for the entities from `first_id` on. They are float32, and every row starts
 // on a 16-byte boundary and is padded to one.
@@ -29,29 +32,56 @@ struct Chunk {
   int64_t first_id;
 };
 
+// One chunk's part in a loss. The launch that sees a query's last chunk may also be given the Loss's outputs.
 struct LossChunk {
-  Labels labels;
-  Floats row_weights;
-  double* partial_sums;  // optional scratch [B, segments]
-  double* sums;          // optional [B], added to
-  Matrix gradient;       // optional; laid out like the chunk's values, which it may overwrite
+  Chunk chunk;
+  Loss loss;
+  // Scratch, null to take no sums: [B, slots] BceSums or SoftmaxSums. A row is shared among `slots` blocks, each of
+  // which keeps its own running sums from one chunk to the next.
+  double* partial_sums;
+  int64_t slots;
+  bool first, last;  // of the chunks that are summed; both false if none is
+  float weight;      // on the gradient, in place of Loss::scale
+  // Optional; laid out like the values, which it may overwrite. Cross-entropy takes it from Loss::sums, or else from
+  // this launch's own sums, which needs a single chunk and a single slot.
+  Matrix gradient;
 };
 
-// Both outputs are folded into.
-struct SoftmaxSums {
-  Labels labels;
-  double* partial_sums;  // scratch [2, B, segments]
-  double *log_sum, *label_sum;
+// What an expanded metric's gradient needs beside its two products. The pairs are cut into patches, a warp each.
+struct NearPairs {
+  Matrix weights;      // in: the metric's values. Out, in the flagged patches only: W for near pairs, and 0 for others
+  bool* flags;         // [query patches, entity patches]: whether the patch has a near pair
+  float* query_sums;   // [entity patches, B]: the sums of the other pairs' W along each row of a patch
+  float* entity_sums;  // [query patches, N]: and along each column
 };
 
-// partials[split, i] = the sum, over that split's share of j, of weight(i, j) * d metric(own[i], other[j]) / d own[i].
-struct Pullback {
-  MetricKind metric;  // l1 or l2
-  Matrix own, other;
-  Matrix weights;       // float32 [own, other], with either stride 1
-  const float* values;  // for L2, the metric's values, laid out like the weights
-  float* partials;
+// One side's gradient, as `splits` float32 partial sums over the other side's rows.
+struct Partials {
+  float* data;  // [splits, rows, width]; null if this side is not wanted
   int64_t splits;
+  bool add;  // whether the first already holds a sum to add to
+};
+
+struct Pullback {
+  MetricKind metric;
+  Matrix queries, entities;
+  Matrix weights;  // float32 [B, N]: the scores' gradient. An expanded metric has `near` instead.
+  NearPairs near;
+  Partials d_queries, d_entities;
+};
+
+// out = (add ? out : 0) + factor * the sum of the parts, over `count` contiguous elements of any dtypes.
+struct Deposit {
+  void *out, *parts;  // null for nothing to do. They may be the same.
+  Dtype out_dtype, parts_dtype;
+  int64_t count, num_parts;
+  bool add;
+};
+
+struct Deposits {
+  float factor;
+  const float* device_factor;  // optional
+  Deposit jobs[3];
 };
 
 // Top-k's state between chunks of entities. Keys are those of math/order.h.
@@ -66,17 +96,21 @@ struct Shortlists {
 int use_device(int device);
 const char* error_text(int error);
 
-int check_ids(const IdSets& sets, int64_t rows, int64_t num_ids, int64_t limit, Stream);
+int check_ids(const IdSets& sets, int64_t rows, Stream);
 
 int score(const Slice&, const Score&, Stream);
 int finish_scores(const Chunk&, const Score&, Stream);  // here the values need no alignment
+
+int bce_loss(const LossChunk&, Stream);
+int cross_entropy(const LossChunk&, Stream);
+
+// Turns the float32 `gradient` of the scores into W = gradient / distance, with the near pairs moved to `near`.
+int split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPairs& near, Stream);
 int pull_back(const Pullback&, Stream);
+int deposit(const Deposits&, Stream);
 
-int bce_loss(const Chunk&, const LossChunk&, Stream);
-int softmax_sums(const Chunk&, const SoftmaxSums&, Stream);
-int softmax_gradients(const Chunk&, const LossChunk&, const double* log_sum, Stream);
-
-int target_scores(const Slice&, const TargetScores&, Stream);
+int target_scores(const Slice&, const IdSets& targets, float* scores, Stream);  // also checks the targets
+int64_t record_words(int64_t width, MetricKind);  // of a row in Codes; 0 if such rows are never screened
 int prepare(const Matrix& rows, float* codes, Stream);
 int rank(const Slice&, const Codes&, const Rank&, Stream);  // adds to the counts
 

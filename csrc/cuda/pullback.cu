@@ -1,115 +1,207 @@
-// The gradient of a distance with respect to one side, from the gradient G of a chunk of scores:
-//   L1   out[i] = sum over j of G[i, j] sign(other[j] - own[i])
-//   L2   out[i] = sum over j of G[i, j] / distance[i, j] (other[j] - own[i])
-// The same kernel serves queries and entities. A block owns its part of the output, so there are no atomics, and
-// nothing of size B x N x d exists.
+// The gradient of a distance for both sides, from the gradient G of a chunk of scores:
+//   out[i] = sum over j of G[i, j] d metric(own[i], other[j]) / d own[i]
+// A block owns its part of the output, so there are no atomics, and nothing of size B x N x d exists.
+//
+// For L2, with W = G / distance, that is W other - sum(W) own. Python leaves the product to cuBLAS. It would cancel for
+// near pairs, so `split_near_pairs` takes those out of W first, and the kernel here adds them directly, along with the
+// second term. It skips the patches that have no near pair, which is usually all of them.
 #include "rows.cuh"
-
-#include "../math/metrics.h"
 
 namespace kgscore::cuda {
 namespace {
 
-// A thread owns 4 rows x 4 columns, and two 16-byte reads of shared memory feed its 16 terms. Narrow tiles waste
-// little on a width such as 200.
-constexpr int kOwnRows = 128, kColumns = 32, kDepth = 32;
+__host__ KG_INLINE int64_t query_patches(const Matrix& pairs) { return ceil_div(pairs.rows, kPatchQueries); }
+__host__ KG_INLINE int64_t entity_patches(const Matrix& pairs) { return ceil_div(pairs.cols, kPatchEntities); }
 
-struct PullbackMemory {
-  float weights[kDepth][kOwnRows + 4];
-  float other[kDepth][kColumns];
-};
-
-// `weights` and `values` are as stored: [own, other], or [other, own] if `transposed`.
-struct Operands {
-  Rows own, other, weights, values, partials;
-  bool transposed;
-  int64_t depth_per_split;
-};
-
-KG_INLINE Quad read_weights(const Operands& in, int64_t row, int64_t col) {
-  Quad weights = in.weights.read_quad(row, col);
-  if (!in.values.data) return weights;
-  const Quad values = in.values.read_quad(row, col);
+// A warp per patch, whose lanes take four columns each.
+__global__ void split_near_pairs_kernel(Rows queries, Rows gradient, Rows values, NearPairs near) {
+  static_assert(kPatchEntities == 4 * kWarp);
+  const int64_t patch = global_warp(), down = patch / entity_patches(values), across = patch % entity_patches(values);
+  if (down >= query_patches(values)) return;
+  const int64_t first_row = down * kPatchQueries, col = across * kPatchEntities + 4 * lane_index();
+  Quad entity_sums = {};
+  bool flagged = false;
+  for (int64_t row = first_row; row < smaller(first_row + kPatchQueries, values.rows); ++row) {
+    const Quad value = values.read_quad(row, col);
+    Quad far = gradient.read_quad(row, col), close;
+    float norm = 0, query_sum = 0;
+    for (int64_t k = lane_index(); k < queries.cols; k += kWarp)
+      norm = fma(queries.read(row, k), queries.read(row, k), norm);
+    norm = warp_sum(norm);
+    bool any_near = false;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) weights.at[i] = values.at[i] == 0 ? 0 : weights.at[i] / -values.at[i];
-  return weights;
+    for (int i = 0; i < 4; ++i) {
+      // A pair at distance 0 has no gradient, and nor has a column past the end, which reads as 0.
+      const float weight = value.at[i] == 0 ? 0 : quick_divide(far.at[i], -value.at[i]);
+      const bool is_near = value.at[i] != 0 && !L2::products_hold(value.at[i], norm);
+      far.at[i] = is_near ? 0 : weight, close.at[i] = is_near ? weight : 0;
+      any_near |= is_near, query_sum += far.at[i], entity_sums.at[i] += far.at[i];
+    }
+    gradient.write_quad(row, col, far);
+    query_sum = warp_sum(query_sum);
+    if (lane_index() == 0) near.query_sums[across * values.rows + row] = query_sum;
+    if (!flagged && __ballot_sync(kAllLanes, any_near)) {
+      flagged = true;
+      for (int64_t earlier = first_row; earlier < row; ++earlier) values.write_quad(earlier, col, Quad{});
+    }
+    if (flagged) values.write_quad(row, col, close);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (col + i < values.cols) near.entity_sums[down * values.cols + col + i] = entity_sums.at[i];
+  }
+  if (lane_index() == 0) near.flags[patch] = flagged;
 }
 
+// A thread owns 4 rows x 4 columns, and two 16-byte reads of shared memory feed its 16 terms. Narrow tiles waste
+// little on a width such as 200. A step takes kDepth rows of the other side.
+constexpr int kDepth = 32;
+static_assert(kPullRows == kPatchEntities && kDepth == kPatchQueries, "a step of the entities' side is one patch");
+
+struct PullbackMemory {
+  float weights[kDepth][kPullRows + 4];
+  float other[kDepth][kPullColumns];
+};
+
+struct Side {
+  Rows own, other, partials;
+  int64_t splits, depth_per_split;
+  bool add;
+  const float* far_sums;  // for an expanded metric, [num_far_sums, own rows]
+  int64_t num_far_sums;
+
+  Side(const Matrix& own, const Matrix& other, const Partials& out, const float* far_sums, int64_t num_far_sums)
+      : own(own),
+        other(other),
+        partials(float_rows(out.data, out.splits * own.rows, own.cols)),
+        splits(out.splits),
+        depth_per_split(ceil_div(ceil_div(other.rows, std::max<int64_t>(splits, 1)), kDepth) * kDepth),
+        add(out.add),
+        far_sums(far_sums),
+        num_far_sums(num_far_sums) {}
+
+  __host__ KG_INLINE int64_t blocks() const {
+    return ceil_div(own.cols, kPullColumns) * ceil_div(own.rows, kPullRows) * splits;
+  }
+};
+
+// [queries, entities]. For an expanded metric only the flagged patches count.
+template <class Metric> struct Weights {
+  Rows all;
+  const bool* flags;
+
+  KG_INLINE bool counts(int64_t query, int64_t entity) const {
+    if constexpr (!kExpands<Metric>) return true;
+    return query < all.rows && entity < all.cols &&
+           flags[query / kPatchQueries * entity_patches(all) + entity / kPatchEntities];
+  }
+  KG_INLINE Quad read(int64_t query, int64_t entity) const {
+    return counts(query, entity) ? all.read_quad(query, entity) : Quad{};
+  }
+};
+
 // Rows and columns past the end are staged as zeros, whose weight of 0 adds nothing.
-KG_INLINE void stage(const Operands& in, int64_t first_own, int64_t first_other, int64_t first_col) {
+template <bool kOwnsQueries, class Weights>
+KG_INLINE void stage(const Side& side, const Weights& weights, int64_t first_own, int64_t first_other,
+                     int64_t first_col) {
   PullbackMemory& memory = shared_as<PullbackMemory>();
   const int thread = threadIdx.x;
   store_quad(&memory.other[thread / 8][thread % 8 * 4],
-             in.other.read_quad(first_other + thread / 8, first_col + thread % 8 * 4));
+             side.other.read_quad(first_other + thread / 8, first_col + thread % 8 * 4));
 #pragma unroll
-  for (int part = 0; part < kDepth * kOwnRows / (4 * kThreads); ++part) {
-    if (in.transposed) {
-      const int j = part * kWarps + thread / kWarp, i = lane_index() * 4;
-      store_quad(&memory.weights[j][i], read_weights(in, first_other + j, first_own + i));
-    } else {
+  for (int part = 0; part < kDepth * kPullRows / (4 * kThreads); ++part) {
+    if constexpr (kOwnsQueries) {
       // Two lanes read one 32-byte sector of a row, and the padding puts their stores on different banks.
       const int i = thread / 2, j = part * 8 + thread % 2 * 4;
-      const Quad weights = read_weights(in, first_own + i, first_other + j);
+      const Quad quad = weights.read(first_own + i, first_other + j);
 #pragma unroll
-      for (int step = 0; step < 4; ++step) memory.weights[j + step][i] = weights.at[step];
+      for (int step = 0; step < 4; ++step) memory.weights[j + step][i] = quad.at[step];
+    } else {
+      const int j = part * kWarps + thread / kWarp, i = lane_index() * 4;
+      store_quad(&memory.weights[j][i], weights.read(first_other + j, first_own + i));
     }
   }
 }
 
-template <class Metric> __global__ void __launch_bounds__(kThreads, 2) pullback_kernel(Operands in) {
+template <class Metric, bool kOwnsQueries>
+KG_INLINE void pull_side(const Side& side, const Weights<Metric>& weights, unsigned block) {
   PullbackMemory& memory = shared_as<PullbackMemory>();
-  const unsigned column_tiles = ceil_div(in.own.cols, kColumns), own_tiles = ceil_div(in.own.rows, kOwnRows);
-  const int64_t first_col = int64_t{blockIdx.x % column_tiles} * kColumns;
-  const int64_t first_own = int64_t{blockIdx.x / column_tiles % own_tiles} * kOwnRows;
-  const int64_t split = blockIdx.x / column_tiles / own_tiles;
+  const unsigned column_tiles = ceil_div(side.own.cols, kPullColumns), own_tiles = ceil_div(side.own.rows, kPullRows);
+  const int64_t first_col = int64_t{block % column_tiles} * kPullColumns;
+  const int64_t first_own = int64_t{block / column_tiles % own_tiles} * kPullRows;
+  const int64_t split = block / column_tiles / own_tiles;
   const int row = threadIdx.x / 8 * 4, col = threadIdx.x % 8 * 4;
 
   Quad own[4], sums[4] = {};
 #pragma unroll
-  for (int r = 0; r < 4; ++r) own[r] = in.own.read_quad(first_own + row + r, first_col + col);
+  for (int r = 0; r < 4; ++r) own[r] = side.own.read_quad(first_own + row + r, first_col + col);
 
-  const int64_t end = smaller((split + 1) * in.depth_per_split, in.other.rows);
-  for (int64_t first_other = split * in.depth_per_split; first_other < end; first_other += kDepth) {
+  const int64_t end = smaller((split + 1) * side.depth_per_split, side.other.rows);
+  for (int64_t first_other = split * side.depth_per_split; first_other < end; first_other += kDepth) {
+    bool counts = !kOwnsQueries && weights.counts(first_other, first_own);
+#pragma unroll
+    for (int i = 0; kOwnsQueries && i < kPullRows; i += kPatchQueries)
+      counts |= weights.counts(first_own + i, first_other);
+    if (!counts) continue;
     __syncthreads();  // the previous step's reads are over
-    stage(in, first_own, first_other, first_col);
+    stage<kOwnsQueries>(side, weights, first_own, first_other, first_col);
     __syncthreads();
 #pragma unroll 8
     for (int j = 0; j < kDepth; ++j) {
-      const Quad weights = load_quad(&memory.weights[j][row]), other = load_quad(&memory.other[j][col]);
+      const Quad weight = load_quad(&memory.weights[j][row]), other = load_quad(&memory.other[j][col]);
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-#pragma unroll
-        for (int c = 0; c < 4; ++c)
-          sums[r].at[c] = Metric::pull(sums[r].at[c], weights.at[r], own[r].at[c], other.at[c]);
-      }
+      for (int r = 0; r < 4; ++r) pull_quad<Metric>(sums[r], weight.at[r], own[r], other);
     }
   }
 #pragma unroll
   for (int r = 0; r < 4; ++r) {
     const int64_t out_row = first_own + row + r;
-    if (out_row < in.own.rows) in.partials.write_quad(split * in.own.rows + out_row, first_col + col, sums[r]);
+    const bool exists = out_row < side.own.rows;
+    if constexpr (kExpands<Metric>) {
+      // The splits share the patches' sums out, and so do the eight threads that have this row.
+      float far = 0;
+      for (int64_t i = 8 * split + col / 4; exists && i < side.num_far_sums; i += 8 * side.splits)
+        far += side.far_sums[i * side.own.rows + out_row];
+      far = warp_sum(far, 8);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) sums[r].at[c] = fma(-far, own[r].at[c], sums[r].at[c]);
+    }
+    if (exists && side.add && split == 0) {
+      const Quad before = side.partials.read_quad(out_row, first_col + col);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) sums[r].at[c] += before.at[c];
+    }
+    if (exists) side.partials.write_quad(split * side.own.rows + out_row, first_col + col, sums[r]);
   }
+}
+
+template <class Metric>
+__global__ void __launch_bounds__(kThreads, 2) pullback_kernel(Side queries, Side entities, Weights<Metric> weights) {
+  if (blockIdx.x < queries.blocks()) return pull_side<Metric, true>(queries, weights, blockIdx.x);
+  pull_side<Metric, false>(entities, weights, blockIdx.x - queries.blocks());
 }
 
 }  // namespace
 
+int split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPairs& near, Stream stream) {
+  const int64_t patches = query_patches(gradient) * entity_patches(gradient);
+  return launch(split_near_pairs_kernel, ceil_div(patches, kWarps), 0, stream, Rows(queries), Rows(gradient),
+                Rows(near.weights), near);
+}
+
 int pull_back(const Pullback& op, Stream stream) {
-  const Matrix& given = op.weights;
-  const bool transposed = given.col_stride != 1;
-  const Matrix stored =
-      transposed ? Matrix{given.data, given.dtype, given.cols, given.rows, given.col_stride, given.row_stride} : given;
-  Matrix values = stored;
-  values.data = const_cast<float*>(op.values);
-  const Operands in{Rows(op.own),
-                    Rows(op.other),
-                    Rows(stored),
-                    Rows(values),
-                    float_rows(op.partials, op.splits * op.own.rows, op.own.cols),
-                    transposed,
-                    ceil_div(ceil_div(op.other.rows, op.splits), kDepth) * kDepth};
-  const int64_t blocks = ceil_div(op.own.cols, kColumns) * ceil_div(op.own.rows, kOwnRows) * op.splits;
-  const auto kernel = op.metric == MetricKind::l1 ? pullback_kernel<L1> : pullback_kernel<L2>;
-  return launch(kernel, blocks, sizeof(PullbackMemory), stream, in);
+  const Side queries(op.queries, op.entities, op.d_queries, op.near.query_sums, entity_patches(op.weights));
+  const Side entities(op.entities, op.queries, op.d_entities, op.near.entity_sums, query_patches(op.weights));
+  return with_metric(op.metric, [&](auto metric) -> int {
+    using Metric = decltype(metric);
+    if constexpr (Metric::kTraits.form == Form::product) {
+      return cudaErrorInvalidValue;  // that gradient is cuBLAS's alone
+    } else {
+      const Weights<Metric> weights{Rows(kExpands<Metric> ? op.near.weights : op.weights), op.near.flags};
+      return launch(pullback_kernel<Metric>, queries.blocks() + entities.blocks(), sizeof(PullbackMemory), stream,
+                    queries, entities, weights);
+    }
+  });
 }
 
 }  // namespace kgscore::cuda

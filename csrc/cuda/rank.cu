@@ -1,18 +1,18 @@
 // Counts, for each query, the rivals that score above its target, level with it, or NaN. No score is stored.
 // The counts are integers, so adding them with atomics is exact and repeatable.
+#include "ids.cuh"
 #include "screen.cuh"
 
 namespace kgscore::cuda {
 namespace {
 
-// A warp per query.
-template <class Metric> __global__ void target_scores_kernel(Pairs pairs, TargetScores op) {
-  const int64_t query = global_warp();
+// A thread per query.
+template <class Metric> __global__ void target_scores_kernel(Pairs pairs, IdSets targets, float* scores) {
+  const int64_t query = global_thread();
   if (query >= pairs.queries.rows) return;
-  const int64_t entity = op.targets[query] - pairs.first_id;
-  if (entity < 0 || entity >= pairs.entities.rows) return;
-  const float score = pair_score<Metric>(pairs, query, entity, lane_index() == 0);
-  if (lane_index() == 0) op.scores[query] = score;
+  assert_well_formed(targets, query, 0, 1);
+  const int64_t entity = targets.ids[query] - pairs.first_id;
+  if (0 <= entity && entity < pairs.entities.rows) scores[query] = pair_score<Metric>(pairs, query, entity);
 }
 
 struct Count {
@@ -37,13 +37,13 @@ struct Count {
     if (which >= 0 && entity != op.targets[query] - first_id) add(which, query, 1);
   }
 
-  KG_INLINE void operator()(const ScoreRow& row) const {
+  template <int kScores> KG_INLINE void operator()(const ScoreRow<kScores>& row) const {
     const float target = op.target_scores[row.query];
     const int64_t own = op.targets[row.query] - first_id;
     // The three counts, each at most 128, share one sum across the warp.
     int packed = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneScores; ++i) {
+    for (int i = 0; i < kScores; ++i) {
       const int which = kind(row.scores[i], target);
       packed += row.live[i] && row.entity(i) != own && which >= 0 ? 1 << 8 * which : 0;
     }
@@ -55,10 +55,10 @@ struct Count {
 
 }  // namespace
 
-int target_scores(const Slice& slice, const TargetScores& op, Stream stream) {
+int target_scores(const Slice& slice, const IdSets& targets, float* scores, Stream stream) {
   return with_metric(slice.metric, [&](auto metric) {
-    return launch(target_scores_kernel<decltype(metric)>, ceil_div(slice.num_queries, kWarps), 0, stream, Pairs(slice),
-                  op);
+    return launch(target_scores_kernel<decltype(metric)>, ceil_div(slice.num_queries, kThreads), 0, stream,
+                  Pairs(slice), targets, scores);
   });
 }
 

@@ -7,6 +7,8 @@
 
 #include "device.cuh"
 
+#include "../math/metrics.h"
+
 namespace kgscore::cuda {
 
 KG_INLINE float value_or(const Floats& values, int64_t i, float missing) {
@@ -22,7 +24,9 @@ KG_INLINE uint32_t narrow(Dtype dtype, float x) {
 }
 
 // The length of a row's record in Codes.
-KG_INLINE int64_t code_words(int64_t width) { return kSummaryWords + ceil_div(width, kCodeStep) * kCodeStep / 2; }
+__host__ KG_INLINE int64_t code_words(int64_t width) {
+  return kSummaryWords + ceil_div(width, kCodeStep) * kCodeStep / 2;
+}
 
 struct Quad {
   float at[4];
@@ -35,6 +39,22 @@ KG_INLINE Quad load_quad(const float* aligned) {
 
 KG_INLINE void store_quad(float* aligned, const Quad& x) {
   *reinterpret_cast<float4*>(aligned) = make_float4(x.at[0], x.at[1], x.at[2], x.at[3]);
+}
+
+// A metric's `accumulate` and `pull`, over four columns.
+template <class Metric> KG_INLINE float accumulate_quad(float sum, const Quad& a, const Quad& b) {
+#pragma unroll
+  for (int i = 0; i < 4; i += kReals<Metric>)
+    sum = Metric::accumulate(sum, step_at<Metric>(a.at + i), step_at<Metric>(b.at + i));
+  return sum;
+}
+
+template <class Metric> KG_INLINE void pull_quad(Quad& sum, float weight, const Quad& own, const Quad& other) {
+#pragma unroll
+  for (int i = 0; i < 4; i += kReals<Metric>) {
+    store_step(sum.at + i, Metric::pull(step_at<Metric>(sum.at + i), weight, step_at<Metric>(own.at + i),
+                                        step_at<Metric>(other.at + i)));
+  }
 }
 
 struct Rows : Matrix {

@@ -1,19 +1,12 @@
 // The runtime calls that the bindings need, and the check of ids.
-#undef NDEBUG  // the check is a device assertion
-#include <cassert>
-
-#include "device.cuh"
-
-#include "../math/id_sets.h"
+#include "ids.cuh"
 
 namespace kgscore::cuda {
 namespace {
 
 // A warp per query.
-__global__ void check_ids_kernel(IdSets sets, int64_t rows, int64_t num_ids, int64_t limit) {
-  const int64_t row = global_warp();
-  const bool ids_ascend_within_the_table = row >= rows || well_formed(sets, row, num_ids, limit, lane_index(), kWarp);
-  assert(ids_ascend_within_the_table);
+__global__ void check_ids_kernel(IdSets sets, int64_t rows) {
+  if (global_warp() < rows) assert_well_formed(sets, global_warp(), lane_index(), kWarp);
 }
 
 }  // namespace
@@ -22,8 +15,8 @@ int use_device(int device) { return cudaSetDevice(device); }
 
 const char* error_text(int error) { return cudaGetErrorString(static_cast<cudaError_t>(error)); }
 
-int check_ids(const IdSets& sets, int64_t rows, int64_t num_ids, int64_t limit, Stream stream) {
-  return launch(check_ids_kernel, ceil_div(rows, kWarps), 0, stream, sets, rows, num_ids, limit);
+int check_ids(const IdSets& sets, int64_t rows, Stream stream) {
+  return launch(check_ids_kernel, ceil_div(rows, kWarps), 0, stream, sets, rows);
 }
 
 }  // namespace kgscore::cuda

@@ -11,10 +11,14 @@ struct Store {
   Activation activation;
   Rows scores;
 
-  KG_INLINE void operator()(const ScoreRow& row) const {
+  KG_INLINE void pair(int64_t query, int64_t entity, float score) const {
+    scores.write(query, entity, activate(activation, score));
+  }
+
+  template <int kScores> KG_INLINE void operator()(const ScoreRow<kScores>& row) const {
 #pragma unroll
-    for (int i = 0; i < kLaneScores; ++i) {
-      if (row.live[i]) scores.write(row.query, row.entity(i), activate(activation, row.scores[i]));
+    for (int i = 0; i < kScores; ++i) {
+      if (row.live[i]) pair(row.query, row.entity(i), row.scores[i]);
     }
   }
 };
@@ -36,7 +40,7 @@ __global__ void finish_scores_kernel(Chunk chunk, Store out) {
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kWarp < end) out.scores.write(row, first + i * kWarp, activate(out.activation, scores[i]));
+      if (first + i * kWarp < end) out.pair(row, first + i * kWarp, scores[i]);
     }
   }
 }

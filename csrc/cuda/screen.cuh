@@ -22,6 +22,7 @@ static_assert(kScreenTile == kTileEntities && kScreenTile == kMostTileQueries);
 struct ScreenMemory {
   uint4 operands[2][2][kScreenTile][kStepPieces];  // [stage][queries, entities][row]
   float4 summaries[2][kScreenTile];                // reach, error, base; then a query's threshold or an entity's bias
+  float scales[2][kScreenTile];
   uint32_t excluded[kScreenTile][kLaneScores];
   int above[kScreenTile];
   uint16_t undecided[kMostUndecided];
@@ -71,10 +72,20 @@ KG_INLINE void multiply_codes(const Pairs& pairs, const Codes& codes, Fragments&
       const uint4 upper = operands[0][fragment_row(m, 0)][piece], lower = operands[0][fragment_row(m, 2)][piece];
 #pragma unroll
       for (int n = 0; n < kColumnFragments; ++n) {
-        mma_bfloat16(sums[m][n], {upper.x, upper.y}, {lower.x, lower.y}, {right[n].x, right[n].y});
-        mma_bfloat16(sums[m][n], {upper.z, upper.w}, {lower.z, lower.w}, {right[n].z, right[n].w});
+        mma_float16(sums[m][n], {upper.x, upper.y}, {lower.x, lower.y}, {right[n].x, right[n].y});
+        mma_float16(sums[m][n], {upper.z, upper.w}, {lower.z, lower.w}, {right[n].z, right[n].w});
       }
     }
+  }
+}
+
+// From the products of the scaled codes to those of the coarse rows. The scales are powers of two.
+KG_INLINE void apply_scales(Fragments& sums) {
+  const ScreenMemory& memory = shared_as<ScreenMemory>();
+#pragma unroll
+  for (int at = 0; at < kRowFragments * kColumnFragments * 4; ++at) {
+    const int m = at / (4 * kColumnFragments), n = at / 4 % kColumnFragments, i = at % 4;
+    sums[m][n][i] = sums[m][n][i] * memory.scales[0][fragment_row(m, i)] * memory.scales[1][fragment_column(n, i)];
   }
 }
 
@@ -91,9 +102,9 @@ template <class Metric, bool kCountsAbove> KG_INLINE void classify(const Fragmen
     for (int c = 0; c < 2 * kColumnFragments; ++c) {
       const int column = fragment_column(c / 2, c % 2);
       const float4 entity = memory.summaries[1][column];
+      const float coarse = sums[r / 2][c / 2][r % 2 * 2 + c % 2];
       const Interval<float> score =
-          bounds<Metric, float>(sums[r / 2][c / 2][r % 2 * 2 + c % 2], {query.x, query.y, query.z},
-                                {entity.x, entity.y, entity.z}, slack) +
+          bounds<float>(Metric(), coarse, {query.x, query.y, query.z}, {entity.x, entity.y, entity.z}, slack) +
           entity.w;
       const uint32_t bit = 1u << column % kWarp;
       own |= bit, above |= kCountsAbove && score.low > query.w ? bit : 0, below |= score.high < query.w ? bit : 0;
@@ -108,16 +119,20 @@ template <class Metric, bool kCountsAbove> KG_INLINE void classify(const Fragmen
   }
 }
 
-// Beyond what the exact kernel needs, `reduce` has threshold(query), pair(query, entity, score) and, if kCountsAbove,
-// count_above(query, count). Any thread may call them.
+// Beyond what the exact kernel needs, `reduce` has threshold(query) and, if kCountsAbove, count_above(query, count).
+// Any thread may call them.
 template <class Metric, class Reduce>
 __global__ void __launch_bounds__(kThreads, 2) screen_kernel(Pairs pairs, Codes codes, IdSets exclude, Reduce reduce) {
   ScreenMemory& memory = shared_as<ScreenMemory>();
   const int thread = threadIdx.x, side = thread / kScreenTile, row = thread % kScreenTile;
-  if (!kHasBfloat16Mma) {
+  if (!kHasMma) {
     if (thread == 0) codes.exact_tiles[blockIdx.x] = true;
     return;
   }
+  // The products come first, so that nothing else holds registers while they run.
+  Fragments sums = {};
+  multiply_codes(pairs, codes, sums);
+
   const auto [first_query, first_entity] = tile_origin(pairs, kScreenTile);
   // Rows past the end repeat the last one, and count as excluded.
   const int64_t rows = side ? pairs.entities.rows : pairs.queries.rows,
@@ -126,11 +141,12 @@ __global__ void __launch_bounds__(kThreads, 2) screen_kernel(Pairs pairs, Codes 
   const Quad summary = load_quad((side ? codes.entities : codes.queries) + own * words);
   const float extra = side ? value_or(pairs.bias, own, 0) : reduce.threshold(own);
   memory.summaries[side][row] = make_float4(summary.at[0], summary.at[1], summary.at[2], extra);
+  memory.scales[side][row] = summary.at[3];
   if (side == 0) mark_excluded(pairs, exclude, wanted, first_entity, memory.excluded[row]), memory.above[row] = 0;
   if (thread == 0) memory.count = 0;
 
-  Fragments sums = {};
-  multiply_codes(pairs, codes, sums);
+  __syncthreads();
+  apply_scales(sums);
   classify<Metric, Reduce::kCountsAbove>(sums, slack_for(pairs.entities.cols));
   __syncthreads();
 
@@ -140,24 +156,26 @@ __global__ void __launch_bounds__(kThreads, 2) screen_kernel(Pairs pairs, Codes 
   if constexpr (Reduce::kCountsAbove) {
     if (side == 0 && memory.above[row]) reduce.count_above(first_query + row, memory.above[row]);
   }
-  for (unsigned first = thread - lane_index(); first < count; first += kThreads) {
-    const bool live = first + lane_index() < count;
-    const int pair = memory.undecided[live ? first + lane_index() : first];
+  for (unsigned i = thread; i < count; i += kThreads) {
+    const int pair = memory.undecided[i];
     const int64_t query = first_query + pair / kScreenTile, entity = first_entity + pair % kScreenTile;
-    const float score = pair_score<Metric>(pairs, query, entity, live);
-    if (live) reduce.pair(query, entity, score);
+    reduce.pair(query, entity, pair_score<Metric>(pairs, query, entity));
   }
 }
 
-// As `sweep`, but screened if there are codes. Only dot and L2 have any.
+// As `sweep`, but screened if there are codes.
 template <class Reduce>
 int screened_sweep(const Slice& slice, const Codes& codes, const IdSets& exclude, const Reduce& reduce, Stream stream) {
-  if (codes.entities) {
-    const int64_t blocks = ceil_div(slice.num_queries, kScreenTile) * ceil_div(slice.entities.rows, kScreenTile);
-    const auto kernel = slice.metric == MetricKind::l2 ? screen_kernel<L2, Reduce> : screen_kernel<Dot, Reduce>;
-    if (const int error = launch(kernel, blocks, sizeof(ScreenMemory), stream, Pairs(slice), codes, exclude, reduce))
-      return error;
-  }
+  auto screen = [&](auto metric) -> int {
+    if constexpr (decltype(metric)::kTraits.coarse == Coarse::product) {
+      const int64_t blocks = ceil_div(slice.num_queries, kScreenTile) * ceil_div(slice.entities.rows, kScreenTile);
+      return launch(screen_kernel<decltype(metric), Reduce>, blocks, sizeof(ScreenMemory), stream, Pairs(slice), codes,
+                    exclude, reduce);
+    } else {
+      return cudaErrorInvalidValue;  // record_words gives such a metric no codes
+    }
+  };
+  if (const int error = codes.entities ? with_metric(slice.metric, screen) : 0) return error;
   return sweep(slice, exclude, reduce, stream, codes.exact_tiles);
 }
 

@@ -1,13 +1,11 @@
 // The float32 tile kernel: a block scores 16 * kRows queries against 128 entities, and hands the rows of the tile to
 // a reduction through shared memory. Nothing of size B x N is stored unless the reduction stores it.
 //
-// A pair's value is one chain in ascending k inside one thread, so it does not depend on the tile it falls in.
+// L2 runs the expansion, which leaves the near pairs. A few of those are scored one to a thread. A tile with many, as
+// when all rows share a large mean, is run a second time on the direct chain.
 #pragma once
 
-#include "rows.cuh"
-
-#include "../math/id_sets.h"
-#include "../math/metrics.h"
+#include "few.cuh"
 
 namespace kgscore::cuda {
 
@@ -21,43 +19,8 @@ constexpr int kStagedRows = 64;
 constexpr int kTileStride = kTileEntities + 4;
 constexpr int kLaneScores = kTileEntities / kWarp;
 
-struct Pairs {
-  Rows queries, entities;
-  Floats bias;
-  int64_t first_id;
-
-  explicit Pairs(const Slice& slice)
-      : queries(float_rows(slice.queries, slice.num_queries, slice.entities.cols)),
-        entities(slice.entities),
-        bias(slice.bias),
-        first_id(slice.first_id) {}
-
-  // The queries, with what is known of them made plain to the compiler.
-  KG_INLINE Rows float_queries() const {
-    Rows rows = queries;
-    rows.dtype = Dtype::float32, rows.col_stride = 1;
-    return rows;
-  }
-
-  // The L2 metric of a pair for which the expansion would cancel. The whole warp calls it for the same pair.
-  KG_INLINE float direct_l2(int64_t query, int64_t entity) const {
-    float sum = 0;
-#pragma unroll 1
-    for (int k = lane_index(); k < queries.cols; k += kWarp) {
-      sum = L2::accumulate(sum, float_queries().read(query, k), entities.read(entity, k));
-    }
-    return L2::finish(warp_sum(sum));
-  }
-};
-
-// One query's scores against the tile, spread over a warp: a lane's i-th is that of entity(i).
-struct ScoreRow {
-  int64_t query, first_entity;
-  float scores[kLaneScores];
-  bool live[kLaneScores];  // within the table and not excluded
-
-  KG_INLINE int64_t entity(int i) const { return first_entity + i * kWarp + lane_index(); }
-};
+// A thread scores the near pairs among 32 neighbours one after another, each in a tenth of the tile's time.
+constexpr int kMostNearInAWord = 3;
 
 struct TileMemory {
   union {
@@ -65,17 +28,8 @@ struct TileMemory {
     float sums[kStagedRows][kTileStride];
   };
   float norms[2][kTileEntities];
-  uint32_t excluded[kMostTileQueries][kLaneScores];
-};
-
-// What the chain computes: for L2 it is the dot product of the expansion.
-template <class Metric> struct ChainOf {
-  using Type = Metric;
-  static constexpr bool expands = false;
-};
-template <> struct ChainOf<L2> {
-  using Type = Dot;
-  static constexpr bool expands = true;
+  uint32_t excluded[kMostTileQueries][kLaneScores], near[kMostTileQueries][kLaneScores];  // a bit for each pair
+  unsigned crowded_words;                                                                 // of `near`
 };
 
 // A thread's operands are runs of up to four, 64 apart, so that a half-warp reads 256 contiguous bytes.
@@ -97,7 +51,8 @@ template <int kCount> KG_INLINE void read_operands(const float* row, int thread,
   }
 }
 
-template <class Metric, int kRows>
+// Runs `Chain` for the tile's pairs and, if asked, leaves the rows' squared norms in shared memory.
+template <class Chain, bool kNorms, int kRows>
 KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_entity, float (&sums)[kRows][8]) {
   TileMemory& memory = shared_as<TileMemory>();
   const int thread = threadIdx.x, load_row = thread / 2, load_k = thread % 2 * 4;
@@ -108,8 +63,9 @@ KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_e
   uint4 query_bits = queries.fetch(query, load_k), entity_bits = pairs.entities.fetch(entity, load_k);
   float norm = 0;
 
-  // Unrolled, L1's differences are hoisted until the registers spill.
-  [[maybe_unused]] constexpr int kUnrolledSteps = std::is_same_v<Metric, L1> ? 1 : kTileDepth;
+  // Unrolled, a distance's differences are hoisted until the registers spill.
+  [[maybe_unused]] constexpr int kUnrolledSteps = Chain::kTraits.form == Form::product ? kTileDepth : 1;
+  constexpr int kStep = kReals<Chain>;
   int stage = 0;
   for (int first_k = 0; first_k < pairs.entities.cols; first_k += kTileDepth, stage ^= 1) {
     auto& operands = memory.operands[stage];
@@ -124,61 +80,27 @@ KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_e
     query_bits = queries.fetch(query, first_k + kTileDepth + load_k);
     entity_bits = pairs.entities.fetch(entity, first_k + kTileDepth + load_k);
 #pragma unroll kUnrolledSteps
-    for (int k = 0; k < kTileDepth; ++k) {
-      float left[kRows], right[8];
-      read_operands(operands[0][k], thread / 16, left);
-      read_operands(operands[1][k], thread % 16, right);
+    for (int k = 0; k < kTileDepth; k += kStep) {
+      float left[kStep][kRows], right[kStep][8];
+#pragma unroll
+      for (int i = 0; i < kStep; ++i) {
+        read_operands(operands[0][k + i], thread / 16, left[i]);
+        read_operands(operands[1][k + i], thread % 16, right[i]);
+      }
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-        for (int c = 0; c < 8; ++c) sums[r][c] = ChainOf<Metric>::Type::accumulate(sums[r][c], left[r], right[c]);
+        for (int c = 0; c < 8; ++c)
+          sums[r][c] = Chain::accumulate(sums[r][c], step_at<Chain>(&left[0][0] + r, kRows),
+                                         step_at<Chain>(&right[0][0] + c, 8));
       }
-      if constexpr (ChainOf<Metric>::expands) {
+      if constexpr (kNorms) {
         const float x = operands[thread / kTileEntities][k][thread % kTileEntities];
         norm = Dot::accumulate(norm, x, x);
       }
     }
   }
-  memory.norms[thread / kTileEntities][thread % kTileEntities] = norm;
-}
-
-// The metric of one pair in each lane, from its chain's sum. The whole warp calls it, and direct(lane) with it.
-template <class Metric, class Direct> KG_INLINE float finish_pair(bool live, float sum, float norms, Direct direct) {
-  if constexpr (!ChainOf<Metric>::expands) {
-    return Metric::finish(sum);
-  } else {
-    const float squared = L2::expand(sum, norms);
-    float value = L2::finish(squared);
-    for (unsigned near = __ballot_sync(kAllLanes, live && !L2::expansion_holds(squared, norms)); near;
-         near &= near - 1) {
-      const int lane = __ffs(near) - 1;
-      const float exact = direct(lane);
-      if (lane == lane_index()) value = exact;
-    }
-    return value;
-  }
-}
-
-// The score of one pair in each lane, by the tile's own chains and so to the same bits. The whole warp calls it.
-template <class Metric> KG_INLINE float pair_score(const Pairs& pairs, int64_t query, int64_t entity, bool live) {
-  const Rows queries = pairs.float_queries();
-  const void *query_row = queries.row_at(query), *entity_row = pairs.entities.row_at(entity);
-  float sum = 0, query_norm = 0, entity_norm = 0;
-#pragma unroll 4
-  for (int k = 0; k < queries.cols; k += 4) {
-    const Quad q = queries.convert(queries.fetch(query_row, k));
-    const Quad e = pairs.entities.convert(pairs.entities.fetch(entity_row, k));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sum = ChainOf<Metric>::Type::accumulate(sum, q.at[i], e.at[i]);
-      query_norm = Dot::accumulate(query_norm, q.at[i], q.at[i]);
-      entity_norm = Dot::accumulate(entity_norm, e.at[i], e.at[i]);
-    }
-  }
-  auto direct = [&](int lane) {
-    return pairs.direct_l2(__shfl_sync(kAllLanes, query, lane), __shfl_sync(kAllLanes, entity, lane));
-  };
-  return finish_pair<Metric>(live, sum, query_norm + entity_norm, direct) + value_or(pairs.bias, entity, 0);
+  if constexpr (kNorms) memory.norms[thread / kTileEntities][thread % kTileEntities] = norm;
 }
 
 struct TileOrigin {
@@ -204,19 +126,16 @@ KG_INLINE void mark_excluded(const Pairs& pairs, const IdSets& exclude, int64_t 
               [&](int64_t i) { words[i / kWarp] |= 1u << i % kWarp; });
 }
 
-template <class Metric, int kRows, class Reduce>
-__global__ void __launch_bounds__(kThreads, 2)
-    sweep_kernel(Pairs pairs, IdSets exclude, Reduce reduce, const bool* tiles) {
-  if (tiles && !tiles[blockIdx.x]) return;
-  constexpr int kQueries = 16 * kRows, kRun = smaller(kRows, 4);
+// Runs `Chain` over the tile and reduces its rows. finish(tile row, i, sum, value) sets a pair's value from its sum,
+// and says whether the pair is to be reduced now. A whole warp calls it.
+template <class Chain, bool kNorms, int kRows, class Finish, class Reduce>
+KG_INLINE void run_tile(const Pairs& pairs, Finish finish, const Reduce& reduce) {
+  constexpr int kRun = smaller(kRows, 4);
   TileMemory& memory = shared_as<TileMemory>();
-  const auto [first_query, first_entity] = tile_origin(pairs, kQueries);
-  const int thread = threadIdx.x, lane = lane_index();
-
-  if (thread < kQueries) mark_excluded(pairs, exclude, first_query + thread, first_entity, memory.excluded[thread]);
-
+  const TileOrigin origin = tile_origin(pairs, 16 * kRows);
+  const int thread = threadIdx.x;
   float sums[kRows][8] = {};
-  sum_tile<Metric>(pairs, first_query, first_entity, sums);
+  sum_tile<Chain, kNorms>(pairs, origin.query, origin.entity, sums);
 
 #pragma unroll
   for (int first_r = 0; first_r < kRows; first_r += kRun) {
@@ -234,35 +153,85 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll 1
     for (int staged = thread / kWarp; staged < 16 * kRun; staged += kWarps) {
       const int tile_row = 16 * first_r + staged;
-      ScoreRow row;
-      row.query = first_query + tile_row, row.first_entity = first_entity;
+      ScoreRow<kLaneScores> row;
+      row.query = origin.query + tile_row, row.first_entity = origin.entity;
       if (row.query >= pairs.queries.rows) break;
 #pragma unroll
       for (int i = 0; i < kLaneScores; ++i) {
-        const int column = i * kWarp + lane;
-        const bool live = !(memory.excluded[tile_row][i] >> lane & 1);
-        const float norms = memory.norms[0][tile_row] + memory.norms[1][column];
-        const float value = finish_pair<Metric>(live, memory.sums[staged][column], norms, [&](int other) {
-          return pairs.direct_l2(row.query, row.entity(i) - lane + other);
-        });
-        row.scores[i] = value + (live ? value_or(pairs.bias, row.entity(i), 0) : 0);
-        row.live[i] = live;
+        row.live[i] = finish(tile_row, i, memory.sums[staged][i * kWarp + lane_index()], row.scores[i]);
+        row.scores[i] += row.live[i] ? value_or(pairs.bias, row.entity(i), 0) : 0;
       }
       reduce(row);
     }
   }
 }
 
-// `reduce(ScoreRow)` runs on a whole warp, once for each query and tile. `tiles`, if given, picks among the
-// tiles of kMostTileQueries.
+template <class Metric, int kRows, class Reduce> KG_INLINE void run_expanded(const Pairs& pairs, const Reduce& reduce) {
+  TileMemory& memory = shared_as<TileMemory>();
+  const int lane = lane_index();
+  auto finish_far = [&](int row, int i, float dot, float& value) {
+    const float norms = memory.norms[0][row] + memory.norms[1][i * kWarp + lane], squared = Metric::expand(dot, norms);
+    const bool eligible = !(memory.excluded[row][i] >> lane & 1), holds = Metric::expansion_holds(squared, norms);
+    const unsigned near = __ballot_sync(kAllLanes, eligible && !holds);
+    if (lane == 0) memory.near[row][i] = near;
+    if (lane == 0 && __popc(near) > kMostNearInAWord) atomicAdd(&memory.crowded_words, 1u);
+    value = Metric::finish(squared);
+    return eligible && holds;
+  };
+  run_tile<Dot, true, kRows>(pairs, finish_far, reduce);
+  __syncthreads();  // every near pair is marked, and the staging area is free
+
+  if (memory.crowded_words) {
+    auto finish_near = [&](int row, int i, float sum, float& value) {
+      value = Metric::finish(sum);
+      return memory.near[row][i] >> lane & 1;
+    };
+    return run_tile<Metric, false, kRows>(pairs, finish_near, reduce);
+  }
+  const TileOrigin origin = tile_origin(pairs, 16 * kRows);
+  for (int word = threadIdx.x; word < 16 * kRows * kLaneScores; word += kThreads) {
+    const int64_t query = origin.query + word / kLaneScores;
+    if (query >= pairs.queries.rows) break;
+    for (unsigned near = memory.near[word / kLaneScores][word % kLaneScores]; near; near &= near - 1) {
+      const int64_t entity = origin.entity + word % kLaneScores * kWarp + __ffs(near) - 1;
+      reduce.pair(query, entity, pair_score<Metric>(pairs, query, entity));
+    }
+  }
+}
+
+template <class Metric, int kRows, class Reduce>
+__global__ void __launch_bounds__(kThreads, 2)
+    sweep_kernel(Pairs pairs, IdSets exclude, Reduce reduce, const bool* tiles) {
+  if (tiles && !tiles[blockIdx.x]) return;
+  TileMemory& memory = shared_as<TileMemory>();
+  const TileOrigin origin = tile_origin(pairs, 16 * kRows);
+  const int thread = threadIdx.x;
+  if (thread < 16 * kRows) mark_excluded(pairs, exclude, origin.query + thread, origin.entity, memory.excluded[thread]);
+  if constexpr (kExpands<Metric>) {
+    if (thread == 0) memory.crowded_words = 0;
+    run_expanded<Metric, kRows>(pairs, reduce);
+  } else {
+    auto finish = [&](int row, int i, float sum, float& value) {
+      value = Metric::finish(sum);
+      return !(memory.excluded[row][i] >> lane_index() & 1);
+    };
+    run_tile<Metric, false, kRows>(pairs, finish, reduce);
+  }
+}
+
+// Hands every pair that is not excluded to the reduction, by the kernel that suits the number of queries. `tiles`, if
+// given, picks among the tiles of kMostTileQueries.
 template <class Reduce>
 int sweep(const Slice& slice, const IdSets& exclude, const Reduce& reduce, Stream stream, const bool* tiles = nullptr) {
-  const int64_t entity_tiles = ceil_div(slice.entities.rows, kTileEntities);
-  // Small tiles waste less on a few queries.
-  const bool small = slice.num_queries <= 64 && !tiles;
-  const int64_t blocks = ceil_div(slice.num_queries, small ? 32 : kMostTileQueries) * entity_tiles;
+  const int64_t queries = slice.num_queries, entities = slice.entities.rows;
   return with_metric(slice.metric, [&](auto metric) {
     using Metric = decltype(metric);
+    if (0 < queries && queries <= kFewQueries && !tiles) {
+      return launch(few_kernel<Metric, Reduce>, ceil_div(entities, kThreads), sizeof(FewMemory), stream, Pairs(slice),
+                    exclude, reduce);
+    }
+    const bool small = queries <= 64 && !tiles;
+    const int64_t blocks = ceil_div(queries, small ? 32 : kMostTileQueries) * ceil_div(entities, kTileEntities);
     const auto kernel = small ? sweep_kernel<Metric, 2, Reduce> : sweep_kernel<Metric, 8, Reduce>;
     return launch(kernel, blocks, sizeof(TileMemory), stream, Pairs(slice), exclude, reduce, tiles);
   });

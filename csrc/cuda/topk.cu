@@ -13,6 +13,9 @@ constexpr uint64_t kSignBit = uint64_t{1} << 63;
 struct Append {
   Shortlists lists;
   int64_t first_row;
+  Floats bias;
+
+  KG_INLINE bool is_masked(int64_t entity) const { return value_or(bias, entity, 0) == -INFINITY; }
 
   // Takes `count` places in the query's list, and gives the first.
   KG_INLINE unsigned long long reserve(int64_t query, int count) const {
@@ -24,15 +27,15 @@ struct Append {
   KG_INLINE float threshold(int64_t query) const { return key_score(lists.floors[query]); }
   KG_INLINE void pair(int64_t query, int64_t entity, float score) const {
     const uint64_t key = order_key(score, first_row + entity);
-    if (key > lists.floors[query]) lists.keys[query * lists.capacity + reserve(query, 1)] = key;
+    if (key > lists.floors[query] && !is_masked(entity)) lists.keys[query * lists.capacity + reserve(query, 1)] = key;
   }
 
-  KG_INLINE void operator()(const ScoreRow& row) const {
+  template <int kScores> KG_INLINE void operator()(const ScoreRow<kScores>& row) const {
     const uint64_t floor = lists.floors[row.query];
 #pragma unroll
-    for (int i = 0; i < kLaneScores; ++i) {
+    for (int i = 0; i < kScores; ++i) {
       const uint64_t key = order_key(row.scores[i], first_row + row.entity(i));
-      const bool enters = row.live[i] && key > floor;
+      const bool enters = row.live[i] && key > floor && !is_masked(row.entity(i));
       const unsigned entering = __ballot_sync(kAllLanes, enters);
       if (!entering) continue;
       unsigned long long first = 0;
@@ -109,7 +112,8 @@ __global__ void decode_kernel(const int64_t* best, int64_t count, int64_t first_
 
 int offer(const Slice& slice, const Codes& codes, const IdSets& exclude, int64_t first_row, const Shortlists& lists,
           Stream stream) {
-  if (const int error = screened_sweep(slice, codes, exclude, Append{lists, first_row}, stream)) return error;
+  if (const int error = screened_sweep(slice, codes, exclude, Append{lists, first_row, slice.bias}, stream))
+    return error;
   return launch(cut_kernel, lists.rows, sizeof(CutMemory), stream, lists);
 }
 

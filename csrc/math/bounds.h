@@ -33,19 +33,28 @@ template <class T> struct Interval {
   KG_INLINE Interval operator+(T bias) const { return {low + bias, high + bias}; }
 };
 
-// `coarse` is the dot product of the two copies or, for L1, their distance.
-template <class Metric, class T>
-KG_INLINE Interval<T> bounds(T coarse, const Summary<T>& query, const Summary<T>& entity, float slack) {
-  if constexpr (std::is_same_v<Metric, L1>) {
-    const T value = L1::finish(coarse + query.base), radius = query.error + entity.error;
-    return {value - radius, value + radius};
-  } else {
-    const T radius = fma(query.reach, entity.error, query.error * entity.reach);
-    if constexpr (std::is_same_v<Metric, Dot>) return {coarse - radius, coarse + radius};
-    const T norms = query.base + entity.base, squared = L2::expand(coarse, norms);
-    const T wider = fma(splat<T>(slack), norms, radius + radius), least = squared - wider;
-    return {L2::finish(squared + wider), L2::finish(least < 0.0f ? splat<T>(0.0f) : least)};
-  }
+template <class T> KG_INLINE T product_radius(const Summary<T>& query, const Summary<T>& entity) {
+  return fma(query.reach, entity.error, query.error * entity.reach);
+}
+
+// There is one `bounds` for each metric that has a screen. `coarse` is what its Traits::coarse makes of the two copies.
+template <class T>
+KG_INLINE Interval<T> bounds(Dot, T coarse, const Summary<T>& query, const Summary<T>& entity, float) {
+  const T radius = product_radius(query, entity);
+  return {coarse - radius, coarse + radius};
+}
+
+template <class T>
+KG_INLINE Interval<T> bounds(L1, T coarse, const Summary<T>& query, const Summary<T>& entity, float) {
+  const T value = L1::finish(coarse + query.base), radius = query.error + entity.error;
+  return {value - radius, value + radius};
+}
+
+template <class T>
+KG_INLINE Interval<T> bounds(L2, T coarse, const Summary<T>& query, const Summary<T>& entity, float slack) {
+  const T radius = product_radius(query, entity), norms = query.base + entity.base, squared = L2::expand(coarse, norms);
+  const T wider = fma(splat<T>(slack), norms, radius + radius), least = squared - wider;
+  return {L2::finish(squared + wider), L2::finish(least < 0.0f ? splat<T>(0.0f) : least)};
 }
 
 }  // namespace kgscore::KG_TARGET

@@ -41,13 +41,13 @@ template <class T> KG_INLINE T log1p_unit(T x) {
 
 template <class T> KG_INLINE T sigmoid(T x) {
   const T small = exp(-abs(x));
-  return (x > 0.0f ? splat<T>(1.0f) : small) / (1.0f + small);
+  return quick_divide(x > 0.0f ? splat<T>(1.0f) : small, 1.0f + small);
 }
 
 template <class T> KG_INLINE T tanh(T x) {
   const Exponential<T> parts(-2.0f * abs(x));
   const T expm1 = fma(parts.power, parts.excess, parts.power - 1.0f);
-  return (x < 0.0f ? expm1 : T{} - expm1) / (2.0f + expm1);
+  return quick_divide(x < 0.0f ? expm1 : T{} - expm1, 2.0f + expm1);
 }
 
 }  // namespace kgscore::KG_TARGET

@@ -35,14 +35,14 @@ KG_INLINE void for_each_id(const IdSets& sets, int64_t row, int64_t first, int64
   for (const int64_t* id = list.from(first); id != list.last && *id < first + count; ++id) visit(*id - first);
 }
 
-// Whether the row lies within the `num_ids` ids and ascends within [0, limit), which the kernels rely on. Of its ids,
-// this looks at every `step`-th from `offset` on.
-KG_INLINE bool well_formed(const IdSets& sets, int64_t row, int64_t num_ids, int64_t limit, int offset, int step) {
-  if (sets.starts && (sets.starts[row] < 0 || sets.starts[row] > sets.ends[row] || sets.ends[row] > num_ids))
+// Whether the row lies within the ids and ascends within [0, limit), which the kernels rely on. Of its ids, this
+// looks at every `step`-th from `offset` on.
+KG_INLINE bool well_formed(const IdSets& sets, int64_t row, int offset, int step) {
+  if (sets.starts && (sets.starts[row] < 0 || sets.starts[row] > sets.ends[row] || sets.ends[row] > sets.num_ids))
     return false;
   const IdList list = ids_of(sets, row);
   for (int64_t i = offset; i < list.size(); i += step) {
-    if (list.first[i] <= (i ? list.first[i - 1] : -1) || list.first[i] >= limit) return false;
+    if (list.first[i] <= (i ? list.first[i - 1] : -1) || list.first[i] >= sets.limit) return false;
   }
   return true;
 }

@@ -1,13 +1,36 @@
-// The metrics. Each is one chain of `accumulate` over ascending k, from zero, and then `finish`.
-// `pull` adds weight * d metric(own, other) / d own, for one coordinate.
+// The metrics. A pair's value is one chain of `accumulate` over its two rows, in ascending order and from zero, and
+// then `finish`. `pull` adds weight * d metric(own, other) / d own, for one step of the rows.
 //
-// Everything in math/ is written for a type T that is a float or a vector of floats. The includer first defines
-// KG_TARGET (a namespace), KG_INLINE and, for its T: splat, fma, abs, sqrt, as_bits and as_floats.
+// Everything in math/ is written for a type T that is a float on the GPU and a vector of floats on the CPU. The
+// includer first defines KG_TARGET (a namespace), KG_INLINE and, for its T: splat, fma, abs, sqrt, quick_divide,
+// as_bits and as_floats.
 #pragma once
 
 namespace kgscore::KG_TARGET {
 
+// How the loops compute a metric and its gradient.
+enum class Form {
+  product,      // three matrix products
+  expanded,     // the same, by way of |q|^2 + |e|^2 - 2 q.e. The gradient needs each pair's value.
+  elementwise,  // any function of q - e, by its own `accumulate` and `pull`
+};
+
+// What the screen compares the coarse copies of two rows by; see bounds.h.
+enum class Coarse { none, product, l1_distance };
+
+struct Traits {
+  int reals;  // in one step of the chain: 1, or 2 for a Pair
+  Form form;
+  Coarse coarse;
+};
+
+// The step of a metric that takes its reals two at a time. Swapping the two in both rows must not change the metric.
+template <class T> struct Pair {
+  T first, second;
+};
+
 struct Dot {
+  static constexpr Traits kTraits{1, Form::product, Coarse::product};
   template <class T> KG_INLINE static T accumulate(T sum, T query, T entity) { return fma(query, entity, sum); }
   template <class T> KG_INLINE static T finish(T sum) { return sum; }
   template <class T> KG_INLINE static T pull(T sum, T weight, T, T other) { return fma(weight, other, sum); }
@@ -15,6 +38,7 @@ struct Dot {
 
 // Negative L1 distance.
 struct L1 {
+  static constexpr Traits kTraits{1, Form::elementwise, Coarse::l1_distance};
   template <class T> KG_INLINE static T accumulate(T sum, T query, T entity) { return sum + abs(query - entity); }
   template <class T> KG_INLINE static T finish(T sum) { return -sum; }
   template <class T> KG_INLINE static T pull(T sum, T weight, T own, T other) {
@@ -23,8 +47,10 @@ struct L1 {
   }
 };
 
-// Negative L2 distance. |q|^2 + |e|^2 - 2 q.e costs half as much as the chain, but cancels when the rows are close.
+// Negative L2 distance. The expansion costs half as much as the chain, but cancels when the two rows are close to each
+// other and far from the origin. Such a pair is "near", and takes the chain.
 struct L2 {
+  static constexpr Traits kTraits{1, Form::expanded, Coarse::product};
   template <class T> KG_INLINE static T accumulate(T sum, T query, T entity) {
     const T difference = query - entity;
     return fma(difference, difference, sum);
@@ -40,10 +66,48 @@ struct L2 {
   template <class T> KG_INLINE static auto expansion_holds(T squared_distance, T norms) {
     return squared_distance > norms * (1.0f / 16);
   }
+
+  // The same for the gradient's products, w e - w q in place of w (e - q). They need no entity's norm, because
+  // |e| is at most |q| plus the distance.
+  template <class T> KG_INLINE static auto products_hold(T value, float squared_query_norm) {
+    return expansion_holds(value * value, splat<T>(2 * squared_query_norm));
+  }
 };
 
+// Calls visit(Metric()). This is the only dispatch on a MetricKind, and it does not compile with one left out.
+#pragma GCC diagnostic error "-Wswitch"
 template <class Visit> auto with_metric(MetricKind metric, Visit visit) {
-  return metric == MetricKind::dot ? visit(Dot()) : metric == MetricKind::l1 ? visit(L1()) : visit(L2());
+  switch (metric) {
+    case MetricKind::dot:
+      return visit(Dot());
+    case MetricKind::l1:
+      return visit(L1());
+    case MetricKind::l2:
+      return visit(L2());
+  }
+  std::abort();
 }
+
+inline Traits traits_of(MetricKind kind) {
+  return with_metric(kind, [](auto metric) { return decltype(metric)::kTraits; });
+}
+
+template <class Metric> constexpr int kReals = Metric::kTraits.reals;
+template <class Metric> constexpr bool kExpands = Metric::kTraits.form == Form::expanded;
+
+// The metric whose chain a tile runs.
+template <class Metric> using ChainOf = std::conditional_t<kExpands<Metric>, Dot, Metric>;
+
+// The step that starts at this real, `stride` apart.
+template <class Metric, class T> KG_INLINE auto step_at(const T* reals, int stride = 1) {
+  if constexpr (kReals<Metric> == 1) {
+    return reals[0];
+  } else {
+    return Pair<T>{reals[0], reals[stride]};
+  }
+}
+
+template <class T> KG_INLINE void store_step(T* reals, T step) { reals[0] = step; }
+template <class T> KG_INLINE void store_step(T* reals, Pair<T> step) { reals[0] = step.first, reals[1] = step.second; }
 
 }  // namespace kgscore::KG_TARGET

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..backends import backend
+from ..runtime.backends import backend
 from ..workflow import Recipe, TrainedModel, Trainer, load_dataset
 from ..workflow.checkpoint import check_writable, load_checkpoint, save_checkpoint
 from ..workflow.dataset import split_files

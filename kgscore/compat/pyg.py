@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from .. import models
 from ..answer_index import AnswerIndex
-from ..checks import ids_in_range
 from ..graph import Graph
 from ..models.gcn import Convolution
+from ..runtime.checks import ids_in_range
 
 _QUERIES_AT_ONCE = 4096
 # With fewer edges times columns than this, PyG's gather and scatter finish before a graph could be sorted.

@@ -1,4 +1,4 @@
-"""The losses and rankings on an entity table that is sharded across the processes of a torch.distributed group.
+"""The 1-N ops on an entity table that is sharded across the processes of a torch.distributed group.
 
 The signatures are those of the ops in `kgscore`, with `ShardedEntities` as the table and this process's slice of any
 bias. Every process makes the same calls with the same queries and ids, and gets the whole result.
@@ -6,6 +6,7 @@ bias. Every process makes the same calls with the same queries and ids, and gets
 
 from .losses import bce_loss, cross_entropy
 from .ranking import rank, topk
+from .scores import score, score_candidates
 from .table import ShardedEntities
 
-__all__ = ["ShardedEntities", "bce_loss", "cross_entropy", "rank", "topk"]
+__all__ = ["ShardedEntities", "bce_loss", "cross_entropy", "rank", "score", "score_candidates", "topk"]

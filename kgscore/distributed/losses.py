@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..answers import Answers
-from ..arguments import Bias, check_loss_options, smoothed_labels
-from ..backends import has_kernels
-from ..ops.bce_loss import fused_bce
-from ..ops.cross_entropy import CROSS_ENTROPY, losses_from_sums, softmax_sums
-from ..ops.views import Gradients, Labels, Slice
-from ..reference.losses import bce_sums, reduce_losses, softmax_losses
-from .peers import Peers
+from ..arguments import Bias, check_loss_options
+from ..kernels import kernels_of
+from ..kernels.views import SOFTMAX_SUMS, Gradients, Loss
+from ..ops.bce_loss import BCE_LOSS
+from ..ops.loss import LossCall, loss_call, slice_and_labels
+from ..reference.losses import reduce_losses, softmax_losses
+from ..runtime.backends import has_kernels
+from ..runtime.registration import dense, save_call, saved_call
+from .peers import Peers, refuse_second_derivative
 from .table import ShardedEntities, shard_call
 
 
@@ -31,14 +32,12 @@ def bce_loss(
 ) -> Tensor:
     """`kgscore.bce_loss` on the whole table."""
     with shard_call("bce_loss", queries, entities, metric, bias, among) as call:
-        operands = call.operands
-        sets = call.checked("answers", operands.answers("answers", answers))
+        sets = call.checked("answers", call.operands.answers("answers", answers))
         check_loss_options(label_smoothing, smoothing_rule, reduction)
-        call.same(reduction == "none")
-    if has_kernels(queries, operands.dtype):
-        return entities.peers.sum(fused_bce(operands, sets, label_smoothing, smoothing_rule, reduction))
-    losses = bce_sums(operands, sets, label_smoothing, smoothing_rule)
-    return entities.peers.sum(reduce_losses(losses, reduction, operands.num_queries * operands.total_entities))
+        call.same(label_smoothing=float(label_smoothing), smoothing_rule=smoothing_rule, reduction=reduction)
+    return entities.peers.sum(
+        BCE_LOSS(loss_call(False, call.operands, sets, label_smoothing, smoothing_rule, reduction))
+    )
 
 
 def cross_entropy(
@@ -54,46 +53,45 @@ def cross_entropy(
 ) -> Tensor:
     """`kgscore.cross_entropy` on the whole table."""
     with shard_call("cross_entropy", queries, entities, metric, bias, among) as call:
-        operands = call.operands
-        sets = call.checked("target", operands.targets("target", target))
+        sets = call.checked("target", call.operands.targets("target", target))
         check_loss_options(label_smoothing, "torch", reduction)
-        native = has_kernels(queries, operands.dtype)
-        call.same(native)
-    peers = entities.peers
+        # The kernels and the reference exchange different things.
+        native = has_kernels((queries, entities.local_rows, call.operands.slice.bias))
+        call.same(label_smoothing=float(label_smoothing), reduction=reduction, backend=native)
+    peers, loss = entities.peers, loss_call(True, call.operands, sets, label_smoothing, "torch", reduction)
     if not native:
-        losses = softmax_losses(operands, sets, label_smoothing, peers.max, peers.sum)
-        return reduce_losses(losses, reduction, operands.num_queries)
-    labels = Labels(sets, *smoothed_labels(label_smoothing, "torch", operands.total_entities))
-    losses = _Softmax.apply(*operands.for_kernels(), operands.first_id, labels, peers)
-    return reduce_losses(losses, reduction, operands.num_queries).float()
+        return softmax_losses(*slice_and_labels(loss), reduction, peers.max, peers.sum)
+    losses = _Softmax.apply(loss, peers, loss.queries, loss.entities, loss.bias)
+    return reduce_losses(losses, reduction, queries.shape[0]).float()
+
+
+def merged_sums(of_shards: Tensor) -> Tensor:
+    """From each shard's SoftmaxSums [P, B, 4] to the whole table's, as in csrc/math/losses.h."""
+    peaks, sums, masses, gaps = of_shards.unbind(2)
+    peak = peaks.amax(0)
+    rises = peak - peaks
+    gap = (gaps + torch.where(masses == 0, 0, masses * rises)).sum(0)
+    return torch.stack([peak, (sums * (-rises).exp()).sum(0), masses.sum(0), gap], 1)
 
 
 class _Softmax(torch.autograd.Function):
     """Each query's loss, in float64. The gradients need all the shards' sums, so the backward pass scores again."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        queries: Tensor,
-        rows: Tensor,
-        bias: Tensor | None,
-        metric: str,
-        first_id: int,
-        labels: Labels,
-        peers: Peers,
-    ) -> Tensor:
-        sums = softmax_sums(Slice(queries, rows, bias, metric, first_id), labels, None, Gradients())
-        log_sums, label_sums = peers.gather(torch.stack(sums)).unbind(1)
-        log_sum = log_sums.logsumexp(0)
-        ctx.save_for_backward(queries, rows, bias, log_sum, *labels.answers)
-        ctx.options = metric, first_id, labels
-        return losses_from_sums(log_sum, label_sums.sum(0), labels.answers)
+    def forward(ctx: Any, call: LossCall, peers: Peers, *inputs: Tensor | None) -> Tensor:
+        shard, labels = slice_and_labels(call)
+        sums = shard.per_query(SOFTMAX_SUMS, dtype=torch.float64)
+        kernels_of(sums).cross_entropy(shard, Loss(labels, sums=sums), Gradients())
+        sums = merged_sums(peers.gather(sums))
+        save_call(ctx, call, sums)
+        _, total, mass, gap = sums.unbind(1)
+        return torch.where(mass == 0, 0, mass * total.log()) + gap
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (queries, rows, bias, log_sum, *_), (metric, first_id, labels) = ctx.saved_tensors, ctx.options
-        shard = Slice(queries, rows, bias, metric, first_id)
-        gradients = Gradients.allocate(shard, ctx.needs_input_grad[:3], rows.dtype)
-        CROSS_ENTROPY.backward(shard, labels, upstream.float(), log_sum, gradients)
-        return *gradients, None, None, None, None
+        refuse_second_derivative()
+        call, sums = saved_call(ctx)
+        shard, labels = slice_and_labels(call)
+        out = Gradients.allocate(shard, ctx.needs_input_grad[2:], shard.entities.dtype)
+        kernels_of(sums).cross_entropy(shard, Loss(labels, upstream=dense(upstream).float(), sums=sums), out)
+        return None, None, *out

@@ -5,12 +5,11 @@ from torch import Tensor
 
 from ..answers import Answers
 from ..arguments import TIES, Bias, IdSets, rank_from_counts
-from ..backends import has_kernels
-from ..checks import check_choice, check_count
-from ..ops.devices import kernels_of
-from ..ops.topk import empty_lists
-from ..ops.views import Slice
-from ..reference.ranking import best_entities, best_first, count_rivals, scores_of_rows
+from ..kernels import kernels_of
+from ..ops.topk import best_of_slice
+from ..reference.ranking import best_first, count_rivals, target_scores
+from ..runtime.backends import has_kernels
+from ..runtime.checks import check_choice, check_count
 from .table import ShardedEntities, shard_call
 
 
@@ -33,19 +32,17 @@ def rank(
         call.checked("target", IdSets(ids=target))
         excluded = call.checked("exclude", operands.exclusions(exclude))
         check_choice("ties", ties, TIES)
+        call.same(ties=ties)
     # Only the shard that holds a target gives it a score.
-    peers, scores = entities.peers, queries.new_zeros(len(queries), dtype=operands.precision)
-    if has_kernels(queries, operands.dtype):
-        kernels, shard = kernels_of(queries), Slice(*operands.for_kernels(), operands.first_id)
+    peers, shard = entities.peers, operands.slice
+    if has_kernels((shard.queries, shard.entities, shard.bias)):
+        kernels, scores = kernels_of(queries), queries.new_zeros(len(queries), dtype=torch.float32)
         kernels.target_scores(shard, target, scores)
         scores, counts = peers.sum(scores), target.new_empty((3, len(queries)))
-        kernels.rank(shard, excluded, target, scores, counts)
+        kernels.rank(shard, excluded, target, scores, counts, None)
     else:
-        if operands.num_entities:
-            rows = (target - operands.first_id).clamp(0, operands.num_entities - 1)
-            scores = torch.where(rows + operands.first_id == target, scores_of_rows(operands, rows), 0)
-        scores = peers.sum(scores)
-        counts = count_rivals(operands, excluded, target, scores)
+        scores = peers.sum(target_scores(shard, target))
+        counts = count_rivals(shard, excluded, target, scores)
     return rank_from_counts(peers.sum(counts), scores, ties)
 
 
@@ -65,12 +62,8 @@ def topk(
         operands = call.operands
         excluded = call.checked("exclude", operands.exclusions(exclude))
         check_count("k", k)
-        call.same(k)
-    if has_kernels(queries, operands.dtype):
-        best = empty_lists(queries, k)
-        kernels_of(queries).topk(Slice(*operands.for_kernels(), operands.first_id), excluded, *best)
-    else:
-        best = best_entities(operands, excluded, k)
+        call.same(k=int(k))
+    best = best_of_slice(operands.slice, excluded, k)
     # The shards' lists stand in rank order, so a tie still goes to the lower id.
     scores, ids = (entities.peers.gather(part).transpose(0, 1).flatten(1) for part in best)
     scores, ids = best_first(scores, ids, k)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..answers import Answers
-from ..checks import check_choice
 from ..prepared import Prepared
 from ..reference.scoring import pair_scores
+from ..runtime.checks import check_choice
 
 SIDES = ("head", "tail")
 

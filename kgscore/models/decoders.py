@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..checks import check_choice
+from ..runtime.checks import check_choice
 from .decoder import Decoder, Vectors
 
 

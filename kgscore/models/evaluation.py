@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ..answer_index import AnswerIndex
 from ..answers import Answers
 from ..arguments import TIE_SHARES, Bias
-from ..checks import as_ids, as_triples, check_choice, check_range
 from ..prepared import Prepared
+from ..runtime.checks import as_ids, as_triples, check_choice, check_range
 from .decoder import SIDES, Decoder, Vectors
 from .metrics import Metrics
 

@@ -7,9 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_choice
 from ..graph import Graph
 from ..ops.aggregate import aggregate
+from ..runtime.checks import check_choice
 
 DIRECTIONS = ("given", "separate", "fused")
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ..answer_index import AnswerIndex
 from ..answers import Answers
-from ..checks import as_ids, check_choice, check_count, ids_in_range
 from ..graph import Graph
+from ..runtime.checks import as_ids, check_choice, check_count, ids_in_range
 from .decoder import SIDES, Decoder
 from .evaluation import evaluate, evaluation_mode
 from .metrics import Metrics

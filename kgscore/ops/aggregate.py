@@ -4,18 +4,19 @@ Two ops are registered, and each is the other's derivative: ``aggregate`` sums r
 takes the dot product of each edge's two rows.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import reference
-from ..backends import has_kernels
-from ..custom_op import custom_op, final_derivative, register_autograd
+from ..arguments.messages import Messages, weighted_scales
 from ..graph import Adjacency, Graph
-from ..graph_arguments import Messages, weighted_scales
-from .devices import kernels_of
-from .views import dense_rows
+from ..kernels import kernels_of
+from ..kernels.views import dense_rows
+from ..reference.aggregation import aggregate_messages, summed_messages
+from ..runtime.backends import has_kernels
+from ..runtime.registration import Op, dense, save_call, saved_call
 
 
 def aggregate(
@@ -33,94 +34,163 @@ def aggregate(
         activation: None or ``"relu"``.
     """
     messages = Messages(graph, x, edge_weight, bias, activation)
-    if not has_kernels(x, messages.dtype):
-        return reference.aggregate(graph, x, edge_weight=edge_weight, bias=bias, activation=activation)
-    weights, sides = messages.weights, (*graph.incoming, *graph.outgoing)
+    # The reference works from the edge list, because a graph's stored factors are only float32.
+    if not has_kernels((x, messages.weights, messages.bias)):
+        return aggregate_messages(messages)
+    weights, incoming, outgoing = messages.weights, graph.incoming, graph.outgoing
     if weights is not None and graph.norm == "weighted":
         # Built from the two ops, because torch's own scatter and gather add with atomics, forward or backward.
-        sides = (*graph.incoming.unnormalised(), *graph.outgoing.unnormalised())
-        degrees = _aggregate(weights.new_ones(graph.num_nodes, 1), weights, None, False, torch.float32, *sides)
-        scales = weighted_scales(degrees)
-        weights = weights * _edge_dots(scales, scales, *sides)
-    return _aggregate(x, weights, messages.bias, activation == "relu", messages.dtype, *sides)
-
-
-def _swapped(sides: list[Tensor]) -> list[Tensor]:
-    return sides[4:] + sides[:4]
-
-
-@custom_op("aggregate", fake=lambda x, weights, bias, relu, dtype, *sides: x.new_empty(x.shape, dtype=dtype))
-def _aggregate(
-    x: Tensor,
-    weights: Tensor | None,
-    bias: Tensor | None,
-    relu: bool,
-    dtype: torch.dtype,
-    offsets: Tensor,
-    neighbours: Tensor,
-    edges: Tensor,
-    factors: Tensor | None,
-    back_offsets: Tensor,
-    back_neighbours: Tensor,
-    back_edges: Tensor,
-    back_factors: Tensor | None,
-) -> Tensor:
-    out = x.new_empty(x.shape, dtype=dtype)
-    if out.numel():
-        weights, bias = (None if vector is None else vector.contiguous() for vector in (weights, bias))
-        kernels_of(x).aggregate(
-            Adjacency(offsets, neighbours, edges, factors), dense_rows(x), weights, bias, relu, "dot", None, out
+        incoming, outgoing = incoming.unnormalised(), outgoing.unnormalised()
+        scales = weighted_scales(
+            _summed(weights.new_ones(graph.num_nodes, 1), weights, incoming, outgoing, torch.float32)
         )
-    return out
+        weights = weights * EDGE_DOTS(EdgeDotsCall(scales, scales, *incoming, *outgoing))
+    return AGGREGATE(AggregateCall(x, weights, messages.bias, *incoming, *outgoing, messages.relu, messages.dtype))
 
 
-@custom_op(
-    "edge_dots", fake=lambda own, other, offsets, neighbours, *_: own.new_empty(neighbours.shape, dtype=torch.float32)
-)
-def _edge_dots(
-    own: Tensor,
-    other: Tensor,
-    offsets: Tensor,
-    neighbours: Tensor,
-    edges: Tensor,
-    factors: Tensor | None,
-    back_offsets: Tensor,
-    back_neighbours: Tensor,
-    back_edges: Tensor,
-    back_factors: Tensor | None,
-) -> Tensor:
+class AggregateCall(NamedTuple):
+    x: Tensor
+    weights: Tensor | None
+    bias: Tensor | None
+    # The edges grouped by the node that they enter, and then, for the derivatives, by the node that they leave.
+    offsets: Tensor
+    neighbours: Tensor
+    edges: Tensor | None
+    factors: Tensor | None
+    back_offsets: Tensor
+    back_neighbours: Tensor
+    back_edges: Tensor | None
+    back_factors: Tensor | None
+    relu: bool
+    dtype: torch.dtype
+
+
+class EdgeDotsCall(NamedTuple):
     """For each edge u -> v, in the user's order: its factor times ``own[v] . other[u]``."""
-    out = own.new_zeros(neighbours.shape, dtype=torch.float32)
-    if out.numel() and own.numel():
-        kernels_of(own).edge_scores(
-            Adjacency(offsets, neighbours, edges, factors), dense_rows(own), dense_rows(other), "dot", out
-        )
+
+    own: Tensor
+    other: Tensor
+    offsets: Tensor
+    neighbours: Tensor
+    edges: Tensor | None
+    factors: Tensor | None
+    back_offsets: Tensor
+    back_neighbours: Tensor
+    back_edges: Tensor | None
+    back_factors: Tensor | None
+
+
+def _incoming(call: AggregateCall | EdgeDotsCall) -> Adjacency:
+    return Adjacency(call.offsets, call.neighbours, call.edges, call.factors)
+
+
+def _outgoing(call: AggregateCall | EdgeDotsCall) -> Adjacency:
+    return Adjacency(call.back_offsets, call.back_neighbours, call.back_edges, call.back_factors)
+
+
+def _edge_list(call: AggregateCall | EdgeDotsCall) -> tuple[Tensor, Tensor, Tensor]:
+    """Each edge's source, target and factor, in the user's order."""
+    targets = torch.repeat_interleave(call.offsets.diff(), output_size=call.neighbours.shape[0])
+    factors = torch.ones_like(targets, dtype=torch.float32) if call.factors is None else call.factors
+    places = slice(None) if call.edges is None else call.edges.argsort()
+    return call.neighbours[places], targets[places], factors[places]
+
+
+def _summed(x: Tensor, weights: Tensor | None, incoming: Adjacency, outgoing: Adjacency, dtype: torch.dtype) -> Tensor:
+    return AGGREGATE(AggregateCall(x, weights, None, *incoming, *outgoing, False, dtype))
+
+
+def _empty_rows(call: AggregateCall) -> Tensor:
+    return call.x.new_empty(call.x.shape, dtype=call.dtype)
+
+
+def _aggregate(call: AggregateCall) -> Tensor:
+    out = _empty_rows(call)
+    if out.numel():
+        weights, bias = (None if vector is None else vector.contiguous() for vector in (call.weights, call.bias))
+        kernels_of(out).aggregate(_incoming(call), dense_rows(call.x), weights, bias, call.relu, "dot", None, out)
     return out
 
 
-def _save_aggregate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weights, _, relu, _, *sides = inputs
-    ctx.x_dtype = x.dtype
-    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights, output if relu else None, *sides)
+def _aggregate_twin(call: AggregateCall) -> Tensor:
+    sources, targets, factors = _edge_list(call)
+    factors = factors if call.weights is None else factors * call.weights
+    return summed_messages(sources, targets, factors, call.x, call.bias, call.relu).to(call.dtype)
 
 
-def _aggregate_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    x, weights, output, *sides = ctx.saved_tensors
-    wanted = ctx.needs_input_grad
-    gradient = dense_rows(upstream) if output is None else torch.ops.aten.threshold_backward(upstream, output, 0)
-    gradients = (
-        _aggregate(gradient, weights, None, False, ctx.x_dtype, *_swapped(sides)) if wanted[0] else None,
-        _edge_dots(gradient, x, *sides) if wanted[1] else None,
-        gradient.sum(0, dtype=torch.float32) if wanted[2] else None,
-    )
-    return *(final_derivative(gradient) for gradient in gradients), *[None] * 10
+class FusedAggregate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: AggregateCall, run: Callable[[AggregateCall], Tensor], *_: Tensor | None) -> Tensor:
+        out, ctx.x_dtype, ctx.wanted = run(call), call.x.dtype, ctx.needs_input_grad[2:]
+        # Only the weights' gradient needs x, and nothing needs the bias.
+        needed = call._replace(x=call.x if ctx.wanted[1] else None, bias=None)  # type: ignore[arg-type]
+        save_call(ctx, needed, out if call.relu else None)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (call, out), (wants_x, wants_weights, wants_bias), gradient = saved_call(ctx), ctx.wanted, dense(upstream)
+        gradient = dense_rows(gradient) if out is None else torch.ops.aten.threshold_backward(gradient, out, 0)
+        incoming, outgoing = _incoming(call), _outgoing(call)
+        return (
+            None,
+            None,
+            _summed(gradient, call.weights, outgoing, incoming, ctx.x_dtype) if wants_x else None,
+            EDGE_DOTS(EdgeDotsCall(gradient, call.x, *incoming, *outgoing)) if wants_weights else None,
+            gradient.sum(0, dtype=torch.float32) if wants_bias else None,
+        )
 
 
-def _edge_dots_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    own, other, *sides = ctx.saved_tensors
-    d_own = _aggregate(other, upstream, None, False, own.dtype, *sides)
-    return d_own, _aggregate(own, upstream, None, False, other.dtype, *_swapped(sides)), *[None] * 8
+AGGREGATE = Op(
+    "aggregate(Tensor x, Tensor? weights, Tensor? bias, Tensor offsets, Tensor neighbours, Tensor? edges, "
+    "Tensor? factors, Tensor back_offsets, Tensor back_neighbours, Tensor? back_edges, Tensor? back_factors, "
+    "bool relu, ScalarType dtype) -> Tensor",
+    AggregateCall,
+    operands=3,
+    kernel=_aggregate,
+    fake=_empty_rows,
+    twin=_aggregate_twin,
+    rule=FusedAggregate,
+)
 
 
-register_autograd(_aggregate, _aggregate_backward, _save_aggregate)
-register_autograd(_edge_dots, _edge_dots_backward, lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+def _zero_dots(call: EdgeDotsCall) -> Tensor:
+    return call.own.new_zeros(call.neighbours.shape, dtype=torch.float32)
+
+
+def _edge_dots(call: EdgeDotsCall) -> Tensor:
+    out = _zero_dots(call)
+    if out.numel() and call.own.numel():
+        kernels_of(out).edge_scores(_incoming(call), dense_rows(call.own), dense_rows(call.other), "dot", out)
+    return out
+
+
+def _edge_dots_twin(call: EdgeDotsCall) -> Tensor:
+    sources, targets, factors = _edge_list(call)
+    return factors * (call.own.float().index_select(0, targets) * call.other.float().index_select(0, sources)).sum(1)
+
+
+class FusedEdgeDots(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: EdgeDotsCall, run: Callable[[EdgeDotsCall], Tensor], *_: Tensor) -> Tensor:
+        save_call(ctx, call)
+        return run(call)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (call,) = saved_call(ctx)
+        incoming, outgoing = _incoming(call), _outgoing(call)
+        d_own = _summed(call.other, upstream, incoming, outgoing, call.own.dtype)
+        return None, None, d_own, _summed(call.own, upstream, outgoing, incoming, call.other.dtype)
+
+
+EDGE_DOTS = Op(
+    "edge_dots(Tensor own, Tensor other, Tensor offsets, Tensor neighbours, Tensor? edges, Tensor? factors, "
+    "Tensor back_offsets, Tensor back_neighbours, Tensor? back_edges, Tensor? back_factors) -> Tensor",
+    EdgeDotsCall,
+    operands=2,
+    kernel=_edge_dots,
+    fake=_zero_dots,
+    twin=_edge_dots_twin,
+    rule=FusedEdgeDots,
+)

@@ -1,15 +1,16 @@
 """`bce_loss`: binary cross-entropy of every pair, against sparse labels."""
 
-import torch
 from torch import Tensor
 
-from .. import reference
 from ..answers import Answers
-from ..arguments import Bias, Operands, check_loss_options
-from ..backends import has_kernels
-from .devices import kernels_of
-from .loss import Loss, register
-from .views import Gradients, Labels, Slice
+from ..arguments import Bias, Operands
+from .loss import loss_call, loss_op
+
+BCE_LOSS = loss_op(
+    "bce_loss(Tensor queries, Tensor entities, Tensor? bias, Tensor? starts, Tensor? ends, Tensor? ids, "
+    "bool softmax, str metric, SymInt first_id, SymInt? whole_table, float label_smoothing, str smoothing_rule, "
+    "str reduction) -> Tensor"
+)
 
 
 def bce_loss(
@@ -33,31 +34,6 @@ def bce_loss(
         reduction: ``"mean"`` over all B * N pairs, ``"sum"``, or ``"none"`` for each query's sum.
     """
     operands = Operands(queries, entities, metric, bias, among)
-    if not has_kernels(queries, operands.dtype):
-        return reference.bce_loss(
-            queries,
-            entities,
-            answers,
-            label_smoothing=label_smoothing,
-            smoothing_rule=smoothing_rule,
-            reduction=reduction,
-            metric=metric,
-            bias=bias,
-            among=among,
-        )
-    sets = operands.answers("answers", answers)
-    check_loss_options(label_smoothing, smoothing_rule, reduction)
-    return fused_bce(operands, sets, label_smoothing, smoothing_rule, reduction)
-
-
-def _forward(operands: Slice, labels: Labels, row_weights: Tensor | None, out: Gradients) -> tuple[Tensor, Tensor]:
-    losses = operands.per_query(dtype=torch.float64)
-    kernels_of(losses).bce_loss(operands, labels, row_weights, losses, out)
-    return losses, losses
-
-
-def _backward(operands: Slice, labels: Labels, row_weights: Tensor, losses: Tensor, out: Gradients) -> None:
-    kernels_of(losses).bce_loss(operands, labels, row_weights, None, out)
-
-
-fused_bce = register(Loss("bce_loss", "answers", True, _forward, _backward))
+    return BCE_LOSS(
+        loss_call(False, operands, operands.answers("answers", answers), label_smoothing, smoothing_rule, reduction)
+    )

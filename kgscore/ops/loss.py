@@ -1,8 +1,8 @@
-"""What the two losses share: their registered ops, their reductions and their autograd rule.
+"""What the two losses share: their call, their passes over the table and their autograd rule.
 
-For a scalar loss, the forward pass also computes the gradients, while each tile of scores is in cache, and the backward
-pass only scales them. The backward pass recomputes instead when each query has its own upstream gradient, or when the
-table's gradient would be too large to keep.
+For a scalar loss, the forward pass also computes the gradients, while each tile of scores is at hand, and the backward
+pass only scales them. The backward pass scores again instead when each query has its own upstream gradient, or when
+the device would not keep a 16-bit table's gradient.
 """
 
 from collections.abc import Callable
@@ -11,139 +11,175 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import IdSets, Operands, smoothed_labels
-from ..custom_op import custom_op, refuse_second_derivative, register_autograd
-from ..workspace import workspace_limit
-from .devices import kernels_of
-from .score import fake_gradients
-from .views import Gradients, Labels, Slice, only_wanted
+from ..arguments import IdSets, Labels, Operands, Slice, check_loss_options, smoothed_labels
+from ..kernels import kernels_of
+from ..kernels.views import SOFTMAX_SUMS, Gradients, Loss
+from ..reference.losses import bce_losses, softmax_losses
+from ..reference.piecewise import gradients_of
+from ..runtime.modes import graph_is_retained, is_transformed, is_watched
+from ..runtime.registration import Op, dense, save_call, saved_call
 
 
-class Loss(NamedTuple):
-    """One loss, in terms of a device's kernels."""
-
-    name: str
-    ids_name: str
-    # Whether "mean" divides by B * N or by B.
-    averages_pairs: bool
-    # (slice, labels, row weights, gradients to fill) -> each query's loss, and a float64 per query for `backward`
-    forward: Callable[[Slice, Labels, Tensor | None, Gradients], tuple[Tensor, Tensor]]
-    # (slice, labels, row weights, what `forward` gave, gradients to fill)
-    backward: Callable[[Slice, Labels, Tensor, Tensor, Gradients], None]
-
-    def scale(self, reduction: str, num_queries: int, num_entities: int) -> float:
-        """The weight of each query's loss in the result."""
-        if reduction != "mean":
-            return 1.0
-        count = num_queries * (num_entities if self.averages_pairs else 1)
-        return 1 / count if count else torch.nan
+class LossCall(NamedTuple):
+    queries: Tensor
+    entities: Tensor
+    bias: Tensor | None
+    starts: Tensor | None
+    ends: Tensor | None
+    ids: Tensor | None
+    softmax: bool  # cross-entropy, or else BCE
+    metric: str
+    first_id: int
+    whole_table: int | None
+    label_smoothing: float
+    smoothing_rule: str
+    reduction: str
 
 
-def _gradients_to_keep(operands: Operands, reduction: str) -> list[bool]:
-    """Which of the queries', table's and bias's gradients the forward pass should compute."""
-    wanted = [part is not None and part.requires_grad for part in (operands.queries, operands.entities, operands.bias)]
-    if reduction == "none" or not torch.is_grad_enabled():
-        return [False] * 3
-    # A kept float32 gradient becomes the result itself. Any other is a copy, beside the kernel's half of the workspace.
-    # With few queries, making that copy takes longer than scoring again.
-    room = workspace_limit() // (1 if operands.entities.dtype == torch.float32 else 2)
-    if operands.entities.dtype != torch.float32 and operands.num_queries < 32:
-        room = min(room, 2**20)
-    return [False] * 3 if wanted[1] and 4 * operands.entities.numel() > room else wanted
+class PassCall(NamedTuple):
+    """One pass over the table: forward, or backward if there is an `upstream` gradient. The rest is a `LossCall`."""
+
+    queries: Tensor
+    entities: Tensor
+    bias: Tensor | None
+    starts: Tensor | None
+    ends: Tensor | None
+    ids: Tensor | None
+    upstream: Tensor | None
+    sums: Tensor | None
+    softmax: bool
+    metric: str
+    first_id: int
+    whole_table: int | None
+    label_smoothing: float
+    smoothing_rule: str
+    reduction: str
+    wanted: list[bool]  # which of the queries', the table's and the bias's gradients
+    table_dtype: torch.dtype  # of the table's gradient
 
 
-def _scaled(kept: Tensor, upstream: Tensor) -> Tensor:
-    """kept * upstream, without a second table-sized buffer where no later backward pass can need `kept`."""
-    tracing = type(upstream) is not Tensor or torch.compiler.is_compiling()
-    if tracing or kept.is_inference() or torch._C._autograd._get_current_graph_task_keep_graph():
-        return kept * upstream
-    return kept if upstream.is_cpu and upstream.item() == 1 else kept.mul_(upstream)
+def loss_call(
+    softmax: bool, operands: Operands, sets: IdSets, label_smoothing: float, smoothing_rule: str, reduction: str
+) -> LossCall:
+    check_loss_options(label_smoothing, smoothing_rule, reduction)
+    queries, entities, bias, metric, first_id, whole_table = operands.slice
+    options = float(label_smoothing), smoothing_rule, reduction
+    return LossCall(queries, entities, bias, *sets, softmax, metric, first_id, whole_table, *options)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    queries, entities, bias, ctx.metric, starts, ends, ids, *ctx.options, ctx.keep = inputs
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(queries, entities, bias, starts, ends, ids, *output[1:])
+def slice_and_labels(call: LossCall | PassCall) -> tuple[Slice, Labels]:
+    operands = Slice(call.queries, call.entities, call.bias, call.metric, call.first_id, call.whole_table)
+    answer, floor = smoothed_labels(call.label_smoothing, call.smoothing_rule, operands.total_entities)
+    return operands, Labels(IdSets(call.starts, call.ends, call.ids), answer, floor)
 
 
-def register(loss: Loss) -> Callable[[Operands, IdSets, float, str, str], Tensor]:
-    """Defines ``kgscore::<name>`` and ``kgscore::<name>_backward``, and gives the function that applies the former."""
+def _empty_loss(call: LossCall | PassCall) -> Tensor:
+    return call.queries.new_empty(call.queries.shape[:1] if call.reduction == "none" else (), dtype=torch.float32)
 
-    def fake_forward(queries: Tensor, entities: Tensor, bias: Any, metric: str, *rest: Any) -> tuple[Tensor, ...]:
-        operands, (reduction, keep) = Slice(queries, entities, bias, metric), rest[-2:]
-        value = queries.new_empty(queries.shape[:1] if reduction == "none" else (), dtype=torch.float32)
-        kept = Gradients.allocate(operands, keep, torch.float32)
-        return value, operands.per_query(dtype=torch.float64), *kept.as_outputs(queries)
 
-    @custom_op(loss.name, fake=fake_forward)
-    def forward_op(
-        queries: Tensor,
-        entities: Tensor,
-        bias: Tensor | None,
-        metric: str,
-        starts: Tensor | None,
-        ends: Tensor | None,
-        ids: Tensor,
-        first_id: int,
-        total_entities: int,
-        label_smoothing: float,
-        smoothing_rule: str,
-        reduction: str,
-        keep: list[bool],
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        operands, shape = Slice(queries, entities, bias, metric, first_id), (queries.shape[0], total_entities)
-        labels = Labels(IdSets(starts, ends, ids), *smoothed_labels(label_smoothing, smoothing_rule, shape[1]))
-        kernels_of(queries).check_ids(loss.ids_name, labels.answers, *shape)
-        scale = loss.scale(reduction, *shape)
-        kept = Gradients.allocate(operands, keep, torch.float32)
-        weight = queries.new_full((), scale, dtype=torch.float32) if any(keep) else None
-        losses, state = loss.forward(operands, labels, weight, kept)
-        value = losses if reduction == "none" else losses.sum() * scale
-        return value.float(), state, *kept.as_outputs(queries)
+def _run(
+    call: LossCall | PassCall, upstream: Tensor | None, sums: Tensor | None, value: Tensor | None, out: Gradients
+) -> None:
+    (operands, labels), scale = slice_and_labels(call), 1.0
+    if call.reduction == "mean":
+        count = call.queries.shape[0] * (1 if call.softmax else operands.total_entities)
+        scale = 1 / count if count else torch.nan
+    kernels = kernels_of(call.queries)
+    (kernels.cross_entropy if call.softmax else kernels.bce_loss)(
+        operands, Loss(labels, scale, upstream, sums, value), out
+    )
 
-    @custom_op(f"{loss.name}_backward", fake=fake_gradients)
-    def backward_op(
-        queries: Tensor,
-        entities: Tensor,
-        bias: Tensor | None,
-        metric: str,
-        starts: Tensor | None,
-        ends: Tensor | None,
-        ids: Tensor,
-        first_id: int,
-        total_entities: int,
-        label_smoothing: float,
-        smoothing_rule: str,
-        reduction: str,
-        state: Tensor,
-        upstream: Tensor,
-        wanted: list[bool],
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        operands, shape = Slice(queries, entities, bias, metric, first_id), (queries.shape[0], total_entities)
-        labels = Labels(IdSets(starts, ends, ids), *smoothed_labels(label_smoothing, smoothing_rule, shape[1]))
-        gradients = Gradients.allocate(operands, wanted, entities.dtype)
-        loss.backward(operands, labels, upstream * loss.scale(reduction, *shape), state.contiguous(), gradients)
-        return gradients.as_outputs(queries)
 
-    def backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        no_gradients = (None,) * 10
-        if upstream is None:
-            return None, None, None, *no_gradients
-        queries, entities, bias, starts, ends, ids, state, *kept = ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[:3])
-        # Under create_graph the op is used, because differentiating it raises.
-        if wanted == list(ctx.keep) and not torch.is_grad_enabled():
-            gradients = [part if part is None else _scaled(part, upstream) for part in only_wanted(kept, wanted)]
-        else:
-            arguments = (queries, entities, bias, ctx.metric, starts, ends, ids, *ctx.options)
-            gradients = only_wanted(backward_op(*arguments, state, upstream, wanted), wanted)
-        return *gradients, *no_gradients
+def _loss(call: LossCall) -> Tensor:
+    value = _empty_loss(call)
+    _run(call, None, None, value, Gradients())
+    return value
 
-    def apply(operands: Operands, sets: IdSets, label_smoothing: float, smoothing_rule: str, reduction: str) -> Tensor:
-        options = (operands.first_id, operands.total_entities, label_smoothing, smoothing_rule, reduction)
-        return forward_op(*operands.for_kernels(), *sets, *options, _gradients_to_keep(operands, reduction))[0]
 
-    register_autograd(forward_op, backward, _save)
-    refuse_second_derivative(backward_op)
-    return apply
+def _loss_twin(call: LossCall | PassCall) -> Tensor:
+    return (softmax_losses if call.softmax else bce_losses)(*slice_and_labels(call), call.reduction)
+
+
+def _empty_pass(call: PassCall) -> tuple[Tensor | None, Tensor | None, Gradients]:
+    """A forward pass gives the loss and then the gradients or, if it leaves those for later, cross-entropy's sums."""
+    operands, forward = Slice(call.queries, call.entities, call.bias, call.metric), call.upstream is None
+    out = Gradients.allocate(operands, call.wanted, call.table_dtype)
+    gives_sums = forward and call.softmax and not out.any()
+    return (
+        _empty_loss(call) if forward else None,
+        operands.per_query(SOFTMAX_SUMS, dtype=torch.float64) if gives_sums else None,
+        out,
+    )
+
+
+def _listed(value: Tensor | None, sums: Tensor | None, out: Gradients) -> list[Tensor]:
+    return [tensor for tensor in (value, sums, *out) if tensor is not None]
+
+
+def _pass(call: PassCall) -> list[Tensor]:
+    value, sums, out = _empty_pass(call)
+    _run(call, call.upstream, sums if call.sums is None else call.sums.contiguous(), value, out)
+    return _listed(value, sums, out)
+
+
+def _pass_twin(call: PassCall) -> list[Tensor]:
+    """Only a backward pass is ever transformed or differentiated."""
+
+    def loss(queries: Tensor, entities: Tensor, bias: Tensor | None) -> Tensor:
+        return _loss_twin(call._replace(queries=queries, entities=entities, bias=bias))
+
+    assert call.upstream is not None
+    return gradients_of(loss, (call.queries, call.entities, call.bias), call.wanted, call.upstream)
+
+
+LOSS_PASS = Op(
+    "loss_pass(Tensor queries, Tensor entities, Tensor? bias, Tensor? starts, Tensor? ends, Tensor? ids, "
+    "Tensor? upstream, Tensor? sums, bool softmax, str metric, SymInt first_id, SymInt? whole_table, "
+    "float label_smoothing, str smoothing_rule, str reduction, bool[] wanted, ScalarType table_dtype) -> Tensor[]",
+    PassCall,
+    operands=3,
+    kernel=_pass,
+    fake=lambda call: _listed(*_empty_pass(call)),
+    twin=_pass_twin,
+)
+
+
+def pass_of(
+    call: LossCall,
+    wanted: list[bool],
+    table_dtype: torch.dtype,
+    upstream: Tensor | None = None,
+    sums: Tensor | None = None,
+) -> PassCall:
+    return PassCall(upstream=upstream, sums=sums, wanted=wanted, table_dtype=table_dtype, **call._asdict())
+
+
+class FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: LossCall, run: Callable[[LossCall], Tensor], *_: Tensor | None) -> Tensor:
+        wanted = list(ctx.needs_input_grad[2:])
+        operands = Slice(call.queries, call.entities, call.bias, call.metric)
+        dtype = kernels_of(call.queries).kept_dtype(operands) if wanted[1] else torch.float32
+        ctx.keeps = call.reduction != "none" and dtype is not None
+        forward = pass_of(call, wanted if ctx.keeps else [False] * 3, dtype or torch.float32)
+        value, *rest = _pass(forward) if run is _loss else LOSS_PASS.registered(*forward)
+        save_call(ctx, call, *rest)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (call, *rest), upstream, wanted = saved_call(ctx), dense(upstream), list(ctx.needs_input_grad[2:])
+        # The kept gradients are constants, so they will not do if they are to be differentiated again.
+        if not ctx.keeps or torch.is_grad_enabled():
+            sums = rest[0] if rest and not ctx.keeps else None
+            backward = pass_of(call, wanted, call.entities.dtype, upstream, sums)
+            return None, None, *Gradients.placed(_pass_twin(backward) if ctx.keeps else LOSS_PASS(backward), wanted)
+        kept = Gradients.placed(rest, wanted)
+        if is_transformed([upstream]) or is_watched([upstream, *rest]) or rest[0].is_inference():
+            return None, None, *[None if part is None else part * upstream for part in kept]
+        inputs = Slice(call.queries, call.entities, call.bias, call.metric)
+        return None, None, *kernels_of(upstream).scale_gradients(kept, upstream, inputs, not graph_is_retained())
+
+
+def loss_op(schema: str) -> Op[LossCall]:
+    return Op(schema, LossCall, operands=3, kernel=_loss, fake=_empty_loss, twin=_loss_twin, rule=FusedLoss)

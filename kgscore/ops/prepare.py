@@ -2,12 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from ..arguments import METRICS
-from ..backends import backend
-from ..checks import check_choice, check_floats
-from ..prepared import Prepared
-from .devices import kernels_of
+from ..arguments.metrics import check_metric
+from ..kernels import kernels_of
+from ..prepared import Codes, Prepared
+from ..runtime.backends import backend
+from ..runtime.checks import check_floats
+from ..runtime.modes import is_transformed
 
 
 def prepare(entities: Tensor, *, metric: str = "dot") -> Prepared:
@@ -16,21 +18,27 @@ def prepare(entities: Tensor, *, metric: str = "dot") -> Prepared:
     Their results are the same, but a call reads a quarter of the memory. Later changes to `entities` do not reach it.
     """
     check_floats("entities", entities, ("N", "d"))
-    check_choice("metric", metric, METRICS)
+    check_metric(metric, entities.shape[1])
     prepared = Prepared(entities.detach().clone(memory_format=torch.contiguous_format), metric)
     codes_of(prepared)
     return prepared
 
 
-def codes_of(entities: Tensor | Prepared) -> Tensor | None:
-    """A prepared table's codes for the backend in use, which are made when first needed."""
-    if not isinstance(entities, Prepared):
-        return None
+def codes_of(entities: Tensor | Prepared, among: Tensor | None = None) -> tuple[Tensor | None, str]:
+    """A prepared table's `Codes` for the backend in use, as two arguments of an op. They are made when first needed."""
+    if not isinstance(entities, Prepared) or among is not None:
+        return None, ""
     table = entities.entities
     name = backend(table.device)
     codes = entities.codes.get(name)
-    if codes is None and name != "reference" and table.dtype != torch.float64 and not torch.compiler.is_compiling():
+    can_make = name != "reference" and table.dtype != torch.float64 and not torch.compiler.is_compiling()
+    if codes is None and can_make and type(table) in (Tensor, Parameter) and not is_transformed([table]):
         codes = kernels_of(table).prepare(table, entities.metric)
-        if codes is not None:
+        # If another thread has just switched backends, these are not the named one's.
+        if codes is not None and codes.maker.startswith(name):
             entities.codes[name] = codes
-    return codes
+    return (None, "") if codes is None else (codes.data, codes.maker)
+
+
+def packed_codes(data: Tensor | None, maker: str) -> Codes | None:
+    return None if data is None else Codes(data, maker)

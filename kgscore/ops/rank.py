@@ -1,18 +1,18 @@
 """`rank`: where each query's target stands among all entities."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from .. import reference
 from ..answers import Answers
-from ..arguments import TIES, Bias, IdSets, Operands, rank_from_counts
-from ..backends import has_kernels
-from ..checks import check_choice
-from ..custom_op import custom_op
+from ..arguments import TIES, Bias, IdSets, Operands, Slice, rank_from_counts
+from ..kernels import kernels_of
 from ..prepared import Prepared, table_and_metric
-from .devices import kernels_of
-from .prepare import codes_of
-from .views import Slice
+from ..reference.ranking import ranks
+from ..runtime.checks import check_choice
+from ..runtime.registration import Op
+from .prepare import codes_of, packed_codes
 
 
 def rank(
@@ -36,40 +36,49 @@ def rank(
         metric: by default a prepared table's own, or else ``"dot"``.
     """
     operands = Operands(queries, *table_and_metric(entities, metric), bias, among)
-    if not has_kernels(queries, operands.dtype):
-        return reference.rank(
-            queries, entities, target, exclude=exclude, ties=ties, metric=metric, bias=bias, among=among
-        )
     check_choice("ties", ties, TIES)
-    codes = codes_of(entities) if among is None else None
-    with torch.no_grad():
-        return _rank(
-            *operands.for_kernels(), codes, *operands.exclusions(exclude), operands.target("target", target), ties
-        )
+    queries, table, bias, metric, _, _ = operands.slice.detached()
+    (codes, maker), sets = codes_of(entities, among), operands.exclusions(exclude)
+    return RANK(RankCall(queries, table, bias, *sets, operands.target("target", target), codes, maker, metric, ties))
 
 
-def _fake_ranks(queries: Tensor, *rest: object) -> Tensor:
-    return queries.new_empty((2, queries.shape[0]) if rest[-1] == "bounds" else queries.shape[0], dtype=torch.float64)
+class RankCall(NamedTuple):
+    queries: Tensor
+    entities: Tensor
+    bias: Tensor | None
+    starts: Tensor | None
+    ends: Tensor | None
+    ids: Tensor | None
+    target: Tensor
+    codes: Tensor | None
+    maker: str
+    metric: str
+    ties: str
+
+    def views(self) -> tuple[Slice, IdSets]:
+        return Slice(self.queries, self.entities, self.bias, self.metric), IdSets(self.starts, self.ends, self.ids)
 
 
-@custom_op("rank", fake=_fake_ranks)
-def _rank(
-    queries: Tensor,
-    entities: Tensor,
-    bias: Tensor | None,
-    metric: str,
-    codes: Tensor | None,
-    starts: Tensor | None,
-    ends: Tensor | None,
-    ids: Tensor | None,
-    target: Tensor,
-    ties: str,
-) -> Tensor:
-    kernels, operands, exclude = kernels_of(queries), Slice(queries, entities, bias, metric), IdSets(starts, ends, ids)
-    kernels.check_ids("target", IdSets(ids=target), queries.shape[0], entities.shape[0])
-    kernels.check_ids("exclude", exclude, queries.shape[0], entities.shape[0])
-    target_scores = operands.per_query(dtype=torch.float32)
-    counts = target.new_empty((3, queries.shape[0]))
-    kernels.target_scores(operands, target, target_scores)
-    kernels.rank(operands, exclude, target, target_scores, counts, codes)
-    return rank_from_counts(counts, target_scores, ties)
+def _rank(call: RankCall) -> Tensor:
+    kernels, (operands, exclude) = kernels_of(call.queries), call.views()
+    scores, counts = operands.per_query(dtype=torch.float32), call.target.new_empty((3, call.queries.shape[0]))
+    kernels.target_scores(operands, call.target, scores)
+    kernels.rank(operands, exclude, call.target, scores, counts, packed_codes(call.codes, call.maker))
+    return rank_from_counts(counts, scores, call.ties)
+
+
+def _empty_ranks(call: RankCall) -> Tensor:
+    count = call.queries.shape[0]
+    return call.queries.new_empty((2, count) if call.ties == "bounds" else count, dtype=torch.float64)
+
+
+RANK = Op(
+    "rank(Tensor queries, Tensor entities, Tensor? bias, Tensor? starts, Tensor? ends, Tensor? ids, Tensor target, "
+    "Tensor? codes, str maker, str metric, str ties) -> Tensor",
+    RankCall,
+    operands=3,
+    kernel=_rank,
+    fake=_empty_ranks,
+    twin=lambda call: ranks(*call.views(), call.target, call.ties),
+    differentiable=False,
+)

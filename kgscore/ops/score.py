@@ -1,17 +1,18 @@
 """`score`: every query against every entity."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import reference
-from ..arguments import ACTIVATIONS, Bias, Operands
-from ..backends import has_kernels
-from ..checks import check_choice
-from ..custom_op import custom_op, refuse_second_derivative, register_autograd
-from .devices import kernels_of
-from .views import Gradients, Slice, only_wanted
+from ..arguments import ACTIVATIONS, Bias, Operands, Slice
+from ..kernels import kernels_of
+from ..kernels.views import Gradients
+from ..reference.piecewise import gradients_of
+from ..reference.scoring import all_scores
+from ..runtime.checks import check_choice
+from ..runtime.registration import Op, dense
 
 
 def score(
@@ -32,59 +33,99 @@ def score(
         among: the ids of the only entities to consider. The columns then follow it; other ops keep the table's ids.
     """
     operands = Operands(queries, entities, metric, bias, among, keep_order=True)
-    if not has_kernels(queries, operands.dtype):
-        return reference.score(queries, entities, activation=activation, metric=metric, bias=bias, among=among)
     check_choice("activation", activation, ACTIVATIONS)
-    return _score(*operands.for_kernels(), activation, operands.dtype)
+    return SCORE(ScoreCall(queries, operands.slice.entities, operands.slice.bias, metric, activation, operands.dtype))
 
 
-def _empty_scores(queries: Tensor, entities: Tensor, bias: Any, metric: str, activation: Any, dtype: Any) -> Tensor:
-    return queries.new_empty((queries.shape[0], entities.shape[0]), dtype=dtype)
+class ScoreCall(NamedTuple):
+    queries: Tensor
+    entities: Tensor
+    bias: Tensor | None
+    metric: str
+    activation: str | None
+    dtype: torch.dtype
+
+    @property
+    def operands(self) -> Slice:
+        return Slice(self.queries, self.entities, self.bias, self.metric)
 
 
-@custom_op("score", fake=_empty_scores)
-def _score(
-    queries: Tensor, entities: Tensor, bias: Tensor | None, metric: str, activation: str | None, dtype: torch.dtype
-) -> Tensor:
-    scores = _empty_scores(queries, entities, bias, metric, activation, dtype)
-    kernels_of(queries).score(Slice(queries, entities, bias, metric), activation, scores)
+def _empty_scores(call: ScoreCall) -> Tensor:
+    return call.queries.new_empty((call.queries.shape[0], call.entities.shape[0]), dtype=call.dtype)
+
+
+def _score(call: ScoreCall) -> Tensor:
+    scores = _empty_scores(call)
+    kernels_of(scores).score(call.operands, call.activation, scores)
     return scores
 
 
-def fake_gradients(queries: Tensor, entities: Tensor, bias: Any, metric: str, *rest: Any) -> tuple[Tensor, ...]:
-    """The fake of any backward op whose last argument says which gradients are wanted."""
-    return Gradients.allocate(Slice(queries, entities, bias, metric), rest[-1], entities.dtype).as_outputs(queries)
+class FusedScore(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: ScoreCall, run: Callable[[ScoreCall], Tensor], *_: Tensor | None) -> Tensor:
+        scores, ctx.metric, ctx.activation = run(call), call.metric, call.activation
+        # Without an activation the scores are not saved, so the caller may mask them in place.
+        ctx.save_for_backward(call.queries, call.entities, scores if call.activation else None)
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (queries, entities, scores), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[2:])
+        call = BackwardCall(queries, entities, dense(upstream), scores, ctx.metric, ctx.activation, wanted)
+        return None, None, *Gradients.placed(SCORE_BACKWARD(call), wanted)
 
 
-@custom_op("score_backward", fake=fake_gradients)
-def _score_backward(
-    queries: Tensor,
-    entities: Tensor,
-    bias: Tensor | None,
-    metric: str,
-    activation: str | None,
-    scores: Tensor | None,
-    upstream: Tensor,
-    wanted: list[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
-    operands = Slice(queries, entities, bias, metric)
-    gradients = Gradients.allocate(operands, wanted, entities.dtype)
-    kernels_of(queries).score_backward(operands, activation, scores, upstream, gradients)
-    return gradients.as_outputs(queries)
+SCORE = Op(
+    "score(Tensor queries, Tensor entities, Tensor? bias, str metric, str? activation, ScalarType dtype) -> Tensor",
+    ScoreCall,
+    operands=3,
+    kernel=_score,
+    fake=_empty_scores,
+    twin=lambda call: all_scores(call.operands, call.activation, call.dtype),
+    rule=FusedScore,
+)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    queries, entities, _, ctx.metric, ctx.activation, _ = inputs
-    # Without an activation the scores are not saved, so the caller may mask them in place.
-    ctx.save_for_backward(queries, entities, output if ctx.activation else None)
+class BackwardCall(NamedTuple):
+    queries: Tensor
+    entities: Tensor
+    upstream: Tensor
+    scores: Tensor | None  # the forward pass's result, under an activation
+    metric: str
+    activation: str | None
+    wanted: list[bool]  # which of the queries', the table's and the bias's gradients
+
+    @property
+    def operands(self) -> Slice:
+        return Slice(self.queries, self.entities, None, self.metric)
+
+    def empty_gradients(self) -> Gradients:
+        return Gradients.allocate(self.operands, self.wanted, self.entities.dtype)
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    queries, entities, scores = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:3])
-    gradients = _score_backward(queries, entities, None, ctx.metric, ctx.activation, scores, upstream, wanted)
-    return *only_wanted(gradients, wanted), None, None, None
+def _backward(call: BackwardCall) -> list[Tensor]:
+    out = call.empty_gradients()
+    kernels_of(call.queries).score_backward(call.operands, call.activation, call.scores, call.upstream, out)
+    return out.present()
 
 
-register_autograd(_score, _backward, _save)
-refuse_second_derivative(_score_backward)
+def _backward_twin(call: BackwardCall) -> list[Tensor]:
+    def scores(queries: Tensor, entities: Tensor) -> Tensor:
+        return all_scores(Slice(queries, entities, None, call.metric), None, torch.float32)
+
+    gradient, sides = call.upstream.float(), call.wanted[:2]
+    if call.scores is not None:
+        gradient = getattr(torch.ops.aten, f"{call.activation}_backward")(gradient, call.scores.float())
+    gradients = gradients_of(scores, (call.queries, call.entities), sides, gradient) if any(sides) else []
+    return [*gradients, gradient.sum(0)] if call.wanted[2] else gradients
+
+
+SCORE_BACKWARD = Op(
+    "score_backward(Tensor queries, Tensor entities, Tensor upstream, Tensor? scores, str metric, str? activation, "
+    "bool[] wanted) -> Tensor[]",
+    BackwardCall,
+    operands=3,
+    kernel=_backward,
+    fake=lambda call: call.empty_gradients().present(),
+    twin=_backward_twin,
+)

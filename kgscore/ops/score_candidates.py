@@ -3,19 +3,19 @@
 Queries and candidates form a bipartite graph, so this runs on the kernels of `aggregate`.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import reference
-from ..arguments import Bias, Operands
-from ..backends import has_kernels
-from ..custom_op import custom_op, refuse_second_derivative, register_autograd
+from ..arguments import METRICS, Bias, Operands, Slice
 from ..graph import Adjacency
-from .devices import kernels_of
-from .score import fake_gradients
-from .views import Gradients, Slice, dense_rows, only_wanted
+from ..kernels import kernels_of
+from ..kernels.views import Gradients, dense_rows
+from ..reference.piecewise import gradients_of
+from ..reference.scoring import candidate_scores
+from ..runtime.registration import Op, dense
 
 
 def score_candidates(
@@ -26,14 +26,13 @@ def score_candidates(
     The id -1 marks an empty slot, which scores -inf and has no gradient.
     """
     operands = Operands(queries, entities, metric, bias)
-    if not has_kernels(queries, operands.dtype):
-        return reference.score_candidates(queries, entities, candidates, metric=metric, bias=bias)
-    candidates = operands.candidates(candidates).int()
-    scores = _score_candidates(queries, entities, candidates, metric)
-    if operands.bias is not None:
+    candidates, bias = operands.candidates(candidates).int(), operands.slice.bias
+    queries = queries.double() if operands.dtype == torch.float64 else queries
+    scores = SCORE_CANDIDATES(CandidatesCall(queries, entities, candidates, metric))
+    if bias is not None:
         # The bias as a table of width 1, because the gradient of torch's own gather adds with atomics.
-        ones = operands.bias.new_ones(queries.shape[0], 1)
-        scores = scores + _score_candidates(ones, operands.bias[:, None], candidates, "dot")
+        ones = bias.new_ones(queries.shape[0], 1)
+        scores = scores + SCORE_CANDIDATES(CandidatesCall(ones, bias[:, None], candidates, "dot"))
     return scores.to(operands.dtype)
 
 
@@ -50,54 +49,98 @@ def _by_entity(candidates: Tensor, num_entities: int) -> Adjacency:
     return Adjacency(offsets, slots.div(max(candidates.shape[1], 1), rounding_mode="trunc"), slots, None)
 
 
-def _empty_scores(queries: Tensor, entities: Tensor, candidates: Tensor, metric: str) -> Tensor:
-    return queries.new_empty(candidates.shape, dtype=torch.float32)
+class CandidatesCall(NamedTuple):
+    queries: Tensor
+    entities: Tensor
+    candidates: Tensor
+    metric: str
 
 
-@custom_op("score_candidates", fake=_empty_scores)
-def _score_candidates(queries: Tensor, entities: Tensor, candidates: Tensor, metric: str) -> Tensor:
-    scores = _empty_scores(queries, entities, candidates, metric)
+def _empty_scores(call: CandidatesCall) -> Tensor:
+    return call.queries.new_empty(call.candidates.shape, dtype=torch.float32)
+
+
+def _scores(call: CandidatesCall) -> Tensor:
+    scores, rows = _empty_scores(call), (dense_rows(call.queries), dense_rows(call.entities))
     if scores.numel():
-        kernels_of(queries).edge_scores(
-            _by_query(candidates), dense_rows(queries), dense_rows(entities), metric, scores
-        )
+        kernels_of(scores).edge_scores(_by_query(call.candidates), *rows, call.metric, scores)
     return scores
 
 
-@custom_op("score_candidates_backward", fake=fake_gradients)
-def _score_candidates_backward(
-    queries: Tensor,
-    entities: Tensor,
-    candidates: Tensor,
-    metric: str,
-    scores: Tensor | None,
-    upstream: Tensor,
-    wanted: list[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
-    out = Gradients.allocate(Slice(queries, entities, None, metric), wanted, entities.dtype)
-    weights = (upstream if scores is None else (upstream / -scores).masked_fill_(scores == 0, 0)).contiguous()
-    kernels, queries, entities = kernels_of(queries), dense_rows(queries), dense_rows(entities)
-    if out.queries is not None and queries.numel():
-        kernels.aggregate(_by_query(candidates), entities, weights, None, False, metric, queries, out.queries)
-    if out.entities is not None and entities.numel():
-        kernels.aggregate(
-            _by_entity(candidates, len(entities)), queries, weights, None, False, metric, entities, out.entities
+def _twin(call: CandidatesCall) -> Tensor:
+    return candidate_scores(Slice(call.queries, call.entities, None, call.metric), call.candidates)
+
+
+class FusedCandidates(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: CandidatesCall, run: Callable[[CandidatesCall], Tensor], *_: Tensor) -> Tensor:
+        scores, ctx.metric = run(call), call.metric
+        # A copy, so that the caller may mask the scores in place.
+        values = scores.clone() if METRICS[call.metric].expands else None
+        ctx.save_for_backward(call.queries, call.entities, call.candidates, values)
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (queries, entities, candidates, values), wanted = ctx.saved_tensors, [*ctx.needs_input_grad[2:], False]
+        call = BackwardCall(queries, entities, dense(upstream), values, candidates, ctx.metric, wanted)
+        out = Gradients.placed(SCORE_CANDIDATES_BACKWARD(call), wanted)
+        return None, None, out.queries, out.entities
+
+
+SCORE_CANDIDATES = Op(
+    "score_candidates(Tensor queries, Tensor entities, Tensor candidates, str metric) -> Tensor",
+    CandidatesCall,
+    operands=2,
+    kernel=_scores,
+    fake=_empty_scores,
+    twin=_twin,
+    rule=FusedCandidates,
+)
+
+
+class BackwardCall(NamedTuple):
+    queries: Tensor
+    entities: Tensor
+    upstream: Tensor
+    values: Tensor | None  # the scores, if the metric's gradient needs them
+    candidates: Tensor
+    metric: str
+    wanted: list[bool]
+
+    def empty_gradients(self) -> Gradients:
+        return Gradients.allocate(
+            Slice(self.queries, self.entities, None, self.metric), self.wanted, self.entities.dtype
         )
-    return out.as_outputs(queries)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.metric = inputs
-    # A copy, so that the caller may mask the scores in place.
-    ctx.save_for_backward(*tensors, output.detach().clone() if ctx.metric == "l2" else None)
+def _backward(call: BackwardCall) -> list[Tensor]:
+    out, weights, metric = call.empty_gradients(), call.upstream, call.metric
+    if call.values is not None:
+        weights = (weights / -call.values).masked_fill_(call.values == 0, 0)
+    kernels, weights = kernels_of(weights), weights.contiguous()
+    queries, entities = dense_rows(call.queries), dense_rows(call.entities)
+    if out.queries is not None and queries.numel():
+        kernels.aggregate(_by_query(call.candidates), entities, weights, None, False, metric, queries, out.queries)
+    if out.entities is not None and entities.numel():
+        by_entity = _by_entity(call.candidates, len(entities))
+        kernels.aggregate(by_entity, queries, weights, None, False, metric, entities, out.entities)
+    return out.present()
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    queries, entities, candidates, scores = ctx.saved_tensors
-    wanted = [*ctx.needs_input_grad[:2], False]
-    gradients = _score_candidates_backward(queries, entities, candidates, ctx.metric, scores, upstream, wanted)
-    return *only_wanted(gradients, wanted), None
+def _backward_twin(call: BackwardCall) -> list[Tensor]:
+    def scores(queries: Tensor, entities: Tensor) -> Tensor:
+        return _twin(CandidatesCall(queries, entities, call.candidates, call.metric))
+
+    return gradients_of(scores, (call.queries, call.entities), call.wanted[:2], call.upstream)
 
 
-register_autograd(_score_candidates, _backward, _save)
-refuse_second_derivative(_score_candidates_backward)
+SCORE_CANDIDATES_BACKWARD = Op(
+    "score_candidates_backward(Tensor queries, Tensor entities, Tensor upstream, Tensor? values, Tensor candidates, "
+    "str metric, bool[] wanted) -> Tensor[]",
+    BackwardCall,
+    operands=3,
+    kernel=_backward,
+    fake=lambda call: call.empty_gradients().present(),
+    twin=_backward_twin,
+)

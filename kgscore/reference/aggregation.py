@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..arguments.messages import Messages, weighted_scales
 from ..graph import Graph
-from ..graph_arguments import Messages, weighted_scales
-from .piecewise import WHOLE, Piece, gathering_spans, piecewise
+from .piecewise import WHOLE, Piece, gathering_spans, piecewise, taking_sparse_gradients
 
 
 def _edge_factors(graph: Graph, weights: Tensor) -> Tensor:
@@ -33,6 +33,29 @@ def _scatter(sources: Tensor, targets: Tensor, factors: Tensor, x: Tensor) -> Te
     return x.new_zeros(x.shape).index_add(0, targets.long(), factors[:, None] * x.index_select(0, sources.long()))
 
 
+def summed_messages(
+    sources: Tensor, targets: Tensor, factors: Tensor, x: Tensor, bias: Tensor | None, relu: bool
+) -> Tensor:
+    """``out[v] = relu?(bias + sum of factor * x[u] over the edges u -> v)``, in the dtype of the factors."""
+    x = x.to(factors.dtype)
+    pieces = [
+        Piece(partial(_scatter, sources[edges], targets[edges]), (edges, WHOLE), (WHOLE,))
+        for edges in gathering_spans(factors.shape[0], x.shape[1], x, x.dtype)
+    ]
+    out = piecewise(pieces, [factors, x], x.dtype, x.shape, x.dtype)
+    out = out if bias is None else out + bias
+    return out.relu() if relu else out
+
+
+def aggregate_messages(messages: Messages) -> Tensor:
+    graph, weights = messages.graph, messages.weights
+    if weights is None:
+        weights = torch.ones_like(graph.sources, dtype=messages.precision)
+    factors = _edge_factors(graph, weights)
+    out = summed_messages(graph.sources, graph.targets, factors, messages.x, messages.bias, messages.relu)
+    return taking_sparse_gradients(out.to(messages.dtype))
+
+
 def aggregate(
     graph: Graph,
     x: Tensor,
@@ -41,14 +64,4 @@ def aggregate(
     bias: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    messages = Messages(graph, x, edge_weight, bias, activation)
-    x = x.to(messages.precision)
-    weights = x.new_ones(graph.sources.shape) if messages.weights is None else messages.weights
-    pieces = [
-        Piece(partial(_scatter, graph.sources[edges], graph.targets[edges]), (edges, WHOLE), (WHOLE,))
-        for edges in gathering_spans(weights.shape[0], x.shape[1], x, x.dtype)
-    ]
-    out = piecewise(pieces, [_edge_factors(graph, weights), x], x.dtype, x.shape, x.dtype)
-    if messages.bias is not None:
-        out = out + messages.bias
-    return (out.relu() if activation else out).to(messages.dtype)
+    return aggregate_messages(Messages(graph, x, edge_weight, bias, activation))

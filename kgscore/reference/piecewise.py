@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..workspace import workspace_limit
+from ..runtime.modes import is_transformed
+from ..runtime.registration import dense
+from ..runtime.workspace import workspace_limit
 
 # A formula and its backward pass hold up to 20 temporaries of a piece's size, and malloc keeps as many again.
 _PIECES_PER_WORKSPACE = 64
@@ -36,8 +38,30 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if device.type != "meta" else nullcontext()
 
 
+def _rows(tensor: Tensor, rows: slice) -> Tensor:
+    # The batched tensors of `is_grads_batched` have no rule for a slice that takes everything.
+    takes_all = not rows.start and (rows.stop is None or rows.stop >= tensor.shape[0])
+    return tensor if takes_all else tensor[rows]
+
+
+def _region(tensor: Tensor, region: tuple[slice, ...]) -> Tensor:
+    rows = _rows(tensor, region[0])
+    return rows if len(region) == 1 else _rows(rows.t(), region[1]).t()
+
+
 def arguments_of(piece: Piece, inputs: Sequence[Tensor], precision: torch.dtype) -> list[Tensor]:
-    return [tensor[rows].to(precision) for tensor, rows in zip(inputs, piece.rows, strict=True)]
+    return [_rows(tensor, rows).to(precision) for tensor, rows in zip(inputs, piece.rows, strict=True)]
+
+
+def _summed(pieces: list[Piece], shape: Any, dtype: torch.dtype, precision: torch.dtype, *inputs: Tensor) -> Tensor:
+    result = None
+    for piece in pieces:
+        part = piece.formula(*arguments_of(piece, inputs, precision))
+        # Made from a part, so that under `vmap` it has the parts' batch.
+        result = part.new_zeros(shape, dtype=dtype) if result is None else result
+        _region(result, piece.region).add_(part.to(dtype))
+    assert result is not None
+    return result
 
 
 class _Recomputed(torch.autograd.Function):
@@ -48,22 +72,41 @@ class _Recomputed(torch.autograd.Function):
     def forward(ctx: Any, pieces: list[Piece], shape: Any, dtype: Any, precision: Any, *inputs: Tensor) -> Tensor:
         ctx.pieces, ctx.precision = pieces, precision
         ctx.save_for_backward(*inputs)
-        result = inputs[0].new_zeros(shape, dtype=dtype)
-        for piece in pieces:
-            result[piece.region] += piece.formula(*arguments_of(piece, inputs, precision))
-        return result
+        return _summed(pieces, shape, dtype, precision, *inputs)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        gradients = [tensor.new_zeros(tensor.shape, dtype=ctx.precision) for tensor in inputs]
+        inputs, upstream = ctx.saved_tensors, dense(upstream)
+        gradients = [upstream.new_zeros(tensor.shape, dtype=ctx.precision) for tensor in inputs]
         with without_autocast(upstream.device):
             for piece in ctx.pieces:
                 pull_back = torch.func.vjp(piece.formula, *arguments_of(piece, inputs, ctx.precision))[1]
-                parts = pull_back(upstream[piece.region].to(ctx.precision))
+                parts = pull_back(_region(upstream, piece.region).to(ctx.precision))
                 for gradient, rows, part in zip(gradients, piece.rows, parts, strict=True):
-                    gradient[rows] += part
+                    _rows(gradient, rows).add_(part)
         return None, None, None, None, *gradients
+
+
+class _DenseGradient(torch.autograd.Function):
+    """The identity. Many of torch's own backward formulas refuse a sparse gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return dense(upstream)
+
+
+def _is_recorded_plainly(inputs: Sequence[Tensor]) -> bool:
+    """An autograd Function has no rule for `torch.func` or forward mode, and a trace that holds one cannot be saved."""
+    return not (is_transformed(inputs) or torch.jit.is_tracing())
+
+
+def taking_sparse_gradients(result: Tensor) -> Tensor:
+    wraps = result.requires_grad and not torch.compiler.is_compiling() and _is_recorded_plainly([result])
+    return _DenseGradient.apply(result) if wraps else result
 
 
 def piecewise(
@@ -73,9 +116,32 @@ def piecewise(
     with without_autocast(inputs[0].device):
         if len(pieces) == 1:
             return pieces[0].formula(*arguments_of(pieces[0], inputs, precision)).to(dtype)
-        return _Recomputed.apply(pieces, shape, dtype, precision, *inputs)
+        run = _Recomputed.apply if _is_recorded_plainly(inputs) else _summed
+        return run(pieces, shape, dtype, precision, *inputs)
 
 
 def gathering_spans(num_rows: int, floats_per_row: int, table: Tensor, precision: torch.dtype) -> list[slice]:
     """For rows that gather from a table. Each piece makes a gradient of the whole table, so it may be that large."""
     return spans(num_rows, max(max(floats_per_piece(precision), table.numel()) // max(floats_per_row, 1), 1))
+
+
+def gradients_of(
+    formula: Callable[..., Tensor], inputs: Sequence[Tensor | None], wanted: Sequence[bool], upstream: Tensor
+) -> list[Tensor]:
+    """The wanted inputs' gradients, as the twin of a backward op gives them. They can be differentiated in turn."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, because two inputs may be one tensor or be computed one from the other.
+        aliases = [
+            tensor
+            if tensor is None or not want
+            else tensor.view_as(tensor)
+            if tensor.requires_grad
+            else tensor.detach().requires_grad_()
+            for tensor, want in zip(inputs, wanted, strict=True)
+        ]
+        result = formula(*aliases)
+        sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want and alias is not None]
+        return list(
+            torch.autograd.grad(result, sources, upstream.to(result.dtype), create_graph=again, materialize_grads=True)
+        )

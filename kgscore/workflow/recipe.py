@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ..answers import sort_pairs
-from ..checks import check_choice, check_count
 from ..graph import Graph
 from ..models import GCN, ComplEx, Decoder, DistMult, LinkPredictor, TransE
+from ..runtime.checks import check_choice, check_count
 from .dataset import Dataset
 
 MODELS = ("distmult", "complex", "transe")

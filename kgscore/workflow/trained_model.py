@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..answer_index import AnswerIndex
 from ..answers import Answers
-from ..checks import check_count
 from ..models import LinkPredictor, Metrics
+from ..runtime.checks import check_count
 from .checkpoint import load_checkpoint
 from .dataset import Dataset, distinct, renumber, split_files
 from .layout import Columns

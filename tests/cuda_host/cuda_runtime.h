@@ -37,6 +37,7 @@ inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 
 enum cudaError_t {
   cudaSuccess = 0,
+  cudaErrorInvalidValue = 1,
   cudaErrorInvalidConfiguration = 9,
   cudaErrorAssert = 710,
   cudaErrorLaunchFailure = 719
@@ -58,7 +59,7 @@ void block_barrier();
 // Waits for the whole warp and gives every lane's value. Like a shuffle, it orders no other memory.
 uint64_t value_of_lane(unsigned mask, uint64_t value, int lane);
 unsigned ballot(unsigned mask, bool predicate);
-// mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32, with the registers in PTX's order.
+// mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32, with the registers in PTX's order.
 void mma_m16n8k16(float (&sums)[4], uint4 a, uint2 b);
 void fail_assertion();
 cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& thread_body);
@@ -68,8 +69,8 @@ cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& t
 #define threadIdx emulator::thread_index()
 #define blockIdx emulator::block_index()
 
-#undef assert
-#define assert(condition) ((condition) ? void() : emulator::fail_assertion())
+// The C library's `assert` calls this when it fails. A device assertion fails the launch, and the process goes on.
+#define __assert_fail(...) emulator::fail_assertion()
 
 inline void __syncthreads() { emulator::block_barrier(); }
 inline unsigned __ballot_sync(unsigned mask, bool predicate) { return emulator::ballot(mask, predicate); }
@@ -90,6 +91,7 @@ template <class T, class U> T atomicAdd(T* address, U value) {
   return __atomic_fetch_add(address, value, __ATOMIC_RELAXED);
 }
 
+inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

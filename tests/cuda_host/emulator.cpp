@@ -13,6 +13,7 @@
 #include <random>
 #include <vector>
 
+#include "../../csrc/cpu/half.h"
 #include "cuda_runtime.h"
 
 // Each is null unless its sanitizer is loaded.
@@ -28,6 +29,12 @@
 #define IF_LOADED(function, ...) (function ? void(function(__VA_ARGS__)) : void())
 
 constexpr size_t kMostSharedBytes = 48 * 1024;
+
+// For bench/cuda_costs.py, which counts launches and times the host without running them.
+extern "C" {
+__attribute__((visibility("default"))) int64_t kgscore_launches = 0;
+__attribute__((visibility("default"))) bool kgscore_skips_launches = false;
+}
 
 namespace kgscore::cuda {
 float4 shared_memory[2 * kMostSharedBytes / sizeof(float4)];  // the part that a launch did not ask for is poisoned
@@ -180,7 +187,7 @@ void mma_m16n8k16(float (&sums)[4], uint4 a, uint2 b) {
   // Register i of a lane holds two columns of row `group + 8 * (i % 2)` of A, from 2 * (lane % 4) + 8 * (i / 2) on.
   float rows[2][16], columns[2][16];
   auto unpack = [](const uint64_t* quad, float* to) {
-    for (int k = 0; k < 16; ++k) to[k] = __uint_as_float((quad[k % 8 / 2] >> (k / 8 * 32 + k % 2 * 16) & 0xffff) << 16);
+    for (int k = 0; k < 16; ++k) to[k] = kgscore::cpu::widen_float16(quad[k % 8 / 2] >> (k / 8 * 32 + k % 2 * 16));
   };
   unpack(exchange(~0u, uint64_t{a.z} << 32 | a.x) + 4 * group, rows[0]);
   unpack(exchange(~0u, uint64_t{a.w} << 32 | a.y) + 4 * group, rows[1]);
@@ -207,6 +214,8 @@ cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& t
       config.dynamicSmemBytes > kMostSharedBytes) {
     return cudaErrorInvalidConfiguration;
   }
+  ++kgscore_launches;
+  if (kgscore_skips_launches) return cudaSuccess;
   static std::mutex one_launch_at_a_time;
   const std::lock_guard lock(one_launch_at_a_time);
   for (unsigned i = 0; i < threads; ++i) {

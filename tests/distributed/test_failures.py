@@ -6,8 +6,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
-from kgscore import distributed
+import kgscore
+from kgscore import Answers, distributed
 from kgscore.distributed import ShardedEntities
 
 from ..support import answers_of
@@ -55,13 +57,68 @@ def check_one_process_differs():
     ):
         with pytest.raises(ValueError, match="those of process 1 differ"):
             call()
-    assert distributed.topk(queries * (1 + 1e-6 * odd), table, 2)[1].shape == (6, 2)
+    # Queries that differ by rounding are taken from the first process, so that all score the same ones.
+    assert all(
+        map(torch.equal, distributed.topk(queries * (1 + 1e-6 * odd), table, 2), distributed.topk(queries, table, 2))
+    )
+
+
+def check_the_content_is_compared():
+    odd = int(dist.get_rank() == 1)
+    table, queries, target = ShardedEntities(torch.randn(5, 4)), torch.randn(300, 4), torch.arange(300) % 6
+    normed = torch.nn.functional.layer_norm(queries.roll(odd, 1), [4])
+    one_element = queries.index_put((torch.tensor(200), torch.tensor(1)), torch.tensor(0.01 * odd), accumulate=True)
+    # The same counts and the same sums.
+    sets, same = answers_of(*[[0, 3]] * 299, [1, 2] if odd else [0, 3]), answers_of(*[[0]] * 300)
+    for argument, call in (
+        ("answers", lambda: distributed.bce_loss(queries, table, sets)),
+        ("target", lambda: distributed.cross_entropy(queries, table, sets)),
+        ("exclude", lambda: distributed.rank(queries, table, target, exclude=sets)),
+        ("among", lambda: distributed.topk(queries, table, 2, among=sets[-1:].pairs()[1])),
+        ("columns", lambda: distributed.score(queries, table, among=torch.tensor([1, 2]).roll(odd))),
+        ("candidates", lambda: distributed.score_candidates(queries, table, target.roll(odd)[:, None])),
+        ("queries", lambda: distributed.topk(normed, table, 2)),
+        ("queries", lambda: distributed.topk(one_element, table, 2)),
+        ("metric", lambda: distributed.topk(queries, table, 2, metric=["l1", "l2"][odd])),
+        ("reduction", lambda: distributed.cross_entropy(queries, table, target, reduction=["mean", "sum"][odd])),
+        ("label_smoothing", lambda: distributed.bce_loss(queries, table, same, label_smoothing=0.1 * odd)),
+        ("smoothing_rule", lambda: distributed.bce_loss(queries, table, same, smoothing_rule=["torch", "conve"][odd])),
+        ("ties", lambda: distributed.rank(queries, table, target, ties=["optimistic", "realistic"][odd])),
+        ("bias", lambda: distributed.topk(queries, table, 2, bias=1.0 + odd)),
+        ("op", lambda: (distributed.rank if odd else distributed.cross_entropy)(queries, table, target)),
+    ):
+        with pytest.raises(ValueError, match=f"those of process 1 differ from those of process 0 in the {argument};"):
+            call()
+    # The same sets, stored another way.
+    stored = Answers(torch.full((300,), 2), torch.full((300,), 3), torch.tensor([5, 4, 0])) if odd else same
+    assert distributed.bce_loss(queries, table, stored) == distributed.bce_loss(queries, table, same)
 
 
 def test_arguments_that_differ_between_processes(processes):
     if processes.size == 1:
         pytest.skip("needs a second process")
     processes.run(check_one_process_differs)
+    processes.run(check_the_content_is_compared)
+
+
+def check_higher_derivatives_raise(backend):
+    table, queries = ShardedEntities(torch.randn(5, 4, requires_grad=True)), torch.randn(1, 4, requires_grad=True)
+    for call in (
+        lambda q: distributed.cross_entropy(q, table, torch.tensor([0])),
+        lambda q: distributed.bce_loss(q, table, answers_of([0])),
+        lambda q: distributed.score(q, table).sum(),
+    ):
+        with kgscore.use_backend(backend):
+            for source in (queries, table.local_rows):
+                with pytest.raises(RuntimeError, match="no second derivative"):
+                    torch.autograd.grad(call(queries), source, create_graph=True)
+            with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+                call(forward_ad.make_dual(queries, queries))
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_gradient_penalty_or_a_tangent_is_refused_and_not_dropped(processes, backend):
+    processes.run(check_higher_derivatives_raise, backend)
 
 
 def use_a_group_of_the_last_two():

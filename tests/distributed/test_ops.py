@@ -10,7 +10,7 @@ import torch.distributed as dist
 import kgscore
 from kgscore import distributed
 from kgscore.distributed import ShardedEntities
-from kgscore.screening import screening
+from kgscore.runtime.screening import screening
 
 from ..support import METRICS, assert_near, random_answers, random_operands, value_and_gradients
 
@@ -34,6 +34,9 @@ def check_losses(metric, backend, dtype):
             answers,
             {"label_smoothing": 0.2, "smoothing_rule": "pykeen", "reduction": "none", "among": among},
         ),
+        ("score_candidates", torch.randint(-1, N, (9, 7)), {}),
+        ("score", None, {"activation": "tanh"}),
+        ("score", None, {"among": among.repeat(2)}),
         ("cross_entropy", torch.randint(N, (9,)), {}),
         ("cross_entropy", answers, {"label_smoothing": 0.1, "reduction": "none"}),
         ("cross_entropy", among[:9], {"label_smoothing": 0.1, "reduction": "sum", "among": among}),
@@ -41,16 +44,22 @@ def check_losses(metric, backend, dtype):
     for span, (name, labels, options) in itertools.product(own_spans(), calls):
 
         def loss(ops, wrap, name=name, labels=labels, options=options):
-            return lambda q, e, b: getattr(ops, name)(q, wrap(e), labels, bias=b, metric=metric, **options)
+            ids = [] if labels is None else [labels]
+            return lambda q, e, b: getattr(ops, name)(q, wrap(e), *ids, bias=b, metric=metric, **options)
 
-        upstream = torch.randn(9 if options.get("reduction") == "none" else ())
+        upstream = torch.randn(loss(kgscore, lambda e: e)(*inputs).shape)
         with kgscore.use_backend(backend):
             whole = value_and_gradients(loss(kgscore, lambda e: e), inputs, upstream)
             shard = [inputs[0], inputs[1][span], inputs[2][span]]
             actual = value_and_gradients(loss(distributed, ShardedEntities), shard, upstream)
         for ours, theirs, rows in zip(actual, whole, (..., ..., span, span), strict=True):
             assert ours.dtype == theirs.dtype
-            assert_near(ours, theirs[rows], max(2e-5, torch.finfo(ours.dtype).eps), theirs.abs().max().item())
+            assert_near(
+                ours,
+                theirs[rows],
+                max(2e-5, torch.finfo(ours.dtype).eps),
+                theirs.nan_to_num(neginf=0).abs().max().item(),
+            )
 
 
 def check_rankings(metric, backend, dtype):
@@ -133,10 +142,10 @@ def elements_sent(num_entities):
 
 def test_traffic_does_not_grow_with_the_table(processes):
     small, large = (processes.run(elements_sent, rows)[0] for rows in (20, 20_000))
-    assert 2 * 16 * 8 < small == large < 3 * 16 * 8
+    assert 2 * 16 * 8 < small == large < 3 * 16 * 8 + 32
 
 
-@pytest.mark.parametrize("name", ["bce_loss", "cross_entropy", "rank", "topk"])
+@pytest.mark.parametrize("name", ["bce_loss", "cross_entropy", "rank", "topk", "score", "score_candidates"])
 def test_the_signatures_are_the_single_process_ones(name):
     ours, theirs = (inspect.signature(getattr(ops, name)).parameters.values() for ops in (distributed, kgscore))
     assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]

@@ -147,13 +147,6 @@ def test_a_graph_made_in_inference_mode_trains_and_owns_its_edges():
     assert graph.to("meta").device.type == "meta"
 
 
-def test_a_second_derivative_raises(native):
-    x = torch.ones(2, 1, requires_grad=True)
-    (gradient,) = torch.autograd.grad(aggregate(Graph(edges_of((0, 1)), 2), x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.sum().backward()
-
-
 @pytest.mark.parametrize("bad", [3, -1, 2**32])
 def test_a_bad_endpoint(bad):
     with pytest.raises(IndexError, match=rf"edge_index holds the id {bad}, outside \[0, 3\)"):

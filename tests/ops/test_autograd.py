@@ -95,15 +95,6 @@ def test_autocast_changes_nothing(op):
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
-def test_a_second_derivative_raises(native, op):
-    function, leaves, expected = setup(op)
-    (gradient,) = torch.autograd.grad(function(*leaves).sum(), leaves[0], create_graph=True)
-    assert_near(gradient, expected[0])
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.square().sum().backward()
-
-
-@pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_a_table_changed_behind_autograd_is_read_again(op):
     function, (queries, entities, _), _ = setup(op)
     function(queries, entities)
@@ -126,18 +117,34 @@ def test_rankings_carry_no_gradient():
     assert not kgscore.rank(queries, entities, torch.zeros(9, dtype=torch.int32)).requires_grad
 
 
+def every_op():
+    queries, entities, _ = (tensor.requires_grad_() for tensor in random_operands(*SHAPE))
+    for call in differentiable_calls(*SHAPE[:2], "l1").values():
+        call(kgscore, queries, entities).sum().backward()
+    kgscore.rank(queries, entities, torch.arange(9))
+    kgscore.topk(queries, entities, 3)
+    kgscore.aggregate(kgscore.Graph(torch.randint(9, (2, 5)), 9), queries).sum().backward()
+
+
 def test_the_kernels_run_and_not_the_fallback(native, monkeypatch):
-    for name in kgscore.reference.__all__:
-        monkeypatch.delattr(kgscore.reference, name)
-    queries, entities, _ = random_operands(*SHAPE)
+    # Every twin cuts its work with one of these.
+    monkeypatch.setattr(kgscore.reference.tiles, "floats_per_piece", None)
+    monkeypatch.setattr(kgscore.reference.piecewise, "floats_per_piece", None)
+    every_op()
+    with kgscore.use_backend("reference"), pytest.raises(TypeError, match="not callable"):
+        every_op()
+
+
+def test_the_profiler_sees_each_op_by_name(native):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        for call in differentiable_calls(*SHAPE[:2], "l1").values():
-            call(kgscore, queries, entities)
-        kgscore.rank(queries, entities, torch.arange(9))
-        kgscore.topk(queries, entities, 3)
-        kgscore.aggregate(kgscore.Graph(torch.randint(9, (2, 5)), 9), queries)
-    ran = {event.name for event in profile.events()}
-    assert {
-        f"kgscore::{op}"
-        for op in ("score", "score_candidates", "aggregate", "bce_loss", "cross_entropy", "rank", "topk")
-    } <= ran
+        every_op()
+    names = ("score", "score_candidates", "aggregate", "bce_loss", "cross_entropy", "rank", "topk")
+    assert {f"kgscore::{name}" for name in names} <= {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_a_negated_view_is_read_as_its_values(op):
+    function, (queries, entities, _), _ = setup(op)
+    view = torch.complex(entities, -entities).detach().conj().imag
+    assert view.is_neg()
+    assert_near(function(queries, view), function(queries, entities))

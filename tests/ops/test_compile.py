@@ -16,14 +16,6 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.fixture
-def one_per_device(backend):
-    """Tracing never reaches the kernels, so one instruction set stands for all."""
-    if backend in kgscore.backends.INSTRUCTION_SETS and backend != kgscore.available_backends()[0]:
-        pytest.skip("traced like the best instruction set")
-    return backend
-
-
 def every_op(queries, entities, bias, answers, target, metric):
     options = {"metric": metric, "bias": bias}
     loss = kgscore.score(queries, entities, activation="sigmoid", **options).mean()
@@ -106,26 +98,27 @@ def test_answers_are_built_inside_a_graph(one_per_device, native):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_opcheck(one_per_device, native, dtype):
     queries, entities, bias = random_operands(5, 20, 6)
-    frozen = (queries, entities.to(dtype), bias, "l2")
-    trained = (*(tensor.clone().requires_grad_() for tensor in frozen[:3]), "l2")
+    frozen = (queries, entities.to(dtype), bias)
+    trained = tuple(tensor.clone().requires_grad_() for tensor in frozen)
     answers, target, wanted = random_answers(5, 20), torch.randint(20, (5,)), [True, True, False]
-    sets = (answers.starts, answers.ends, answers.ids)
-    opcheck(ops.score, (*trained, "tanh", dtype))
-    opcheck(ops.score_backward, (*frozen, None, None, torch.randn(5, 20), wanted))
-    for name in ("bce_loss", "cross_entropy"):
-        opcheck(getattr(ops, name), (*trained, *sets, 0, 20, 0.1, "torch", "mean", [True] * 3))
-        opcheck(getattr(ops, name), (*trained, None, None, target, 0, 20, 0.0, "torch", "none", [False] * 3))
-        upstream = (torch.ones(5, dtype=torch.float64), torch.randn(5), wanted)
-        opcheck(getattr(ops, f"{name}_backward"), (*frozen, *sets, 0, 20, 0.1, "torch", "none", *upstream))
-    opcheck(ops.rank, (*frozen, None, *sets, target, "realistic"))
-    opcheck(ops.rank, (*frozen, None, None, None, None, target, "bounds"))
-    opcheck(ops.topk, (*frozen, None, *sets, 3))
+    sets, whole = (answers.starts, answers.ends, answers.ids), ("l2", 0, None)
+    opcheck(ops.score, (*trained, "l2", "tanh", dtype))
+    opcheck(ops.score_backward, (*frozen[:2], torch.randn(5, 20), None, "l2", None, wanted))
+    for softmax, op in enumerate((ops.bce_loss, ops.cross_entropy)):
+        mean, each = ((bool(softmax), *whole, 0.1, "torch", reduction) for reduction in ("mean", "none"))
+        opcheck(op, (*trained, *sets, *mean))
+        opcheck(op, (*trained, None, None, target, *each))
+        opcheck(ops.loss_pass, (*frozen, *sets, None, None, *mean, wanted, torch.float32))
+        opcheck(ops.loss_pass, (*frozen, *sets, torch.randn(5), torch.ones(5, 4).double(), *each, wanted, dtype))
+    opcheck(ops.rank, (*frozen, *sets, target, None, "", "l2", "realistic"))
+    opcheck(ops.rank, (*frozen, None, None, None, target, None, "", "l2", "bounds"))
+    opcheck(ops.topk, (*frozen, *sets, None, "", *whole, 3))
     candidates = torch.randint(20, (5, 3), dtype=torch.int32)
     opcheck(ops.score_candidates, (*trained[:2], candidates, "l2"))
-    opcheck(ops.score_candidates_backward, (*frozen[:2], candidates, "l1", None, torch.randn(5, 3), wanted))
+    opcheck(ops.score_candidates_backward, (*frozen[:2], torch.randn(5, 3), None, candidates, "l1", wanted))
     graph = kgscore.Graph(torch.randint(20, (2, 50)), 20)
     sides, weights = (*graph.incoming, *graph.outgoing), torch.rand(50, requires_grad=True)
-    opcheck(ops.aggregate, (trained[1], weights, torch.randn(6, requires_grad=True), True, dtype, *sides))
+    opcheck(ops.aggregate, (trained[1], weights, torch.randn(6, requires_grad=True), *sides, True, dtype))
     opcheck(ops.edge_dots, (trained[1], trained[1], *sides))
 
 
@@ -133,6 +126,7 @@ def test_opcheck_of_the_helper_ops():
     answers, ids = random_answers(5, 20), torch.randint(5, (9,))
     opcheck(ops.answers_from_pairs, (ids, ids, 5))
     opcheck(ops.answers_from_dense, (answers.to_dense(20),))
-    opcheck(ops.answer_mask, ("answers", answers.starts, answers.ends, answers.ids, 3, 10, 20))
+    opcheck(ops.answer_mask, (answers.starts, answers.ends, answers.ids, 3, 10))
+    opcheck(ops.checked_ends, ("answers", answers.starts, answers.ends, answers.ids, 20))
     opcheck(ops.ids_in_range, ("ids", ids, 5, 0))
     opcheck(ops.chained_scores, (torch.randn(3, 1, 4), torch.randn(5, 4), "l1"))

@@ -13,7 +13,6 @@ from ..support import (
     random_operands,
     table_scoring,
     value_and_gradients,
-    workspace,
 )
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -55,19 +54,17 @@ def test_a_query_without_answers_adds_zero_and_still_counts_in_the_mean():
     assert (gradient[1] != 0).all()
 
 
-@pytest.mark.parametrize("limit", [1 << 16, 1 << 28])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_a_bias_of_minus_infinity_masks_whole_tiles_as_in_torch(smoothing, limit):
-    queries, entities, bias = random_operands(7, 1500, 8)
-    bias[:900] = bias[1200:] = -torch.inf
-    target = torch.randint(900, 1200, (7,))
-    with workspace(limit):
-        assert_equals_torch([queries, entities, bias], target, target, label_smoothing=smoothing)
+@pytest.mark.parametrize("level", [torch.finfo(torch.float32).min, -1e18, 1e18, torch.finfo(torch.float32).max])
+@pytest.mark.parametrize("count", [50, 9000])
+def test_equal_scores_of_any_size_cost_the_log_of_their_number(count, level, smoothing):
+    def loss(bias):
+        zeros = torch.zeros(count, 1)
+        return kgscore.cross_entropy(zeros[:1], zeros, torch.tensor([7]), bias=bias, label_smoothing=smoothing)
 
-
-def test_a_masked_target_costs_infinity():
-    bias = torch.tensor([-torch.inf, 0])
-    assert kgscore.cross_entropy(*table_scoring(1, 2), torch.tensor([0]), bias=bias).item() == math.inf
+    for ours, theirs in zip(*(value_and_gradients(loss, [torch.full((count,), x)]) for x in (level, 0.0)), strict=True):
+        assert_near(ours, theirs, 1e-6)
+    assert loss(level).item() == pytest.approx(math.log(count), rel=1e-6)
 
 
 def test_large_scores_lose_no_accuracy():

@@ -1,10 +1,13 @@
 import copy
 import io
+import itertools
 
 import pytest
 import torch
 
 import kgscore
+from kgscore.runtime.backends import INSTRUCTION_SETS
+from kgscore.runtime.screening import screening
 
 from ..support import METRICS, random_operands
 
@@ -82,3 +85,53 @@ def test_errors():
         kgscore.prepare(entities[0])
     with pytest.raises(TypeError, match="entities must be a tensor, got Prepared"):
         kgscore.score(queries, kgscore.prepare(entities))
+
+
+@pytest.mark.tracing
+def test_an_exported_table_is_right_on_every_backend(native):
+    queries, entities, _ = random_operands(1, 20000, 40)
+    with screening("always"):
+        prepared = kgscore.prepare(entities)
+
+        class Best(torch.nn.Module):
+            def forward(self, queries):
+                return kgscore.topk(queries, prepared, 5)
+
+        file = io.BytesIO()
+        torch.export.save(torch.export.export(Best(), (queries,)), file)
+        file.seek(0)
+        loaded = torch.export.load(file).module()
+        for name in kgscore.available_backends()[:-1]:
+            with kgscore.use_backend(name):
+                assert_same_lists(loaded(queries), kgscore.topk(queries, entities, 5))
+
+
+@pytest.mark.parametrize("change", ["backend", "version", "metric", "shape"])
+def test_codes_of_another_maker_are_not_read(backend, change):
+    queries, entities, _ = random_operands(1, 5000, 40)
+    with screening("always"):
+        prepared, expected = kgscore.prepare(entities), kgscore.topk(queries, entities, 5)
+        if backend not in prepared.codes:
+            pytest.skip("this backend has no screen")
+        wrong = kgscore.prepare(-entities).codes[backend]
+        prepared.codes[backend] = wrong
+        assert not torch.equal(kgscore.topk(queries, prepared, 5)[1], expected[1])
+        words = wrong.maker.split()
+        words[["backend", "version", "metric", "shape"].index(change)] = "other"
+        prepared.codes[backend] = wrong._replace(maker=" ".join(words))
+        assert_same_lists(kgscore.topk(queries, prepared, 5), expected)
+
+
+def test_a_backend_that_changes_in_the_middle_of_a_call(backend, monkeypatch):
+    """As another thread's `use_backend` would make it: each time that the choice is read, it is the next one."""
+    names = [name for name in kgscore.available_backends() if name in INSTRUCTION_SETS]
+    if backend not in names or len(names) < 2:
+        pytest.skip("needs two instruction sets")
+    queries, entities, _ = random_operands(3, 20000, 40)
+    entities[100:110], target = entities[5], torch.full((3,), 5)
+    prepared, expected = kgscore.prepare(entities), kgscore.topk(queries, entities, 5)[1]
+    monkeypatch.setattr(kgscore.kernels, "cpu_backend", itertools.cycle(names).__next__)
+    for _ in range(2 * len(names) + 1):
+        assert torch.equal(kgscore.topk(queries, prepared, 5)[1], expected)
+        assert (kgscore.rank(queries, prepared, target, ties="bounds").diff(dim=0) == 10).all()
+        prepared = kgscore.prepare(entities)

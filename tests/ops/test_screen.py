@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kgscore
-from kgscore.screening import screening
+from kgscore.runtime.screening import screening
 
 from ..support import DTYPES, LAYOUTS, METRICS, random_answers, random_operands, threads, workspace
 
@@ -162,12 +162,48 @@ def test_threads_that_divide_the_queries_and_share_the_codes(backend, metric, wh
         )
 
 
-def test_the_codes_decide_most_pairs(metric):
-    """Without this, the tests above would pass with a screen that rescored everything."""
-    queries, entities, _ = random_operands(1, 3000, 64)
+@pytest.mark.parametrize("when", ["always", "automatic"])
+def test_the_codes_decide_most_pairs(backend, metric, when):
+    """Without this, the tests above would pass with a screen that rescored everything, or that never ran."""
+    if backend.startswith("cuda") and when == "automatic":
+        pytest.skip("not the default on CUDA")
+    queries, entities, _ = random_operands(1, 12000, 64)
+    with screening(when):
+        prepared = kgscore.prepare(entities, metric=metric)
+        best = kgscore.topk(queries, prepared, 5)[1]
+        worst = kgscore.score(queries, entities, metric=metric)[0].argsort()[:6000]
+        # Against the rules: only the codes now hide these rows. CUDA's top-k scores its first 2,048 exactly.
+        prepared.entities[worst[worst >= 2048]] = torch.nan
+        assert kgscore.rank(queries, prepared, best[:, -1]).item() == 5
+        assert torch.equal(kgscore.topk(queries, prepared, 5)[1], best)
+    with screening("never"):
+        assert kgscore.rank(queries, prepared, best[:, -1]).isnan()
+
+
+def test_a_large_batch_is_screened_by_default_without_being_prepared(backend, metric):
+    if backend.startswith("cuda"):
+        pytest.skip("not the default on CUDA")
+    queries, entities, _ = random_operands(256, 12000, 64)
+    target = torch.randint(12000, (256,))
+    queries = entities[target] + queries / 4
+    # The kernels count the queries that the screen has settled.
+    screened = torch.ops.kgscore_cpu.screened_queries
+    for when, share in (("automatic", 1), ("never", 0)):
+        before = screened()
+        with screening(when):
+            kgscore.rank(queries, entities, target, metric=metric)
+            assert screened() - before == 256 * share
+            kgscore.topk(queries, entities, 10, metric=metric)
+            assert screened() - before >= 500 if share else screened() == before
+
+
+@pytest.mark.parametrize("width", [200, 512])
+def test_targets_in_the_middle_of_the_pack_leave_cuda_few_enough_pairs(backend, metric, width):
+    if not backend.startswith("cuda"):
+        pytest.skip("the CPU chooses by query")
+    queries, entities, _ = random_operands(128, 128, width)
+    bias, target = torch.zeros(128).index_fill(0, torch.tensor([0]), -1e3), torch.randint(1, 128, (128,))
     with screening("always"):
         prepared = kgscore.prepare(entities, metric=metric)
-        target = kgscore.topk(queries, prepared, 5)[1][:, -1]
-        ranked = kgscore.score(queries, entities, metric=metric)[0].argsort()
-        prepared.entities[ranked[:1500]] = torch.nan  # against the rules: the codes now hide these rows
-        assert kgscore.rank(queries, prepared, target).item() == 5
+        prepared.entities[0] = torch.nan  # a tile that gave up would score it
+        assert not kgscore.rank(queries, prepared, target, bias=bias).isnan().any()

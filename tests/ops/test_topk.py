@@ -39,7 +39,7 @@ def test_slots_that_exclusion_leaves_empty():
     assert scores.tolist() == [[70, 4, -torch.inf]]
 
 
-def test_a_masked_entity_is_listed_before_an_empty_slot():
+def test_a_product_of_minus_infinity_is_listed_before_an_empty_slot():
     scores, ids = kgscore.topk(*table_scoring(5, -torch.inf), 3, exclude=answers_of([0]))
     assert ids.tolist() == [[1, -1, -1]]
     assert scores.tolist() == [[-torch.inf] * 3]

@@ -9,9 +9,9 @@
 
 namespace kgscore::KG_TARGET {
 
-inline bool ids_are_valid(const IdSets& sets, int64_t rows, int64_t num_ids, int64_t limit) {
+inline bool ids_are_valid(const IdSets& sets, int64_t rows) {
   for (int64_t row = 0; row < rows; ++row) {
-    if (!well_formed(sets, row, num_ids, limit, 0, 1)) return false;
+    if (!well_formed(sets, row, 0, 1)) return false;
   }
   return true;
 }

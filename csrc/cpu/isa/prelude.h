@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfloat>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <numeric>
@@ -22,10 +24,10 @@
 #include <arm_neon.h>
 #endif
 
+#include "../engine/plan.h"
 #include "../half.h"
 #include "../kernels.h"
 #include "../memory.h"
-#include "../plan.h"
 
 #define KG_PRAGMA(text) _Pragma(#text)
 #if defined(KG_QUICK_BUILD)

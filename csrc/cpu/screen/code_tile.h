@@ -90,9 +90,11 @@ KG_INLINE void distance_tile(const CodeOperands& in, const float* groups, float*
 }
 
 // Up to kTileRows queries against the groups of one block.
-template <bool kDistances>
+template <Coarse kCoarse>
 __attribute__((noinline)) void measure_codes(const CodeOperands& in, int64_t rows, const float* groups, int64_t count,
                                              float* out, Prefetcher& ahead) {
+  constexpr bool kDistances = kCoarse == Coarse::l1_distance;
+  static_assert(kDistances || kCoarse == Coarse::product);
   constexpr int kGroups = kDistances ? kTileVectors / 2 : kTileVectors;
   for (int64_t first = 0; first < count; first += kGroups * kLanes, groups += kGroups * in.entity_layout.stride) {
     ahead.step();

@@ -6,7 +6,7 @@
 // For L1, each pair of words is interleaved to put a row's eight codes in one 64-bit lane: even rows first, then odd.
 #pragma once
 
-#include "../sweep.h"
+#include "../engine/float_engine.h"
 
 #include "../../math/bounds.h"
 
@@ -44,7 +44,7 @@ inline Slice sample_of(Slice slice) {
 
 // L1 needs one scale for all rows. Whatever lies beyond its range counts as error, so any positive value is right.
 inline float shared_scale(const Slice& slice) {
-  if (slice.metric != MetricKind::l1) return 0;
+  if (traits_of(slice.metric).coarse != Coarse::l1_distance) return 0;
   const Matrix sample = sample_of(slice).entities;
   const Buffer<float> row(round_up(sample.cols, kLanes));
   std::vector<float> extents(sample.rows);
@@ -65,11 +65,24 @@ inline float shared_scale(const Slice& slice) {
 class Quantiser {
  public:
   Quantiser(int64_t width, MetricKind metric, Role role, float shared_scale)
-      : layout(width, role), width_(width), metric_(metric), role_(role), shared_scale_(shared_scale) {}
+      : layout(width, role),
+        width_(width),
+        coarse_(traits_of(metric).coarse),
+        role_(role),
+        shared_scale_(shared_scale) {}
 
   void operator()(const Block& block, float* groups) const {
     for (int64_t first = 0; first < block.entities().size(); first += kLanes, groups += layout.stride) {
-      metric_ == MetricKind::l1 ? for_distances(block.lanes(first), groups) : for_products(block.lanes(first), groups);
+      switch (coarse_) {
+        case Coarse::product:
+          for_products(block.lanes(first), groups);
+          break;
+        case Coarse::l1_distance:
+          for_distances(block.lanes(first), groups);
+          break;
+        case Coarse::none:
+          std::abort();  // can_screen has ruled it out
+      }
     }
   }
 
@@ -159,7 +172,7 @@ class Quantiser {
   }
 
   int64_t width_;
-  MetricKind metric_;
+  Coarse coarse_;
   Role role_;
   float shared_scale_;
 };

@@ -6,19 +6,21 @@
 
 namespace kgscore::KG_TARGET {
 
-inline bool can_screen(int64_t rows, int64_t width) {
-  return has_byte_arithmetic() && rows > 0 && width > 0 && width <= kMostScreenedWidth;
+inline bool can_screen(int64_t rows, int64_t width, MetricKind metric) {
+  return has_byte_arithmetic() && traits_of(metric).coarse != Coarse::none && rows > 0 && width > 0 &&
+         width <= kMostScreenedWidth;
 }
 
 class Costs {
  public:
   Costs(const Slice& slice, const Screen& screen) : entities_(slice.entities.rows) {
     const double width = slice.entities.cols;
-    const bool l1 = slice.metric == MetricKind::l1, l2 = slice.metric == MetricKind::l2;
-    exact_pair_ = (l1 ? 1.6 : 1) * width + (l2 ? 40 : 20);
-    screened_pair_ = width / 4 + (l2 ? 40 : 22);
+    const Form form = traits_of(slice.metric).form;
+    const bool expands = form == Form::expanded;  // which adds norms to each row and a root to each pair
+    exact_pair_ = (form == Form::elementwise ? 1.6 : 1) * width + (expands ? 40 : 20);
+    screened_pair_ = width / 4 + (expands ? 40 : 22);
     rescored_pair_ = 13 * width + 500;
-    exact_row_ = (l2 ? 30 : 18) * width;
+    exact_row_ = (expands ? 30 : 18) * width;
     screened_row_ = screen.codes ? 5 * width : 32 * width;
     // Quantising a query, and rescoring in vectors that are partly empty.
     query_ = 32 * width + kLanes / 2 * rescored_pair_;
@@ -44,14 +46,16 @@ class Costs {
 inline double random_survivors(const Slice& slice, int64_t k) {
   const double entities = slice.entities.rows;
   const double interval =
-      std::sqrt(slice.entities.cols) * (slice.metric == MetricKind::l1 ? 5.5 / kDistanceLevels : 3.8 / kProductLevels);
+      std::sqrt(slice.entities.cols) *
+      (traits_of(slice.metric).coarse == Coarse::l1_distance ? 5.5 / kDistanceLevels : 3.8 / kProductLevels);
   const double floor = std::max(std::sqrt(2 * std::log(entities / k)) - interval, 0.0);
   return entities * std::exp(-floor * floor / 2);
 }
 
 // Whether the call is worth screening if each query leaves about `rescored_pairs` undecided.
 inline bool worth_screening(const Slice& slice, const Screen& screen, double rescored_pairs) {
-  if (screen.when == Screening::never || !can_screen(slice.entities.rows, slice.entities.cols)) return false;
+  if (screen.when == Screening::never || !can_screen(slice.entities.rows, slice.entities.cols, slice.metric))
+    return false;
   const Costs costs(slice, screen);
   const double queries = slice.num_queries;
   return screen.when == Screening::always ||

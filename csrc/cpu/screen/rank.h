@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../rank.h"
-#include "bound_sweep.h"
+#include "code_engine.h"
 #include "costs.h"
 
 namespace kgscore::KG_TARGET {
@@ -27,7 +27,7 @@ inline std::vector<double> sample_undecided(const Selection& queries, const Rank
   const double weight = static_cast<double>(queries.slice().entities.rows) / sample.entities.rows;
   const Plan plan(sample, queries.rows(), kLanes, resources);
   RowParts<int64_t> parts(plan);
-  bound_sweep(sample, nullptr, plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
+  sweep_codes(sample, nullptr, plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
     const Eligible sampled(scores.count);
     for (int64_t first = 0; first < scores.count; first += Eligible::kBits) {
       const Sides sides(scores, first, broadcast(op.target_scores[queries[row]]));
@@ -83,7 +83,7 @@ inline void rank_by_bounds(const Selection& queries, const Rank& op, int64_t str
     const ScoreRow scores = rescorers[task.index](row, waiting.entities, std::exchange(waiting.count, 0));
     parts.at(task, row).count(scores, op.target_scores[queries[row]]);
   };
-  bound_sweep(slice, codes.get(), plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
+  sweep_codes(slice, codes.get(), plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
     const int64_t query = queries[row], own = op.targets[query] - slice.first_id - scores.first;
     Eligible rivals(excluded, task, row, scores);
     if (0 <= own && own < scores.count) rivals.remove(own);
@@ -104,13 +104,14 @@ inline void rank_by_bounds(const Selection& queries, const Rank& op, int64_t str
     if (scores.first + scores.count == task.entities.end && waiting.count) settle(task, row);
   });
   write_counts(parts, queries, op.counts, stride);
+  cpu::screened_queries += queries.size();
 }
 
 // False, with nothing done, if the exact path is the better one for the whole call.
 inline bool screened_rank(const Slice& slice, const Rank& op, const Resources& resources) {
   if (!worth_screening(slice, op.screen, 2 * kLanes + slice.entities.rows / 200.0)) return false;
   const int64_t row_bytes = 6 * slice.entities.cols + resources.threads * kRankRowBytes;
-  const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 2 / row_bytes, 1);
+  const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 4 / row_bytes, 1);
   for_each_piece({0, slice.num_queries}, rows_at_once, [&](Range rows) {
     const Selection queries(slice, rows);
     const std::vector<bool> chosen = choose_screened(queries, op, resources);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../topk.h"
-#include "bound_sweep.h"
+#include "code_engine.h"
 #include "costs.h"
 
 namespace kgscore::KG_TARGET {
@@ -68,7 +68,7 @@ inline std::vector<int64_t> topk_by_bounds(const Selection& queries, const TopK&
                                            const Resources& resources) {
   const Slice& slice = queries.slice();
   const SharedCodes codes(slice, op.screen, resources);
-  const Plan plan = codes.plan(slice, resources, (Shortlist::slots(k) + capacity) * sizeof(uint64_t));
+  const Plan plan = codes.plan(slice, resources, (Shortlist::slots(k) + capacity) * kKeyBytes);
   Exclusions excluded(queries, op.exclude, plan);
   const Shortlists lists(plan, k);
   const Buffer<uint64_t> sizes(plan.parts_per_row() * queries.size()),
@@ -78,7 +78,7 @@ inline std::vector<int64_t> topk_by_bounds(const Selection& queries, const TopK&
     return Candidates(sizes[list], &keys[list * capacity], capacity);
   };
 
-  bound_sweep(slice, codes.get(), plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
+  sweep_codes(slice, codes.get(), plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
     Shortlist best = lists.at(task.part, row);
     Candidates candidates = candidates_of(task.part, row);
     const bool first_block = scores.first == task.entities.begin;
@@ -121,7 +121,9 @@ inline std::vector<int64_t> topk_by_bounds(const Selection& queries, const TopK&
     Waiting waiting;
     auto settle = [&] {
       const ScoreRow scores = rescorers[index](row, waiting.entities, std::exchange(waiting.count, 0));
-      for (int64_t i = 0; i < scores.count; ++i) best.offer(order_key(scores[i], waiting.entities[i]));
+      for (int64_t i = 0; i < scores.count; ++i) {
+        if (!scores.is_masked(i)) best.offer(order_key(scores[i], waiting.entities[i]));
+      }
     };
     for (int64_t part = 0; part < plan.parts_per_row(); ++part) {
       Candidates candidates = candidates_of(part, row);
@@ -160,11 +162,12 @@ inline bool screened_topk(const Slice& slice, const TopK& op, int64_t k, const R
   const int64_t capacity = 8 * k + std::clamp<int64_t>(slice.entities.rows / 24, kMostBlockEntities, 4096);
   if (!worth_screening_topk(slice, op, k, capacity, resources)) return false;
   const int64_t slots = Shortlist::slots(k) + capacity;
-  const int64_t row_bytes = 6 * slice.entities.cols + resources.threads * slots * sizeof(uint64_t);
-  const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 2 / row_bytes, 1);
+  const int64_t row_bytes = 6 * slice.entities.cols + resources.threads * slots * kKeyBytes;
+  const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 4 / row_bytes, 1);
   for_each_piece({0, slice.num_queries}, rows_at_once, [&](Range rows) {
     const Selection queries(slice, rows);
     const std::vector<int64_t> survivors = topk_by_bounds(queries, op, k, capacity, resources);
+    cpu::screened_queries += queries.size() - std::count(survivors.begin(), survivors.end(), kGivenUp);
     exact_topk(Selection(queries, [&](int64_t row) { return survivors[row] == kGivenUp; }), op, k, resources);
   });
   return true;

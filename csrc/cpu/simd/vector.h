@@ -12,12 +12,16 @@ KG_INLINE Bits as_bits(Vec x) { return (Bits)x; }
 KG_INLINE Vec as_floats(Bits x) { return (Vec)x; }
 
 template <class T> KG_INLINE T splat(float x) { return broadcast(x); }
+KG_INLINE Vec quick_divide(Vec a, Vec b) { return a / b; }
 KG_INLINE Vec abs(Vec x) { return as_floats(as_bits(x) & 0x7fffffffu); }
 
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 KG_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 KG_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 KG_INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
+
+// Exchanges lanes 0 and 1, 2 and 3, and so on.
+KG_INLINE Vec swap_pairs(Vec x) { return (Vec)((Wide)x << 32 | (Wide)x >> 32); }
 
 // Folds the lanes pairwise, in a fixed order.
 template <int kCount = kLanes, int kFirst = 0, class V, class Combine> KG_INLINE auto fold(V x, Combine combine) {

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...checks import check_choice
 from ...graph import Graph
 from ...models.gcn import Convolution, Features, Function, propagate
+from ...runtime.checks import check_choice
 
 # What follows "weight" and "bias", and "res_fc", in each option's state keys.
 _SUFFIXES = {"undirected": ([""], [""]), "bi_sep": (["_fw", "_bw"], ["_fw", "_bw"]), "bi_fuse": (["_fw", "_bw"], [""])}

@@ -1,0 +1,152 @@
+// Reads an op's arguments from torch's stable ABI as the kernels' views, and defines ops that do so.
+// Python has checked every shape, dtype and device.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "../views.h"
+
+namespace kgscore {
+
+// Each method takes the next arguments, in the schema's order. Call them in separate statements or inside braces,
+// because C++ evaluates the arguments of a function in no fixed order. A method that ends in `_or_none` takes a
+// `Tensor?`, and gives an empty view for None.
+class Arguments {
+ public:
+  using Tensor = torch::stable::Tensor;
+
+  Arguments(StableIValue* stack, uint64_t count) : next_(stack), end_(stack + count) { tensors_.reserve(count); }
+
+  bool all_taken() const { return next_ == end_; }
+
+  int64_t integer() { return take<int64_t>(); }
+  double real() { return take<double>(); }
+  bool flag() { return take<bool>(); }
+
+  // The tensors stay alive until the op returns, because the dispatcher may have made them for this call alone.
+  const Tensor* tensor() { return &tensors_.emplace_back(take<Tensor>()); }
+  const Tensor* tensor_or_none() {
+    auto tensor = take<std::optional<Tensor>>();
+    return tensor ? &tensors_.emplace_back(std::move(*tensor)) : nullptr;
+  }
+
+  template <class T> static T* data_of(const Tensor* tensor) {
+    return tensor ? static_cast<T*>(tensor->data_ptr()) : nullptr;
+  }
+  template <class T> T* data() { return data_of<T>(tensor()); }
+  template <class T> T* data_or_none() { return data_of<T>(tensor_or_none()); }
+
+  static Dtype dtype_of(const Tensor* tensor) {
+    using torch::headeronly::ScalarType;
+    const ScalarType type = tensor->scalar_type();
+    return type == ScalarType::Float ? Dtype::float32 : type == ScalarType::Half ? Dtype::float16 : Dtype::bfloat16;
+  }
+
+  Matrix matrix() { return matrix_of(tensor()); }
+  Matrix matrix_or_none() { return matrix_of(tensor_or_none()); }
+
+  // A tensor with no axes stands for the same value in every place.
+  Floats floats_or_none() {
+    const Tensor* values = tensor_or_none();
+    return {data_of<float>(values), values && values->dim() ? values->stride(0) : 0};
+  }
+
+  // Tensor queries, Tensor entities, Tensor? bias, int metric, int first_id
+  Slice slice() {
+    const Tensor* queries = tensor();
+    return {data_of<float>(queries), queries->size(0), matrix(), floats_or_none(), MetricKind(integer()), integer()};
+  }
+
+  // Tensor? starts, Tensor? ends, Tensor? ids, int limit
+  IdSets id_sets() {
+    const int64_t *starts = data_or_none<int64_t>(), *ends = data_or_none<int64_t>();
+    const Tensor* ids = tensor_or_none();
+    return {starts, ends, data_of<int64_t>(ids), ids ? ids->numel() : 0, integer()};
+  }
+
+  // The id sets, then: float answer, float floor, float scale, Tensor? upstream, Tensor? sums, Tensor? value
+  Loss loss() {
+    Loss op{{id_sets(), real(), real()}, real(), floats_or_none(), data_or_none<double>(), {}};
+    const Tensor* value = tensor_or_none();
+    op.value = {data_of<float>(value), value && value->dim() > 0};
+    return op;
+  }
+
+  // The id sets, then: Tensor targets, Tensor target_scores, Tensor counts
+  Rank rank() {
+    const IdSets exclude = id_sets();
+    return {data<int64_t>(), data<float>(), exclude, data<int64_t>()};
+  }
+
+  // Tensor offsets, Tensor neighbours, Tensor? edges, Tensor? factors
+  Adjacency adjacency() {
+    const Tensor *offsets = tensor(), *neighbours = tensor();
+    return {offsets->size(0) - 1,         neighbours->size(0),     data_of<int64_t>(offsets),
+            data_of<int32_t>(neighbours), data_or_none<int32_t>(), data_or_none<float>()};
+  }
+
+  // Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor out
+  Aggregate aggregate() {
+    return {matrix(), data_or_none<float>(), data_or_none<float>(), flag(), MetricKind(integer()), matrix_or_none(),
+            matrix()};
+  }
+
+  // Tensor own, Tensor other, int metric, Tensor out
+  EdgeScores edge_scores() { return {matrix(), matrix(), MetricKind(integer()), data<float>()}; }
+
+ private:
+  template <class T> T take() {
+    if (all_taken()) throw std::logic_error("a kgscore op reads more arguments than its schema has");
+    return torch::stable::detail::to<T>(*next_++);
+  }
+
+  static Matrix matrix_of(const Tensor* tensor) {
+    if (!tensor) return {};
+    const int64_t cols = tensor->size(1);
+    return {tensor->data_ptr(), dtype_of(tensor),
+            tensor->size(0),    cols,
+            tensor->stride(0),  cols > 1 ? tensor->stride(1) : 1};
+  }
+
+  StableIValue *next_, *end_;
+  std::vector<Tensor> tensors_;
+};
+
+// Torch takes a library's schemas and its implementations in two separate blocks. A bindings file lists its ops once,
+// as calls of op(schema, lambda), and runs that list with each of these.
+using Library = torch::stable::detail::StableLibrary;
+
+struct DefineOp {
+  Library& library;
+  template <class Body> void operator()(const char* schema, Body) const { library.def(schema); }
+};
+
+struct ImplementOp {
+  Library& library;
+  template <class Body> void operator()(std::string schema, Body) const {
+    library.impl(schema.substr(0, schema.find('(')).c_str(), [](StableIValue* stack, uint64_t count, uint64_t) {
+      Arguments in(stack, count);
+      const auto result = Body()(in);
+      if (!in.all_taken()) throw std::logic_error("a kgscore op reads fewer arguments than its schema has");
+      stack[0] = torch::stable::detail::from(result);
+    });
+  }
+};
+
+// The constants that Python needs, as lines of a name and its words.
+inline std::string constant(const char* name, const std::string& words) { return name + (" " + words + "\n"); }
+inline std::string constant(const char* name, int64_t value) { return constant(name, std::to_string(value)); }
+
+inline std::string shared_constants() {
+  return constant("metrics", kMetricNames) + constant("activations", kActivationNames) +
+         constant("screenings", kScreeningNames) + constant("codes_version", kCodesVersion) +
+         constant("softmax_sums", kSoftmaxSums);
+}
+
+}  // namespace kgscore

@@ -1,0 +1,171 @@
+// The CPU kernels as torch.ops.kgscore_cpu.*, on torch's stable ABI. kgscore/kernels/cpu.py is their only caller.
+//
+// They fill outputs that Python has allocated. An exception would lose its type on the way out, so each returns a
+// Status.
+#include <torch/csrc/stable/ops.h>
+
+#include "../cpu/kernels.h"
+#include "arguments.h"
+
+namespace kgscore::cpu {
+namespace {
+
+enum Status : int64_t { done, out_of_memory, bad_ids, cancelled };
+constexpr const char* kStatusNames = "done out_of_memory bad_ids cancelled";
+
+void on_torch_pool(int64_t count, const std::function<void(int64_t)>& task) {
+  if (count == 1) return task(0);
+  torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) task(index);
+  });
+}
+
+// The first three arguments of every kernel: int isa, int workspace, Tensor? cancel
+class Call {
+ public:
+  explicit Call(Arguments& in)
+      : kernels_(*kernels_for(Isa(in.integer()))),
+        resources_{torch::stable::get_num_threads(), in.integer(), on_torch_pool, in.data_or_none<bool>()} {}
+
+  bool accepts(const IdSets& sets, const Slice& slice) const { return kernels_.ids_are_valid(sets, slice.num_queries); }
+
+  template <class Kernel, class... Views> int64_t run(Kernel Kernels::* kernel, const Views&... views) const {
+    try {
+      (kernels_.*kernel)(views..., resources_);
+      return Status::done;
+    } catch (const std::bad_alloc&) {
+      return Status::out_of_memory;
+    } catch (const Cancelled&) {
+      return Status::cancelled;
+    }
+  }
+
+ private:
+  const Kernels& kernels_;
+  Resources resources_;
+};
+
+// Tensor? d_queries, Tensor? d_entities, Tensor? d_bias
+Gradients gradients(Arguments& in) { return {in.data_or_none<float>(), in.matrix_or_none(), in.data_or_none<float>()}; }
+
+// int screening, Tensor? codes
+Screen screen(Arguments& in) { return {Screening(in.integer()), in.data_or_none<float>()}; }
+
+template <class Kernel> int64_t run_loss(Kernel kernel, Arguments& in) {
+  const Call call(in);
+  const Slice slice = in.slice();
+  const Loss loss = in.loss();
+  const Gradients out = gradients(in);
+  return call.accepts(loss.labels.answers, slice) ? call.run(kernel, slice, loss, out) : Status::bad_ids;
+}
+
+template <class Op> void list_ops(Op op) {
+  op("constants() -> str", [](Arguments&) {
+    return shared_constants() + constant("instruction_sets", kIsaNames) + constant("statuses", kStatusNames);
+  });
+
+  op("supports(int isa) -> bool", [](Arguments& in) { return kernels_for(Isa(in.integer())) != nullptr; });
+
+  op("screened_queries() -> int", [](Arguments&) { return screened_queries.load(); });
+
+  op("score(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
+     "int first_id, int activation, Tensor(s!) scores) -> int",
+     [](Arguments& in) {
+       const Call call(in);
+       const Slice slice = in.slice();
+       return call.run(&Kernels::score, slice, Score{Activation(in.integer()), in.matrix()});
+     });
+
+  op("score_backward(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
+     "int metric, int first_id, int activation, Tensor? scores, Tensor upstream, Tensor(q!)? d_queries, "
+     "Tensor(e!)? d_entities, Tensor(b!)? d_bias) -> int",
+     [](Arguments& in) {
+       const Call call(in);
+       const Slice slice = in.slice();
+       const ScoreBackward backward{Activation(in.integer()), in.matrix_or_none(), in.matrix(), gradients(in)};
+       return call.run(&Kernels::score_backward, slice, backward);
+     });
+
+  op("bce_loss(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
+     "int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, float floor, float scale, "
+     "Tensor? upstream, Tensor(s!)? sums, Tensor(v!)? value, Tensor(q!)? d_queries, Tensor(e!)? d_entities, "
+     "Tensor(b!)? d_bias) -> int",
+     [](Arguments& in) { return run_loss(&Kernels::bce_loss, in); });
+
+  op("cross_entropy(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
+     "int metric, int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, float floor, "
+     "float scale, Tensor? upstream, Tensor(s!)? sums, Tensor(v!)? value, Tensor(q!)? d_queries, "
+     "Tensor(e!)? d_entities, Tensor(b!)? d_bias) -> int",
+     [](Arguments& in) { return run_loss(&Kernels::cross_entropy, in); });
+
+  op("target_scores(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
+     "int metric, int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor(s!) scores) -> int",
+     [](Arguments& in) -> int64_t {
+       const Call call(in);
+       const Slice slice = in.slice();
+       const IdSets targets = in.id_sets();
+       const TargetScores scores{targets.ids, in.data<float>()};
+       return call.accepts(targets, slice) ? call.run(&Kernels::target_scores, slice, scores) : Status::bad_ids;
+     });
+
+  op("rank(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
+     "int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor targets, Tensor target_scores, "
+     "Tensor(c!) counts, int screening, Tensor? codes) -> int",
+     [](Arguments& in) -> int64_t {
+       const Call call(in);
+       const Slice slice = in.slice();
+       Rank rank = in.rank();
+       rank.screen = screen(in);
+       return call.accepts(rank.exclude, slice) ? call.run(&Kernels::rank, slice, rank) : Status::bad_ids;
+     });
+
+  op("topk(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
+     "int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor(s!) scores, Tensor(i!) best, "
+     "int screening, Tensor? codes) -> int",
+     [](Arguments& in) -> int64_t {
+       const Call call(in);
+       const Slice slice = in.slice();
+       const IdSets exclude = in.id_sets();
+       const Matrix scores = in.matrix();
+       const TopK topk{scores.cols, exclude, static_cast<float*>(scores.data), in.data<int64_t>(), screen(in)};
+       return call.accepts(exclude, slice) ? call.run(&Kernels::topk, slice, topk) : Status::bad_ids;
+     });
+
+  op("prepared_size(int isa, Tensor entities, int metric) -> int", [](Arguments& in) {
+    const Kernels* kernels = kernels_for(Isa(in.integer()));
+    const Matrix entities = in.matrix();
+    return kernels->prepared_size(entities.rows, entities.cols, MetricKind(in.integer()));
+  });
+
+  op("prepare(int isa, int workspace, Tensor? cancel, Tensor entities, int metric, Tensor(c!) codes) -> int",
+     [](Arguments& in) {
+       const Call call(in);
+       const Matrix entities = in.matrix();
+       const auto metric = MetricKind(in.integer());
+       return call.run(&Kernels::prepare, entities, metric, in.data<float>());
+     });
+
+  op("aggregate(int isa, int workspace, Tensor? cancel, Tensor offsets, Tensor neighbours, Tensor? edges, "
+     "Tensor? factors, Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor(o!) out) "
+     "-> int",
+     [](Arguments& in) {
+       const Call call(in);
+       const Adjacency graph = in.adjacency();
+       return call.run(&Kernels::aggregate, graph, in.aggregate());
+     });
+
+  op("edge_scores(int isa, int workspace, Tensor? cancel, Tensor offsets, Tensor neighbours, Tensor? edges, "
+     "Tensor? factors, Tensor own, Tensor other, int metric, Tensor(o!) out) -> int",
+     [](Arguments& in) {
+       const Call call(in);
+       const Adjacency graph = in.adjacency();
+       return call.run(&Kernels::edge_scores, graph, in.edge_scores());
+     });
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(kgscore_cpu, library) { list_ops(DefineOp{library}); }
+STABLE_TORCH_LIBRARY_IMPL(kgscore_cpu, CompositeExplicitAutograd, library) { list_ops(ImplementOp{library}); }
+
+}  // namespace kgscore::cpu

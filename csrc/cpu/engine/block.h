@@ -1,0 +1,181 @@
+// A block of entities, packed for one thread, and its metric values against rows of queries.
+//
+// The block is transposed into panels [d][kTileWidth], so that a lane is an entity and a pair's chain never crosses
+// lanes. That makes a score independent of where its rows fall in a tile. Packing also absorbs the table's dtype and
+// strides, so the table itself is never copied.
+#pragma once
+
+#include "columns.h"
+#include "sweep.h"
+
+#include "../../math/id_sets.h"
+
+namespace kgscore::KG_TARGET {
+
+// The squared norm of a row, by the same arithmetic wherever the row lies.
+inline float squared_norm(const float* row, int64_t width) {
+  Vec sum{};
+  int64_t k = 0;
+  for (; k + kLanes <= width; k += kLanes) sum = fma(load(row + k), load(row + k), sum);
+  float total = sum_lanes(sum);
+  for (; k < width; ++k) total += row[k] * row[k];
+  return total;
+}
+
+// One query's scores against a block. Lanes past `count` hold unspecified values.
+struct ScoreRow {
+  const float *values, *bias;
+  int64_t first, count;  // rows of the slice
+
+  KG_INLINE Vec vector(int64_t i) const { return load(values + i) + load(bias + i); }
+  float operator[](int64_t i) const { return values[i] + bias[i]; }
+  bool is_masked(int64_t i) const { return bias[i] == -kInfinity; }
+};
+
+class Block {
+ public:
+  Block(const Slice& slice, int64_t capacity)
+      : slice_(slice),
+        width_(slice.entities.cols),
+        panels_(round_up(capacity, kTileWidth) * width_),
+        expands_(traits_of(slice.metric).form == Form::expanded),
+        reader_(slice.entities, expands_) {}
+
+  Range entities() const { return entities_; }
+  const float* bias() const { return bias_; }
+  // Column k of the kLanes entities from `first` on is at lanes(first) + k * kTileWidth.
+  float* lanes(int64_t first) const {
+    return panels_.get() + first / kTileWidth * kTileWidth * width_ + first % kTileWidth;
+  }
+  ScoreRow row(const float* values) const { return {values, bias_, entities_.begin, entities_.size()}; }
+
+  void move_to(Range entities) { entities_ = entities; }
+
+  // Moves to these entities without packing them: enough for row().
+  void select(Range entities) {
+    entities_ = entities;
+    read_bias([&](int64_t i) { return entities.begin + i; });
+  }
+
+  __attribute__((noinline)) void pack(Range entities) {
+    select(entities);
+    reader_.consecutive(entities, [&](int64_t first, const auto& columns) KG_LAMBDA { pack_lanes(first, columns); });
+  }
+
+  // Packs the rows row_of(0) to row_of(count - 1), as entities 0 to count - 1.
+  template <class RowOf> void gather(int64_t count, RowOf row_of) {
+    entities_ = {0, count};
+    read_bias(row_of);
+    reader_.scattered(entities_, row_of,
+                      [&](int64_t first, const auto& columns) KG_LAMBDA { pack_lanes(first, columns); });
+  }
+
+  // `pack` and `measure` for one query, to the same bits. With nothing to reuse, the columns stay in registers.
+  template <class Metric>
+  __attribute__((noinline)) void measure_one(int64_t row, const float* query_norms, Range entities, float* out) {
+    select(entities);
+    reader_.consecutive(entities, [&](int64_t first, const auto& columns) KG_LAMBDA {
+      store(out + first, measure_lanes<Metric>(row, query_norms, columns));
+    });
+  }
+
+  // The same for `gather`.
+  template <class Metric, class RowOf>
+  void measure_one(int64_t row, const float* query_norms, int64_t count, RowOf row_of, float* out) {
+    entities_ = {0, count};
+    read_bias(row_of);
+    reader_.scattered(entities_, row_of, [&](int64_t first, const auto& columns) KG_LAMBDA {
+      store(out + first, measure_lanes<Metric>(row, query_norms, columns));
+    });
+  }
+
+  // Writes the metric, without the bias, of up to kTileRows queries. `query_norms` is needed for L2.
+  template <class Metric>
+  __attribute__((noinline)) void measure(Range rows, const float* query_norms, float* out, int64_t out_stride,
+                                         Prefetcher& ahead) const {
+    for (int64_t first = 0; first < entities_.size(); first += kTileWidth) {
+      ahead.step();
+      const TileOperands in{slice_.queries + rows.begin * width_, width_, 1, panels_.get() + first * width_, width_};
+      with_tile(rows.size(), entities_.size() - first, [&](auto tile_rows, auto vectors) KG_LAMBDA {
+        if constexpr (kExpands<Metric>) {
+          measure_l2<tile_rows, vectors>(in, query_norms + rows.begin, norms_ + first, out + first, out_stride);
+        } else {
+          Tile<Metric, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum) KG_LAMBDA {
+            store(out + first + r * out_stride + lane, Metric::finish(sum));
+          });
+        }
+      });
+    }
+  }
+
+ private:
+  // A tile runs the direct chain only if one of its pairs needs it, and only those pairs take the result.
+  template <int kRows, int kVectors>
+  KG_INLINE static void measure_l2(const TileOperands& in, const float* query_norms, const float* entity_norms,
+                                   float* out, int64_t out_stride) {
+    Mask all_hold = ~Mask{};
+    Tile<Dot, kRows, kVectors>(in).for_each([&](int r, int lane, Vec dot) KG_LAMBDA {
+      const Vec norms = query_norms[r] + load(entity_norms + lane), squared = L2::expand(dot, norms);
+      const Mask holds = L2::expansion_holds(squared, norms);
+      all_hold &= holds;
+      store(out + r * out_stride + lane, (Vec)((Mask)L2::finish(squared) | ~holds));  // all ones is a NaN
+    });
+    if (!lanes_of(~all_hold)) return;
+    Tile<L2, kRows, kVectors>(in).for_each([&](int r, int lane, Vec sum) KG_LAMBDA {
+      const Vec expanded = load(out + r * out_stride + lane);
+      store(out + r * out_stride + lane, expanded == expanded ? expanded : L2::finish(sum));
+    });
+  }
+
+  template <class RowOf> void read_bias(RowOf row_of) {
+    if (!slice_.bias.data) return;
+    for (int64_t i = 0; i < entities_.size(); ++i) bias_[i] = value_or(slice_.bias, row_of(i), 0);
+  }
+
+  // For L2 the reader gives only floats.
+  template <class Source> KG_INLINE static void read_norms(const Source& columns, float* norms) {
+    if constexpr (Source::kFloats) {
+      for (int i = 0; i < kLanes; ++i) norms[i] = squared_norm(columns.row(i), columns.width);
+    }
+  }
+
+  template <class Source> KG_INLINE void pack_lanes(int64_t first, const Source& columns) {
+    float* to = lanes(first);
+    columns.for_each([to](int64_t k, Vec column) KG_LAMBDA { store(to + k * kTileWidth, column); });
+    if (expands_) read_norms(columns, norms_ + first);
+  }
+
+  template <class Metric, class Source>
+  KG_INLINE Vec measure_lanes(int64_t row, const float* query_norms, const Source& columns) {
+    auto chain = [&, query = slice_.queries + row * width_](auto metric) KG_LAMBDA {
+      using Chain = decltype(metric);
+      Vec sum{}, queries[kReals<Chain>] = {}, entities[kReals<Chain>] = {};
+      columns.for_each([&](int64_t k, Vec column) KG_LAMBDA {
+        const bool completes_step = kReals<Chain> == 1 || k & 1;
+        if (!completes_step) {
+          queries[0] = broadcast(query[k]), entities[0] = column;
+          return;
+        }
+        queries[kReals<Chain> - 1] = broadcast(query[k]), entities[kReals<Chain> - 1] = column;
+        sum = Chain::accumulate(sum, step_at<Chain>(queries), step_at<Chain>(entities));
+      });
+      return metric.finish(sum);
+    };
+    if constexpr (!kExpands<Metric>) return chain(Metric());
+    const Vec dot = chain(Dot());
+    read_norms(columns, norms_);
+    const Vec norms = query_norms[row] + load(norms_), squared = L2::expand(dot, norms);
+    const Mask holds = L2::expansion_holds(squared, norms);
+    return lanes_of(~holds) ? (holds ? L2::finish(squared) : chain(L2())) : L2::finish(squared);
+  }
+
+  const Slice& slice_;
+  int64_t width_;
+  Range entities_{0, 0};
+  Buffer<float> panels_;
+  bool expands_;
+  ColumnReader reader_;
+  float bias_[kMostBlockEntities] = {}, norms_[kMostBlockEntities] = {};
+};
+
+}  // namespace kgscore::KG_TARGET

@@ -1,0 +1,191 @@
+// The engine that does all its arithmetic in float32, on the tiles of block.h forward and of pullback.h backward.
+// sweep.h and gradient_sweep.h say what they ask of its two parts.
+#pragma once
+
+#include "pullback.h"
+
+namespace kgscore::KG_TARGET {
+
+// Entities per block. A packed block of 128 KB leaves room in a 512 KB L2 for the next one, for the queries passing
+// through and, in the backward loop, for the block's gradient. Wide rows overflow that rather than make tiles shallow,
+// unless there are too few queries to fill deep ones.
+inline int64_t block_capacity(const Slice& slice) {
+  const int64_t least = slice.num_queries <= 4 * kTileRows ? kTileWidth : cpu::kLeastBlockEntities;
+  const int64_t fitting = cpu::kBlockFloats / std::max<int64_t>(slice.entities.cols, 1) / kTileWidth * kTileWidth;
+  return std::min(std::clamp(fitting, least, kMostBlockEntities), round_up(slice.entities.rows, kTileWidth));
+}
+
+// The squared norms of these queries, at their own row numbers. Empty unless the metric is expanded.
+inline Buffer<float> query_norms_for(const Slice& slice, Range rows) {
+  if (traits_of(slice.metric).form != Form::expanded) return Buffer<float>();
+  const int64_t width = slice.entities.cols;
+  Buffer<float> norms(slice.num_queries);
+  for (int64_t row = rows.begin; row < rows.end; ++row) norms[row] = squared_norm(slice.queries + row * width, width);
+  return norms;
+}
+
+struct FloatEngine {
+  FloatEngine(const Slice& slice, const Plan& plan)
+      : slice(slice), capacity(block_capacity(slice)), query_norms(query_norms_for(slice, plan.rows())) {}
+
+  const Slice& slice;
+  const int64_t capacity;
+  const Buffer<float> query_norms;
+
+  class Scorer;
+  class Puller;
+};
+
+class FloatEngine::Scorer {
+ public:
+  explicit Scorer(const FloatEngine& engine) : engine_(engine), block_(engine.slice, engine.capacity) {}
+
+  // A single query would not repay packing, and `measure` reads the table for it.
+  void load(const Task& task, Range entities) {
+    single_ = task.rows.size() == 1;
+    if (single_) return block_.move_to(entities);
+    block_.pack(entities);
+    ahead_ = Prefetcher(engine_.slice.entities, next_block(task, entities), tiles_of(task, entities));
+  }
+
+  void select(const Task& task, Range entities) {
+    block_.select(entities);
+    ahead_ = Prefetcher(engine_.slice.entities, next_block(task, entities), tiles_of(task, entities));
+  }
+
+  int64_t stride() const { return Panel::stride(block_.entities()); }
+
+  void measure(Range rows, float* values) {
+    with_metric(engine_.slice.metric, [&](auto metric) {
+      using Metric = decltype(metric);
+      if (single_) return block_.measure_one<Metric>(rows.begin, engine_.query_norms.get(), block_.entities(), values);
+      block_.measure<Metric>(rows, engine_.query_norms.get(), values, stride(), ahead_);
+    });
+  }
+
+  void skip() {
+    for (int64_t i = 0; i < block_.entities().size(); i += kTileWidth) ahead_.step();
+  }
+
+  ScoreRow row(int64_t, const float* values) const { return block_.row(values); }
+
+ private:
+  const FloatEngine& engine_;
+  Block block_;
+  Prefetcher ahead_;
+  bool single_ = false;
+};
+
+// Holds a task's queries and one block of entities as Strips, with their gradients.
+class FloatEngine::Puller {
+ public:
+  Puller(const FloatEngine& engine, int64_t most_rows)
+      : engine_(engine),
+        table_(engine.slice.entities),
+        width_(table_.cols),
+        few_(0 < most_rows && most_rows <= kFewQueries),
+        expands_(traits_of(engine.slice.metric).form == Form::expanded),
+        queries_(most_rows, width_),
+        query_gradient_(most_rows, width_),
+        entities_(few_ ? 0 : engine.capacity, width_),
+        entity_gradient_(few_ ? kFewQueries : engine.capacity, width_),
+        row_(few_ ? engine.capacity * round_up(width_, kLanes) : width_) {}
+
+  bool needs_values() const { return expands_; }
+
+  void begin(const Task& task, const Gradients& out, bool accumulate) {
+    rows_ = task.rows, out_ = out, accumulate_ = accumulate;
+    query_gradient_.clear(rows_.size());
+    for (int64_t i = 0; i < rows_.size(); ++i) queries_.set_row(i, engine_.slice.queries + (rows_.begin + i) * width_);
+  }
+
+  void begin_block(Range entities) {
+    block_ = entities;
+    if (few_) return;
+    for (int64_t i = 0; i < entities.size(); ++i)
+      entities_.set_row(i, float_row(table_, entities.begin + i, row_.get()));
+    entity_gradient_.clear(entities.size());
+    std::fill_n(column_sums_, engine_.capacity, 0.0f);
+    ahead_ = Prefetcher(out_.entities, entities, ceil_div(rows_.size(), kTileRows) * ceil_div(width_ + 1, kTileWidth));
+  }
+
+  void take_row(int64_t row, float* weights, const float* values) {
+    if (!expands_) return;
+    if (few_) return divide_by_distances(weights, values, block_.size());
+    prepare_l2_row(chunk({row, row + 1}, weights), 0, values, engine_.query_norms[row], column_sums_);
+  }
+
+  void pull(Range rows, float* weights) {
+    if (few_) return pull_few(chunk(rows, weights));
+    with_metric(engine_.slice.metric, [&](auto metric) {
+      if constexpr (decltype(metric)::kTraits.form == Form::elementwise) {
+        pull_back_elements<decltype(metric)>(chunk(rows, weights), ahead_);
+      } else {
+        pull_back_products(chunk(rows, weights), ahead_);
+      }
+    });
+  }
+
+  void end_block() {
+    if (!out_.entities.data || few_) return;
+    for (int64_t i = 0, entity = block_.begin; entity < block_.end; ++i, ++entity) {
+      if (expands_) entity_gradient_.add_scaled_row(i, entities_, i, -column_sums_[i]);
+      if (has_float_rows(out_.entities)) {
+        entity_gradient_.get_row(i, address<float>(out_.entities, entity), accumulate_);
+      } else {
+        entity_gradient_.get_row(i, row_.get(), false);
+        write_row(out_.entities, entity, {0, width_}, row_.get());
+      }
+    }
+  }
+
+  void query_gradient(int64_t row, float* to, bool add) const { query_gradient_.get_row(row - rows_.begin, to, add); }
+
+ private:
+  Chunk chunk(Range rows, float* weights) {
+    const int64_t first = rows.begin - rows_.begin;
+    return {weights,
+            {{queries_, first}, {query_gradient_, first}, rows.size(), out_.queries != nullptr},
+            {{entities_, 0}, {entity_gradient_, 0}, block_.size(), out_.entities.data != nullptr}};
+  }
+
+  // The queries' sums start afresh in each block, in the entities' unused strips, to keep their rounding small.
+  __attribute__((noinline)) void pull_few(const Chunk& chunk) {
+    const Side queries{chunk.queries.values, {entity_gradient_, 0}, chunk.queries.count, true};
+    const Range entities = block_;
+    // Other dtypes pass through a copy of the block, which their gradient then overwrites.
+    const int64_t stride = round_up(width_, kLanes);
+    auto staged = [&](int64_t entity) { return row_.get() + (entity - entities.begin) * stride; };
+    const bool reads_in_place = has_float_rows(table_);
+    const bool writes_in_place = out_.entities.data && has_float_rows(out_.entities);
+    for (int64_t e = entities.begin; !reads_in_place && e < entities.end; ++e)
+      read_row(table_, e, {0, width_}, staged(e));
+    entity_gradient_.clear(queries.count);
+    with_metric(engine_.slice.metric, [&](auto metric) {
+      with_constant<kFewQueries>(queries.count, [&](auto rows) KG_LAMBDA {
+        for (int64_t e = entities.begin; e < entities.end; ++e) {
+          pull_back_entity<decltype(metric), rows>(
+              queries, chunk.weights + e - entities.begin, reads_in_place ? address<float>(table_, e) : staged(e),
+              writes_in_place ? address<float>(out_.entities, e) : staged(e), writes_in_place && accumulate_);
+        }
+      });
+    });
+    for (int64_t e = entities.begin; out_.entities.data && !writes_in_place && e < entities.end; ++e) {
+      write_row(out_.entities, e, {0, width_}, staged(e));
+    }
+    for (int64_t row = 0; row < queries.count; ++row) query_gradient_.add_scaled_row(row, entity_gradient_, row, 1);
+  }
+
+  const FloatEngine& engine_;
+  Matrix table_;
+  int64_t width_;
+  bool few_, expands_, accumulate_ = false;
+  Range rows_{0, 0}, block_{0, 0};
+  Gradients out_;
+  Strips queries_, query_gradient_, entities_, entity_gradient_;
+  Buffer<float> row_;
+  Prefetcher ahead_;
+  float column_sums_[kMostBlockEntities];
+};
+
+}  // namespace kgscore::KG_TARGET

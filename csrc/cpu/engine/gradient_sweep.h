@@ -1,0 +1,180 @@
+// The backward loop of every op. For each block of entities and chunk of queries, a `source` turns scores into their
+// gradient G, which is pulled back to both sides while it is in L2. G is never stored whole.
+//
+// A task owns its entities' gradient and holds a private sum for the queries, or the reverse. The private sums are
+// added in task order, so no atomics are needed and the bits repeat.
+//
+// Beyond what sweep.h needs, the engine's Scorer has select(task, entities) and skip(), which stand in for `load` and
+// `measure` where no score has to be computed. The engine also has a Puller for each task:
+//   begin(task, out, accumulate)       starts on the task's queries
+//   begin_block(entities), end_block()  the second writes the block's rows of the table's gradient
+//   take_row(query, weights, values)   sees each row of G once it is filled; `values` only if it needs_values()
+//   pull(rows, weights)                adds a chunk of G, with kChunkStride between rows, to both sides
+//   query_gradient(query, to, add)     gives the task's sum for one query
+#pragma once
+
+#include "sweep.h"
+
+namespace kgscore::KG_TARGET {
+
+// Queries per chunk: deep enough to hide the tile's loads and stores of dE, while G takes at most 100 KB of L2.
+constexpr int64_t kMostChunkRows = 16 * kTileRows;
+
+// Not a multiple of 64, so that a column of G spreads over the cache sets.
+constexpr int64_t kChunkStride = kMostBlockEntities + 16;
+
+inline bool any_wanted(const Gradients& out) { return out.queries || out.entities.data || out.bias; }
+
+struct GradientOptions {
+  Gradients out;
+  bool accumulate = false;      // add to the entities' and the bias's gradients, which must then be float32
+  bool reads_scores = true;     // whether the source looks at the row's values
+  const Panel* kept = nullptr;  // the values from an earlier sweep on the same plan
+};
+
+template <class Engine> class GradientTask {
+ public:
+  GradientTask(const Engine& engine, const Plan& plan, const GradientOptions& options)
+      : capacity_(engine.capacity),
+        options_(options),
+        scorer_(engine),
+        puller_(engine, ceil_div(plan.rows().size(), plan.tasks() / plan.parts_per_row())),
+        measures_(!options.kept && (options.reads_scores || puller_.needs_values())),
+        weights_(kMostChunkRows * kChunkStride) {
+    if (!plan.shares_entities()) return;
+    const int64_t count = engine.slice.entities.rows, width = engine.slice.entities.cols;
+    private_ = Buffer<float>(count * (width + 1));
+    if (outputs().entities.data) options_.out.entities = {private_.get(), Dtype::float32, count, width, width, 1};
+    if (outputs().bias) options_.out.bias = private_.get() + count * width;
+    options_.accumulate = false;
+  }
+
+  const auto& puller() const { return puller_; }
+  const Gradients& outputs() const { return options_.out; }
+
+  template <class Source> void run(const Task& task, const Resources& resources, Source source) {
+    const FlushSubnormals flush;
+    const Gradients& out = outputs();
+    puller_.begin(task, out, options_.accumulate);
+    const int64_t chunk_rows = cpu::even_piece(task.rows.size(), kMostChunkRows, kTileRows);
+    for_each_piece(task.entities, capacity_, [&](Range entities) {
+      if (resources.cancelled()) return;
+      measures_ ? scorer_.load(task, entities) : scorer_.select(task, entities);
+      puller_.begin_block(entities);
+      std::fill_n(bias_gradient_, capacity_, 0.0);
+      for_each_piece(task.rows, chunk_rows, [&](Range rows) {
+        if (resources.cancelled()) return;
+        fill(task, rows, entities, source);
+        if (out.queries || out.entities.data) puller_.pull(rows, weights_.get());
+      });
+      puller_.end_block();
+      for (int64_t i = 0, entity = entities.begin; out.bias && entity < entities.end; ++i, ++entity) {
+        out.bias[entity] = bias_gradient_[i] + (options_.accumulate ? out.bias[entity] : 0.0f);
+      }
+    });
+  }
+
+ private:
+  // Writes one chunk of G.
+  template <class Source> void fill(const Task& task, Range chunk, Range entities, Source& source) {
+    alignas(cpu::kCacheLine) float tile[kTileRows * kMostBlockEntities];
+    const int64_t stride = scorer_.stride();
+    for_each_piece(chunk, kTileRows, [&](Range rows) {
+      measures_ ? scorer_.measure(rows, tile) : scorer_.skip();
+      const float* values = options_.kept ? options_.kept->at(rows.begin, entities) : tile;
+      for (int64_t row = rows.begin; row < rows.end; ++row, values += stride) {
+        float* weights = weights_.get() + (row - chunk.begin) * kChunkStride;
+        source(task, row, scorer_.row(row, values), weights);
+        if (outputs().bias) {
+          for (int64_t i = 0; i < entities.size(); ++i) bias_gradient_[i] += weights[i];
+        }
+        puller_.take_row(row, weights, values);
+      }
+    });
+  }
+
+  int64_t capacity_;
+  GradientOptions options_;
+  typename Engine::Scorer scorer_;
+  typename Engine::Puller puller_;
+  bool measures_;
+  Buffer<float> weights_;
+  Buffer<float> private_;  // where tasks share the entities: this task's part of their gradient, then of the bias's
+  double bias_gradient_[kMostBlockEntities];
+};
+
+template <class Tasks>
+void merge_query_gradients(const Tasks& tasks, const Plan& plan, Range rows, int64_t width, float* out) {
+  for (int64_t index = 0; index < plan.tasks(); ++index) {
+    const Task task = plan.task(index);
+    for (int64_t row = std::max(rows.begin, task.rows.begin); row < std::min(rows.end, task.rows.end); ++row) {
+      tasks[index].puller().query_gradient(row, out + row * width, task.part > 0);
+    }
+  }
+}
+
+template <class Tasks> void merge_entity_gradient(const Tasks& tasks, int64_t entity, const GradientOptions& options) {
+  const Gradients& out = options.out;
+  if (out.bias) {
+    double sum = options.accumulate ? out.bias[entity] : 0.0;
+    for (const auto& task : tasks) sum += task.outputs().bias[entity];
+    out.bias[entity] = sum;
+  }
+  if (!out.entities.data) return;
+  float* sum = address<float>(tasks[0].outputs().entities, entity);
+  auto add = [&](const Matrix& part) {
+    std::transform(sum, sum + part.cols, address<float>(part, entity), sum, std::plus<>());
+  };
+  for (size_t i = 1; i < tasks.size(); ++i) add(tasks[i].outputs().entities);
+  if (options.accumulate) add(out.entities);
+  write_row(out.entities, entity, {0, out.entities.cols}, sum);
+}
+
+// Calls source(task, query, the engine's row, weights), which fills that row of G, for every query and block.
+template <class Engine, class Source>
+void gradient_sweep(const Engine& engine, const Plan& plan, const Resources& resources, const GradientOptions& options,
+                    Source source) {
+  const Matrix& table = engine.slice.entities;
+  if (!options.accumulate) prefer_huge_pages(options.out.entities);
+  auto tasks = scratch_per_task<GradientTask<Engine>>(plan.tasks(), engine, plan, options);
+  resources.parallel(plan.tasks(), [&](int64_t i) { tasks[i].run(plan.task(i), resources, source); });
+  resources.parallel(plan.tasks(), [&](int64_t i) {
+    const Range rows = cpu::part_of(plan.rows(), i, plan.tasks());
+    if (options.out.queries) merge_query_gradients(tasks, plan, rows, table.cols, options.out.queries);
+    if (!plan.shares_entities()) return;
+    const Range entities = cpu::part_of({0, table.rows}, i, plan.tasks());
+    for (int64_t e = entities.begin; e < entities.end; ++e) merge_entity_gradient(tasks, e, options);
+  });
+}
+
+// Calls visit(plan, options) for groups of at most `most_rows` consecutive queries, whose gradient sweeps together fill
+// `out`. A task pads its queries and their gradient to whole tiles, so a large batch goes in groups to fit the
+// workspace.
+template <class Visit>
+void for_each_group(const Slice& slice, const Gradients& out, int64_t most_rows, const Resources& resources,
+                    Visit visit) {
+  const int64_t count = slice.entities.rows, width = slice.entities.cols, quarter = resources.workspace / 4;
+  const int64_t row_bytes = 2 * round_up(width + 1, kTileWidth) * sizeof(float);
+  int64_t rows = std::min(most_rows, std::max(quarter / row_bytes, 4 * kMostChunkRows));
+  // A 16-bit gradient cannot be added to, so groups need a float32 one. Where that is the larger evil, there is one
+  // group.
+  GradientOptions options{out};
+  Buffer<float> wide;
+  if (rows < slice.num_queries && out.entities.data && out.entities.dtype != Dtype::float32) {
+    if (count <= slice.num_queries || 4 * count * width <= quarter) {
+      wide = Buffer<float>(count * width);
+      options.out.entities = {wide.get(), Dtype::float32, count, width, width, 1};
+    } else {
+      rows = most_rows;
+    }
+  }
+  rows = cpu::even_piece(slice.num_queries, rows, 1);
+  // An empty batch is one group too, because it still has gradients of zero to write.
+  for (int64_t first = 0; first == 0 || first < slice.num_queries; first += rows, options.accumulate = true) {
+    const Range group{first, std::min(first + rows, slice.num_queries)};
+    visit(Plan(slice, group, kLanes, resources, {.merged = row_bytes, .blocks = any_wanted(out) ? 4 : 1}), options);
+  }
+  for (int64_t e = 0; wide.get() && e < count; ++e) write_row(out.entities, e, {0, width}, &wide[e * width]);
+}
+
+}  // namespace kgscore::KG_TARGET

@@ -1,0 +1,80 @@
+// Some of a call's queries, as a slice of their own, and their excluded ids.
+#pragma once
+
+#include "float_engine.h"
+
+namespace kgscore::KG_TARGET {
+
+class Selection {
+ public:
+  // Consecutive queries are used in place.
+  Selection(const Slice& whole, Range rows) : slice_(whole), first_(rows.begin) {
+    slice_.queries += rows.begin * whole.entities.cols;
+    slice_.num_queries = rows.size();
+  }
+
+  // The rows of `parent` for which keep(row) holds.
+  template <class Keep> Selection(const Selection& parent, Keep keep) : slice_(parent.slice_), first_(0) {
+    const int64_t width = slice_.entities.cols;
+    std::vector<int64_t> kept;
+    for (int64_t row = 0; row < parent.size(); ++row) {
+      if (keep(row)) kept.push_back(row), rows_.push_back(parent[row]);
+    }
+    slice_.num_queries = kept.size();
+    if (size() == parent.size()) return;
+    copies_ = Buffer<float>(size() * width);
+    for (int64_t i = 0; i < size(); ++i)
+      std::copy_n(slice_.queries + kept[i] * width, width, copies_.get() + i * width);
+    slice_.queries = copies_.get();
+  }
+
+  const Slice& slice() const { return slice_; }
+  int64_t size() const { return slice_.num_queries; }
+  Range rows() const { return {0, size()}; }
+
+  // The row's place among the call's queries.
+  int64_t operator[](int64_t row) const { return rows_.empty() ? first_ + row : rows_[row]; }
+
+ private:
+  Slice slice_;
+  int64_t first_;
+  std::vector<int64_t> rows_;
+  Buffer<float> copies_;
+};
+
+// Each query's place in its excluded ids, for each task. A search per block would cost half as much as screening it.
+class Exclusions {
+ public:
+  Exclusions(const Selection& queries, const IdSets& sets, const Plan& plan)
+      : queries_(queries), sets_(sets), cursors_(plan) {}
+
+  // Calls visit(i) for each excluded entity `first + i` of a block. A task must give every block, in order.
+  template <class Visit>
+  KG_INLINE void for_each(const Task& task, int64_t row, int64_t first, int64_t count, Visit visit) {
+    if (!sets_.ids) return;
+    Cursor& cursor = cursors_.at(task, row);
+    const int64_t first_id = queries_.slice().first_id + first;
+    if (first == task.entities.begin) {
+      const IdList list = ids_of(sets_, queries_[row]);
+      cursor.move({list.from(first_id), list.last});
+    }
+    for (; cursor.id < first_id + count; cursor.move({cursor.rest.first + 1, cursor.rest.last}))
+      visit(cursor.id - first_id);
+  }
+
+  static constexpr int64_t kRowBytes = 24;
+
+ private:
+  struct Cursor {
+    IdList rest;
+    int64_t id;  // the first of them
+
+    KG_INLINE void move(IdList to) { rest = to, id = to.size() ? *to.first : INT64_MAX; }
+  };
+
+  const Selection& queries_;
+  IdSets sets_;
+  RowParts<Cursor> cursors_;
+};
+
+}  // namespace kgscore::KG_TARGET

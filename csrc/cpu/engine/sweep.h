@@ -1,0 +1,97 @@
+// The forward loop of every op: for each block of entities, for each six queries, score them and hand each row to a
+// reduction while it is in L1. Nothing of size B x N is stored unless the caller asks for it.
+//
+// The arithmetic is an engine's: FloatEngine, or the screen's CodeEngine. An engine holds what a call's tasks share,
+// gives the `capacity` of a block, and has a Scorer for each task:
+//   load(task, entities)     makes a block ready
+//   measure(rows, values)    writes the results of up to kTileRows queries, stride() floats apart
+//   row(query, values)       presents one query's results to the reduction
+#pragma once
+
+#include "tile.h"
+
+namespace kgscore::KG_TARGET {
+
+// The most entities in a block. Six rows of their values, 6 KB, stay in L1 until they are reduced.
+constexpr int64_t kMostBlockEntities = 256;
+
+// The metric values of all the plan's rows, kept between two sweeps in the order in which both visit them.
+class Panel {
+ public:
+  Panel(int64_t most_rows, int64_t num_entities) : values_(most_rows * round_up(num_entities, kLanes)) {}
+
+  void hold(Range rows) { rows_ = rows; }
+
+  static int64_t stride(Range block) { return round_up(block.size(), kLanes); }
+  float* at(int64_t row, Range block) const {
+    return values_.get() + block.begin * rows_.size() + (row - rows_.begin) * stride(block);
+  }
+
+ private:
+  Range rows_{0, 0};
+  Buffer<float> values_;
+};
+
+// A T for each row and each task that sees the row.
+template <class T> class RowParts {
+ public:
+  explicit RowParts(const Plan& plan)
+      : rows_(plan.rows()), parts_(plan.parts_per_row()), values_(parts_ * rows_.size()) {}
+
+  T& at(const Task& task, int64_t row) { return values_[task.part * rows_.size() + row - rows_.begin]; }
+
+  // Adds up the parts in task order.
+  T total(int64_t row) const {
+    T sum = values_[row - rows_.begin];
+    for (int64_t part = 1; part < parts_; ++part) sum += values_[part * rows_.size() + row - rows_.begin];
+    return sum;
+  }
+
+ private:
+  Range rows_;
+  int64_t parts_;
+  std::vector<T> values_;
+};
+
+// One Scratch for each task, made before any task starts.
+template <class Scratch, class... Arguments>
+std::vector<Scratch> scratch_per_task(int64_t tasks, const Arguments&... arguments) {
+  std::vector<Scratch> scratch;
+  scratch.reserve(tasks);
+  for (int64_t i = 0; i < tasks; ++i) scratch.emplace_back(arguments...);
+  return scratch;
+}
+
+// An engine fetches a task's next block a little at a time, over the tiles that this one takes.
+inline Range next_block(const Task& task, Range block) {
+  return {block.end, std::min(block.end + block.size(), task.entities.end)};
+}
+inline int64_t tiles_of(const Task& task, Range block) {
+  return ceil_div(task.rows.size(), kTileRows) * ceil_div(block.size(), kTileWidth);
+}
+
+// Calls reduce(task, query, the engine's row) for every query and block. A task meets its blocks in ascending order.
+template <class Engine, class Reduce>
+void sweep(const Engine& engine, const Plan& plan, const Resources& resources, Reduce reduce, Panel* keep = nullptr) {
+  auto scorers = scratch_per_task<typename Engine::Scorer>(plan.tasks(), engine);
+  resources.parallel(plan.tasks(), [&](int64_t index) {
+    const Task task = plan.task(index);
+    auto& scorer = scorers[index];
+    alignas(cpu::kCacheLine) float tile[kTileRows * kMostBlockEntities];
+    for_each_piece(task.entities, engine.capacity, [&](Range entities) {
+      if (resources.cancelled()) return;
+      scorer.load(task, entities);
+      const int64_t stride = scorer.stride();
+      for_each_piece(task.rows, kTileRows, [&](Range rows) {
+        if (resources.cancelled()) return;
+        float* values = keep ? keep->at(rows.begin, entities) : tile;
+        scorer.measure(rows, values);
+        for (int64_t row = rows.begin; row < rows.end; ++row, values += stride) {
+          reduce(task, row, scorer.row(row, values));
+        }
+      });
+    });
+  });
+}
+
+}  // namespace kgscore::KG_TARGET

@@ -1,0 +1,78 @@
+// What the scoring kernels share: their operands, a row of scores as a reduction sees it, and one pair's score.
+//
+// A pair's value is one chain in ascending k inside one thread, in every kernel. So it does not depend on the kernel
+// that meets it or on its place there, and identical rows tie exactly.
+//
+// A reduction has operator()(ScoreRow), which a whole warp calls, and pair(query, entity, score), which any thread may.
+// Each pair that is not excluded reaches it once, by one way or the other.
+#pragma once
+
+#include "rows.cuh"
+
+#include "../math/id_sets.h"
+
+namespace kgscore::cuda {
+
+struct Pairs {
+  Rows queries, entities;
+  Floats bias;
+  int64_t first_id;
+
+  explicit Pairs(const Slice& slice)
+      : queries(float_rows(slice.queries, slice.num_queries, slice.entities.cols)),
+        entities(slice.entities),
+        bias(slice.bias),
+        first_id(slice.first_id) {}
+
+  // The queries, with what is known of them made plain to the compiler.
+  KG_INLINE Rows float_queries() const {
+    Rows rows = queries;
+    rows.dtype = Dtype::float32, rows.col_stride = 1;
+    return rows;
+  }
+};
+
+// One query's scores against some consecutive entities, spread over a warp: a lane's i-th is that of entity(i).
+template <int kScores> struct ScoreRow {
+  int64_t query, first_entity;
+  float scores[kScores];
+  bool live[kScores];  // whether the reduction is to take it
+
+  KG_INLINE int64_t entity(int i) const { return first_entity + i * kWarp + lane_index(); }
+};
+
+// Every chain that one pair may need, run side by side. The compiler drops those that the metric does not use.
+template <class Metric> struct PairChains {
+  float own = 0, dot = 0, query_norm = 0, entity_norm = 0;
+
+  KG_INLINE void add(const Quad& query, const Quad& entity) {
+    own = accumulate_quad<Metric>(own, query, entity);
+    dot = accumulate_quad<Dot>(dot, query, entity);
+    query_norm = accumulate_quad<Dot>(query_norm, query, query);
+    entity_norm = accumulate_quad<Dot>(entity_norm, entity, entity);
+  }
+
+  KG_INLINE float value() const {
+    if constexpr (kExpands<Metric>) {
+      const float norms = query_norm + entity_norm, squared = Metric::expand(dot, norms);
+      return Metric::finish(Metric::expansion_holds(squared, norms) ? squared : own);
+    } else {
+      return Metric::finish(own);
+    }
+  }
+};
+
+// By one thread, straight from global memory: for a few scattered pairs.
+template <class Metric> KG_INLINE float pair_score(const Pairs& pairs, int64_t query, int64_t entity) {
+  const Rows queries = pairs.float_queries();
+  const void *query_row = queries.row_at(query), *entity_row = pairs.entities.row_at(entity);
+  PairChains<Metric> chains;
+#pragma unroll 4
+  for (int k = 0; k < queries.cols; k += 4) {
+    chains.add(queries.convert(queries.fetch(query_row, k)),
+               pairs.entities.convert(pairs.entities.fetch(entity_row, k)));
+  }
+  return chains.value() + value_or(pairs.bias, entity, 0);
+}
+
+}  // namespace kgscore::cuda

@@ -1,0 +1,39 @@
+"""One record for each metric: all that Python knows of it. Its struct in csrc/math/metrics.h is the native side."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..runtime.checks import check_choice
+
+
+class Metric(NamedTuple):
+    """A pair of rows scores ``finish(terms(query, entity).sum(-1))``."""
+
+    terms: Callable[[Tensor, Tensor], Tensor]  # one for each step along the last axis; the other axes broadcast
+    finish: Callable[[Tensor], Tensor]
+    reals: int = 1  # in one step
+    is_product: bool = False  # all the scores are one matrix product
+    expands: bool = False  # the gradient is two matrix products, of weights that are divided by each pair's value
+
+
+def _root(squares: Tensor) -> Tensor:
+    """The square root, with derivatives of 0 at 0, where the true ones are infinite."""
+    zero = squares == 0
+    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+METRICS = {
+    "dot": Metric(lambda q, e: q * e, lambda total: total, is_product=True),
+    "l1": Metric(lambda q, e: (q - e).abs(), lambda total: -total),
+    "l2": Metric(lambda q, e: (q - e).square(), lambda total: -_root(total), expands=True),
+}
+_NAMES = tuple(METRICS)
+
+
+def check_metric(name: str, width: int) -> None:
+    check_choice("metric", name, _NAMES)
+    reals = METRICS[name].reals
+    if reals > 1 and width % reals:
+        raise ValueError(f"the metric {name!r} takes pairs of reals, so the width must be even, got {width}")

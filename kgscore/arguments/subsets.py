@@ -1,0 +1,64 @@
+"""`among=`: runs an op on some rows of the table, while its caller keeps using the table's own ids."""
+
+import torch
+from torch import Tensor
+
+from ..answers import Answers
+from ..runtime.checks import as_ids, check_range, check_same_device, ids_in_range
+from ..runtime.registration import custom_op
+
+
+def subset_ids(among: Tensor, entities: Tensor, limit: int, keep_order: bool) -> Tensor:
+    """The rows to gather: as given, or else ascending and distinct."""
+    among = as_ids("among", among, ("M",))
+    check_same_device("among", among, "entities", entities)
+    if not keep_order:
+        # A compiled graph needs the count beforehand, so there a repeat is refused instead of dropped.
+        among = _sorted_distinct(among) if torch.compiler.is_compiling() else among.unique()
+    return ids_in_range("among", among, limit)
+
+
+@custom_op("sorted_distinct", fake=torch.empty_like)
+def _sorted_distinct(among: Tensor) -> Tensor:
+    distinct = among.unique()
+    if len(distinct) < len(among):
+        raise ValueError("among repeats an id, which a compiled graph cannot drop; pass among.unique()")
+    return distinct
+
+
+def _places(among: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each id is in the sorted subset, and whether it is there."""
+    places = torch.searchsorted(among, ids)
+    return places, torch.nn.functional.pad(among, (0, 1), value=-1)[places] == ids
+
+
+@custom_op("targets_among", fake=lambda name, targets, among, limit: torch.empty_like(targets))
+def targets_among(name: str, targets: Tensor, among: Tensor, limit: int) -> Tensor:
+    check_range(name, targets, limit)
+    places, found = _places(among, targets)
+    if not found.all():
+        raise ValueError(f"{name} holds the id {int(targets[~found][0])}, which is not in among")
+    return places
+
+
+def _fake_answers(name: str, starts: Tensor, ends: Tensor, ids: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.empty_like(starts), torch.empty_like(ends), ids.new_empty(torch.library.get_ctx().new_dynamic_size())
+
+
+@custom_op("answers_among", fake=_fake_answers)
+def answers_among(
+    name: str, starts: Tensor, ends: Tensor, ids: Tensor, among: Tensor, limit: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Answers outside the subset are dropped."""
+    answers = Answers(starts, ends, ids)
+    answers.check(name, limit)
+    kept = [ids.new_empty(0)]
+
+    def keep(places: Tensor) -> Tensor:
+        local, found = _places(among, ids[places])
+        kept.append(local[found])
+        return found
+
+    # Rows that share their ids go on sharing them.
+    local_starts, local_ends = answers.running_totals(keep)
+    return local_starts, local_ends, torch.cat(kept)

@@ -1,0 +1,105 @@
+"""Makes sure that every process was given the same call, before any of them waits for the others' results."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..answers import Answers
+from ..arguments import IdSets
+from .peers import Peers
+
+_MOST_ARGUMENTS = 12
+# Processes on different hardware round their queries differently, by under this share of a row's largest element.
+_ROUNDING = 1e-4
+
+
+def _digest(value: Any) -> int:
+    content = hashlib.sha256()
+    if isinstance(value, Tensor):
+        content.update(
+            value.detach().flatten().contiguous().view(torch.uint8).cpu().numpy().data if value.numel() else b""
+        )
+        value = value.shape, value.dtype
+    content.update(repr(value).encode())
+    return int.from_bytes(content.digest()[:8], "little", signed=True)
+
+
+def _scrambled(ids: Tensor) -> Tensor:
+    """Ids spread over all 64 bits, so that two different sets of them do not have the same sum."""
+    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
+        ids = (ids + 1) * multiplier
+        ids = ids ^ (ids >> 29)
+    return ids
+
+
+def content_of(sets: IdSets) -> Tensor | None:
+    """A number for each query that stands for its ids, however they are stored."""
+    starts, ends, ids = sets
+    if starts is None or ends is None or ids is None:
+        return ids
+    before, after = Answers(starts, ends, ids).running_totals(lambda places: _scrambled(ids[places]))
+    return after - before
+
+
+class Call:
+    """The digests of one process's arguments, by name."""
+
+    def __init__(self, name: str) -> None:
+        self.digests = {"op": _digest(name)}
+        self.rounded: Tensor | None = None
+
+    def same(self, **arguments: Any) -> None:
+        self.digests.update({name: _digest(value) for name, value in arguments.items()})
+
+    def same_to_rounding(self, queries: Tensor) -> None:
+        """Afterwards `rounded` holds the first process's queries, so that all score the same ones."""
+        self.same(queries=(queries.shape, queries.dtype, queries.requires_grad and torch.is_grad_enabled()))
+        self.rounded = queries.detach()
+
+
+@contextmanager
+def agreeing(peers: Peers, name: str) -> Iterator[Call]:
+    """Makes the checks inside raise on every process if they do on any, so that none is left waiting."""
+    call = Call(name)
+    try:
+        yield call
+    except Exception:
+        _gather(peers, Call(name), failed=True)
+        raise
+    rows = _gather(peers, call, failed=False)
+    if failed := [index for index, row in enumerate(rows) if row[0]]:
+        raise RuntimeError(f"{name} refused its arguments on process {failed[0]}, whose error says why")
+    for index, (_, _, *digests) in enumerate(rows):
+        for argument, own, first in zip(call.digests, digests, rows[0][2:], strict=False):
+            if own != first:
+                raise _difference(name, argument, index)
+    if call.rounded is not None and any(row[1] != rows[0][1] for row in rows):
+        call.rounded = _first_queries(peers, name, call.rounded)
+
+
+def _gather(peers: Peers, call: Call, failed: bool) -> list[list[int]]:
+    row = [failed, _digest(call.rounded), *call.digests.values(), *[0] * (_MOST_ARGUMENTS - len(call.digests))]
+    return peers.gather(torch.tensor(row, dtype=torch.int64, device=peers.device)).tolist()
+
+
+def _first_queries(peers: Peers, name: str, queries: Tensor) -> Tensor:
+    """The first process's queries, if every other's differ from them by no more than rounding."""
+    first = peers.sum(queries if peers.rank == 0 else torch.zeros_like(queries))
+    share = max(_ROUNDING, 2 * torch.finfo(queries.dtype).eps)
+    slack = share * first.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    close = ((queries - first).abs() <= slack) | (queries == first) | (queries.isnan() & first.isnan())
+    verdicts = peers.gather(close.all().long().view(1)).flatten().tolist()
+    if not all(verdicts):
+        raise _difference(name, "queries", verdicts.index(0))
+    return first
+
+
+def _difference(name: str, argument: str, process: int) -> ValueError:
+    return ValueError(
+        f"{name} needs the same arguments on every process, apart from the shard and its bias, but those of process "
+        f"{process} differ from those of process 0 in the {argument}; give all the same batch and the same seed"
+    )

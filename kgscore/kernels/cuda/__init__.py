@@ -1,0 +1,25 @@
+"""The CUDA kernels, joined with torch's matrix products into the methods of `Kernels`.
+
+Nothing here waits for the device, so a CUDA graph can capture it all. Every size depends only on the shapes and the
+workspace limit, so results repeat.
+"""
+
+from .graphs import aggregate, edge_scores
+from .losses import bce_loss, cross_entropy, kept_dtype, scale_gradients
+from .ranking import prepare, rank, target_scores, topk
+from .scores import score, score_backward
+
+__all__ = [
+    "aggregate",
+    "bce_loss",
+    "cross_entropy",
+    "edge_scores",
+    "kept_dtype",
+    "prepare",
+    "rank",
+    "scale_gradients",
+    "score",
+    "score_backward",
+    "target_scores",
+    "topk",
+]

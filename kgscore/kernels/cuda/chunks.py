@@ -1,0 +1,106 @@
+"""Walks the table in chunks: runs of entities whose scores, for all the queries, fit the workspace."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...arguments import METRICS, Slice
+from ...runtime.workspace import workspace_limit
+from ..views import ACTIVATION_CODES, flat_slice
+from .launch import launch, native
+from .products import aligned_sizes, multiply
+from .tuning import ALIGNMENT
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def even_piece(total: int, most: int, unit: int = 1) -> int:
+    """The piece size, at most `most` (or one unit) and a multiple of `unit`, that cuts `total` most evenly."""
+    units = max(ceil_div(total, unit), 1)
+    return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit
+
+
+class Chunk(NamedTuple):
+    span: slice | None  # its place in the slice; None if it is all of it, which saves making views
+    operands: Slice  # where the metric has products, the rows are in their dtype
+    sizes: tuple[int, int] | None  # the `aligned_sizes` of its rows
+    pieces: tuple[Tensor, ...]  # its rows, cut so
+
+    def of(self, per_entity: Tensor) -> Tensor:
+        return per_entity if self.span is None else per_entity[self.span]
+
+    def columns_of(self, matrix: Tensor) -> Tensor:
+        return matrix if self.span is None else matrix[:, self.span]
+
+    def cut(self, tensor: Tensor, axis: int) -> tuple[Tensor, ...]:
+        """A tensor with an axis along this chunk's entities, as one view for each of the `pieces`."""
+        return (tensor,) if self.sizes is None else tensor.split_with_sizes(self.sizes, axis)
+
+
+class Chunks:
+    """There is always at least one, so an empty table still gets its outputs written.
+
+    Args:
+        dtype: that of the products' inputs.
+        pair_bytes: what the caller will hold for each pair of a chunk.
+        row_bytes: and for each of its entities.
+        workspace: what all that must fit in, if not the whole limit.
+    """
+
+    def __init__(
+        self, operands: Slice, dtype: torch.dtype, pair_bytes: float, row_bytes: int = 0, workspace: int = 0
+    ) -> None:
+        queries, entities, self.metric = operands.queries, operands.entities, METRICS[operands.metric]
+        if queries.dtype != dtype or not queries.is_contiguous():
+            operands = operands._replace(queries=queries.to(dtype).contiguous())
+        self.operands, self.dtype, self.pair_bytes = operands, dtype, pair_bytes
+        self.num_queries, (self.num_entities, self.width) = queries.shape[0], entities.shape
+        self._multiplies = self.metric.is_product or self.metric.expands
+        row_stride, column_stride = entities.stride()
+        self._converts = self._multiplies and (entities.dtype != dtype or column_stride != 1 or row_stride < self.width)
+        # A converted chunk still lives while the next is made.
+        self.row_bytes = row_bytes + (2 * dtype.itemsize * self.width if self._converts else 0)
+        # The rest is for sums along the queries, which a distance's gradient has more of.
+        self.budget = int((workspace or workspace_limit()) * (0.96 if self.metric.is_product else 0.9))
+        most = int(self.budget // max(self.num_queries * pair_bytes + self.row_bytes, 1e-3))
+        self.columns = even_piece(self.num_entities, most, ALIGNMENT)
+        self.count = max(ceil_div(self.num_entities, self.columns), 1)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return map(self.chunk, range(self.count))
+
+    def chunk(self, index: int) -> Chunk:
+        span = slice(index * self.columns, (index + 1) * self.columns) if self.count > 1 else None
+        operands = self.operands if span is None else self.operands.part(span)
+        rows = operands.entities
+        if self._converts:
+            rows = rows.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
+            operands = operands._replace(entities=rows)
+        sizes = aligned_sizes(rows) if self._multiplies else None
+        return Chunk(span, operands, sizes, (rows,) if sizes is None else rows.split_with_sizes(sizes))
+
+    def rows_for_one_chunk(self) -> int:
+        """How many queries could meet the whole slice at once."""
+        return int((self.budget // (self.num_entities + ALIGNMENT) - self.row_bytes) // self.pair_bytes)
+
+    def buffer(self, dtype: torch.dtype, least_rows: int = 0) -> Tensor:
+        """Room for a value of each pair of any chunk."""
+        return self.operands.queries.new_empty((max(self.num_queries, least_rows), self.columns), dtype=dtype)
+
+    def view(self, buffer: Tensor, chunk: Chunk) -> Tensor:
+        """The part of a buffer that this chunk fills."""
+        return buffer.as_strided((self.num_queries, chunk.operands.entities.shape[0]), (self.columns, 1))
+
+    def measure(self, chunk: Chunk, values: Tensor) -> Tensor:
+        """Fills the float32 `values` with the metric, without the bias."""
+        if self.metric.is_product:
+            for rows, out in zip(chunk.pieces, chunk.cut(values, 1), strict=True):
+                multiply(out, chunk.operands.queries, rows.t())
+        else:
+            operands = flat_slice(chunk.operands._replace(bias=None))
+            launch(native.score, values, *operands, ACTIVATION_CODES["none"], values)
+        return values

@@ -1,0 +1,51 @@
+"""Tells an ordinary call from one that some part of torch transforms or watches.
+
+Torch has no public way to ask most of this. Each private name has a slower stand-in, for a torch that lacks it.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+from torch.overrides import has_torch_function
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+# Without this, a transformed tensor still gives itself away below by having no storage.
+_in_torch_func: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
+_dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+
+# Whether the running backward pass may be run again. If not, its saved buffers may be overwritten.
+graph_is_retained: Callable[[], bool] = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+
+
+def is_transformed(tensors: Sequence[Tensor]) -> bool:
+    """Whether the call is under `torch.func`, forward mode or a batched backward pass. A kernel would see only the
+    values, and drop the tangents or the batch."""
+    if _in_torch_func():
+        return True
+    if torch.compiler.is_dynamo_compiling():  # it traces this function, and its tensors have no data
+        return False
+    try:
+        for tensor in tensors:
+            if type(tensor) is Tensor:
+                tensor.data_ptr()
+    except RuntimeError:
+        return True
+    in_forward_mode = getattr(forward_ad, "_current_level", 0) >= 0
+    return in_forward_mode and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def is_watched(tensors: Sequence[Tensor]) -> bool:
+    """Whether a tracer, the profiler, a mode or a tensor subclass expects to see the op pass through the dispatcher."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return True
+    return (
+        tensors[0].is_meta
+        or has_torch_function(tensors)
+        or _dispatch_modes() > 0
+        or getattr(profiler, "_is_profiler_enabled", True)
+        or torch.jit.is_tracing()
+    )

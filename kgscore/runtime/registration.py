@@ -1,0 +1,127 @@
+"""Registers functions as ops in torch's ``kgscore`` namespace, and routes each call to a kernel or to the reference.
+
+`torch.library.custom_op` registers too, but imports the compiler stack on first use and costs more on every call.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from .backends import has_kernels
+from .modes import is_transformed, is_watched
+
+_library = torch.library.Library("kgscore", "FRAGMENT")
+
+Call = TypeVar("Call", bound=tuple[Any, ...])
+
+
+def _register(name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kgscore::{name}", fake, lib=_library)
+    return getattr(torch.ops.kgscore, name).default
+
+
+def custom_op(name: str, *, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator for a helper with no derivative, which a compiler must treat as one step. The schema comes from the
+    annotations; `fake` gives the outputs' shapes."""
+    return lambda function: _register(name, torch.library.infer_schema(function, mutates_args=()), function, fake)
+
+
+class Op(Generic[Call]):
+    """An op that has kernels. It is called with one named tuple, a `call`, whose fields are the schema's arguments.
+
+    Args:
+        schema: its tensors come first, led by the `operands` float ones, which decide its device and precision.
+        kernel: runs the call natively.
+        fake: gives empty results of the right shapes, for the compiler.
+        twin: gives the same results in plain PyTorch.
+        rule: its `forward` takes (call, run, *operands), and `run(call)` gives the kernel's results. An op without a
+            rule has the derivatives of its twin.
+        differentiable: False if the results are not to carry a gradient at all.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        call_type: Callable[..., Call],
+        *,
+        operands: int,
+        kernel: Callable[[Call], Any],
+        fake: Callable[[Call], Any],
+        twin: Callable[[Call], Any],
+        rule: type[torch.autograd.Function] | None = None,
+        differentiable: bool = True,
+    ) -> None:
+        self.call_type, self.operands, self.differentiable = call_type, operands, differentiable
+        self.kernel, self.twin, self.rule = kernel, twin, rule
+        name, signature = schema[: schema.index("(")], schema[schema.index("(") :]
+        self.tensors = signature[: signature.index(")")].count("Tensor")
+        self.registered = _register(
+            name,
+            signature,
+            lambda *arguments: kernel(call_type(*arguments)),
+            lambda *arguments: fake(call_type(*arguments)),
+        )
+        if differentiable:
+            _library.impl(name, self._under_autograd, "Autograd", with_keyset=True)
+
+    def __call__(self, call: Call) -> Any:
+        """The one fork between the kernels and the reference."""
+        if not has_kernels(call[: self.operands]):
+            return self.twin(call)
+        if torch.compiler.is_compiling():
+            return self.registered(*call)
+        tensors = [tensor for tensor in call[: self.tensors] if tensor is not None]
+        if is_transformed(tensors):
+            return self.twin(call) if self.differentiable else self.registered(*call)
+        if is_watched(tensors):
+            return self.registered(*call)
+        # Two trips through the dispatcher and back into Python would double the cost of a small call.
+        return self._recorded(call, tensors, self.kernel)
+
+    def _under_autograd(self, keys: Any, *arguments: Any) -> Any:
+        """What the dispatcher runs first, also in a compiled or exported graph."""
+        call = self.call_type(*arguments)
+        tensors = [tensor for tensor in call[: self.tensors] if tensor is not None]
+        if is_transformed(tensors):
+            return self.twin(call)
+        return self._recorded(call, tensors, partial(self._redispatch, keys.remove(keys.highestPriorityTypeId())))
+
+    def _redispatch(self, keys: Any, call: Call) -> Any:
+        return self.registered.redispatch(keys, *call)
+
+    def _recorded(self, call: Call, tensors: list[Tensor], run: Callable[[Call], Any]) -> Any:
+        """The results, with their derivatives recorded if autograd asks for that."""
+        if self.differentiable and torch.is_grad_enabled():
+            for tensor in tensors:
+                if tensor.requires_grad:
+                    return self.twin(call) if self.rule is None else self.rule.apply(call, run, *call[: self.operands])
+        return run(call)
+
+
+def save_call(ctx: Any, call: Any, *extra: Tensor | None) -> None:
+    """Keeps a call for the backward pass. Its tensors go through `save_for_backward`, so that autograd sees a later
+    change to one, frees them in time, and lets checkpointing drop them."""
+    ctx.call_type, ctx.options = type(call), [None if isinstance(field, Tensor) else field for field in call]
+    ctx.save_for_backward(*[savable(field) if isinstance(field, Tensor) else None for field in call], *extra)
+
+
+def savable(tensor: Tensor) -> Tensor:
+    """Autograd refuses to save a tensor that was made in inference mode, as ids that served an evaluation may be."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def saved_call(ctx: Any) -> tuple[Any, ...]:
+    """The call that `save_call` kept, followed by the extra tensors."""
+    saved = ctx.saved_tensors
+    fields = [option if tensor is None else tensor for option, tensor in zip(ctx.options, saved, strict=False)]
+    return ctx.call_type(*fields), *saved[len(fields) :]
+
+
+def dense(upstream: Tensor) -> Tensor:
+    """A sparse `embedding` or `gather` of an op's result hands it a sparse gradient."""
+    return upstream if torch.compiler.is_compiling() or upstream.layout == torch.strided else upstream.to_dense()
