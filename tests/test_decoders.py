@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 
@@ -49,6 +51,71 @@ def test_complex_does_not_copy_the_table(layout, form, monkeypatch):
         monkeypatch.setattr(kgscore.ops, op, lambda queries, entities, *k, **options: entities)
     assert ComplEx(layout)(table[:2], table[:2], table).data_ptr() == table.data_ptr()
     assert ComplEx(layout).topk(table[:2], table[:2], table, 1).data_ptr() == table.data_ptr()
+
+
+def near_ties(layout, form):
+    """Anchors, relations and a table whose rows differ in their last bits, so that rounding decides the ranks."""
+    table = torch.randn(24, dtype=torch.complex64) + 2e-7 * torch.randn(200, 24, dtype=torch.complex64)
+    return [FORMS[form](z, layout) for z in (*torch.randn(2, 40, 24, dtype=torch.complex64), table)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("layout", ["interleaved", "halves"])
+def test_preparing_changes_no_rank(layout, form):
+    decoder, (*vectors, table), target = ComplEx(layout), near_ties(layout, form), torch.randint(200, (40,))
+    prepared, file = decoder.prepare(table), io.BytesIO()
+    torch.save(prepared, file)
+    for other in (prepared, torch.load(io.BytesIO(file.getvalue())), prepared.to("cpu").to(target.device)):
+        assert len(other) == 200
+        assert torch.equal(decoder.rank(*vectors, other, target), decoder.rank(*vectors, table, target))
+        lists = decoder.topk(*vectors, other, 5, "head"), decoder.topk(*vectors, table, 5, "head")
+        assert all(map(torch.equal, *lists))
+
+
+@pytest.mark.parametrize("count", [5, 40], ids=["unprepared", "prepared"])
+def test_evaluate_ranks_a_complex_table_as_the_decoder_does(count):
+    decoder, (_, relations, table) = ComplEx("halves"), near_ties("halves", "complex")
+    heads, kinds, tails = triples = torch.randint(40, (3, count))
+    metrics = kgscore.evaluate(decoder, table, relations, triples.T, known=None)
+    assert torch.equal(metrics.tail.ranks, decoder.rank(table[heads], relations[kinds], table, tails).cpu())
+
+
+def test_a_prepared_complex_table_takes_the_decoders_queries_in_the_ops():
+    decoder, (*vectors, table) = ComplEx("halves"), near_ties("halves", "complex")
+    queries = decoder.query(*vectors)
+    lists = kgscore.topk(queries, decoder.prepare(table), 5), kgscore.topk(queries, decoder.as_real(table), 5)
+    assert all(map(torch.equal, *lists))
+
+
+@pytest.mark.parametrize("metric", ["cosine", "L2", None])
+def test_an_unknown_metric_is_an_error_in_every_method(metric):
+    decoder = type("Custom", (DistMult,), {"metric": metric})()
+    x, ids = torch.ones(40, 4), torch.zeros(40, dtype=torch.int64)
+    for call in (
+        lambda: decoder.score_triples(x, x, x),
+        lambda: decoder(x, x, x),
+        lambda: decoder.bce_loss(x, x, x, random_answers(40, 40)),
+        lambda: decoder.cross_entropy(x, x, x, ids),
+        lambda: decoder.rank(x, x, x, ids),
+        lambda: decoder.topk(x, x, kgscore.prepare(x), 1),
+        lambda: decoder.score_candidates(x, x, x, ids[:, None]),
+        lambda: decoder.prepare(x),
+        lambda: kgscore.evaluate(decoder, x, x, ids.expand(3, -1).T, known=None),
+        lambda: LinkPredictor(decoder, 40, 1, 4).score_triples(ids, ids, ids),
+    ):
+        with pytest.raises(ValueError, match=f"metric must be one of .* got {metric!r}"):
+            call()
+
+
+def test_a_triples_side_chooses_the_query_map():
+    class Lopsided(DistMult):
+        def head_query(self, relation, tail):
+            return relation + tail
+
+    vectors = torch.tensor([[[2.0]], [[3.0]], [[5.0]]])
+    assert [Lopsided().score_triples(*vectors, side=side).item() for side in ("tail", "head")] == [30, 16]
+    with pytest.raises(ValueError, match="side must be one of"):
+        Lopsided().score_triples(*vectors, side="left")
 
 
 @pytest.mark.parametrize(("decoder", "expected"), [(TransE(1), -4), (TransE(2), -2.828427), (TransE(1, 9.0), 5)])
@@ -111,6 +178,7 @@ def test_a_link_predictor_looks_up_its_tables(reciprocal):
     assert_near(model(anchors, relations), tails)
     assert_near(model(anchors, relations, side="head"), heads)
     assert_near(model.score_triples(anchors, relations, target), tails.gather(1, target[:, None])[:, 0])
+    assert_near(model.score_triples(target, relations, anchors, "head"), heads.gather(1, target[:, None])[:, 0])
     assert torch.equal(model.topk(anchors, relations, 1, side="head")[1][:, 0], heads.argmax(1))
     assert (model.rank(anchors, relations, tails.argmax(1)) == 1).all()
     loss = model.cross_entropy(anchors, relations, target) + model.bce_loss(anchors, relations, random_answers(5, 20))

@@ -1,5 +1,6 @@
 """The base class of decoders: a query map, followed by a metric against the entity table."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..answers import Answers
+from ..arguments import METRICS
+from ..runtime.checks import check_choice
 from ..prepared import Prepared
 from ..reference.scoring import pair_scores
 from ..runtime.checks import check_choice
@@ -44,15 +47,18 @@ class Decoder(nn.Module):
         return vectors
 
     def query(self, anchor: Vectors, relation: Vectors, side: str = "tail") -> Tensor:
+        # Checked on use, because a subclass may set it at any time, and every score begins with a query.
+        check_choice("metric", self.metric, METRICS)
         check_choice("side", side, SIDES)
         anchor, relation = self.as_real(anchor), self.as_real(relation)
         return self.tail_query(anchor, relation) if side == "tail" else self.head_query(relation, anchor)
 
-    def score_triples(self, head: Vectors, relation: Vectors, tail: Vectors) -> Tensor:
-        """One score per triple. Leading axes broadcast."""
-        queries, tail = self.query(head, relation), self.as_real(tail)
-        dtype = torch.promote_types(queries.dtype, tail.dtype)
-        scores = pair_scores(queries.to(torch.promote_types(dtype, torch.float32)), tail, self.metric)
+    def score_triples(self, head: Vectors, relation: Vectors, tail: Vectors, side: str = "tail") -> Tensor:
+        """One score per triple: that of its `side` as the answer to the other two. Leading axes broadcast."""
+        anchor, answer = (head, tail) if side == "tail" else (tail, head)
+        queries, answer = self.query(anchor, relation, side), self.as_real(answer)
+        dtype = torch.promote_types(queries.dtype, answer.dtype)
+        scores = pair_scores(queries.to(torch.promote_types(dtype, torch.float32)), answer, self.metric)
         return (scores + self.margin if self.margin else scores).to(dtype)
 
     def forward(
@@ -107,7 +113,7 @@ class Decoder(nn.Module):
 
     def prepare(self, entities: Vectors) -> Prepared:
         """`kgscore.prepare` in this decoder's metric and layout, for its `rank` and `topk`."""
-        return ops.prepare(self.as_real(entities), metric=self.metric)
+        return self._prepare_with(ops.prepare, entities)
 
     def score_candidates(
         self,
@@ -121,6 +127,10 @@ class Decoder(nn.Module):
         return ops.score_candidates(
             *self._operands(anchor, relation, entities, side), candidates, **self._options(options)
         )
+
+    def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
+        """Calls `make` on the real table that `_operands` would give, so that preparing changes no score."""
+        return make(self.as_real(entities), metric=self.metric)
 
     def _operands(self, anchor: Vectors, relation: Vectors, entities: Vectors, side: str) -> tuple[Tensor, Tensor]:
         return self.query(anchor, relation, side), self.as_real(entities)

@@ -1,9 +1,14 @@
 """DistMult, ComplEx and TransE. None has parameters."""
 
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeGuard
+
 import torch
 from torch import Tensor
 
 from ..runtime.checks import check_choice
+from ..prepared import Prepared
 from .decoder import Decoder, Vectors
 
 
@@ -86,11 +91,29 @@ class ComplEx(Decoder):
             return _real_view(vectors)
         return _join(*self.parts(vectors), self.layout)
 
+    def _is_read_interleaved(self, entities: Vectors) -> TypeGuard[Tensor]:
+        """A complex table is interleaved in memory. The queries then change their layout, so that it need not."""
+        return self.layout == "halves" and isinstance(entities, Tensor) and entities.is_complex()
+
+    def _interleaved_query(self, anchor: Vectors, relation: Vectors, side: str) -> Tensor:
+        return _join(*self.parts(self.query(anchor, relation, side)), "interleaved")
+
+    def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
+        if self._is_read_interleaved(entities):
+            return PreparedComplex(make(_real_view(entities), metric=self.metric))
+        return super()._prepare_with(make, entities)
+
     def _operands(self, anchor: Vectors, relation: Vectors, entities: Vectors, side: str) -> tuple[Tensor, Tensor]:
-        if self.layout == "halves" and isinstance(entities, Tensor) and entities.is_complex():
-            # The queries change their layout, so that the table need not.
-            return _join(*self.parts(self.query(anchor, relation, side)), "interleaved"), _real_view(entities)
+        if self._is_read_interleaved(entities):
+            return self._interleaved_query(anchor, relation, side), _real_view(entities)
         return super()._operands(anchor, relation, entities, side)
+
+    def _ranking_operands(
+        self, anchor: Vectors, relation: Vectors, entities: Vectors | Prepared, side: str
+    ) -> tuple[Tensor, Tensor | Prepared]:
+        if isinstance(entities, PreparedComplex):
+            return self._interleaved_query(anchor, relation, side), entities.interleaved
+        return super()._ranking_operands(anchor, relation, entities, side)
 
     def _product(self, entity: Vectors, relation: Vectors, conjugate: bool) -> Tensor:
         if (
@@ -108,6 +131,38 @@ class ComplEx(Decoder):
 
     def extra_repr(self) -> str:
         return f"layout={self.layout!r}"
+
+
+class PreparedComplex(Prepared):
+    """What ``ComplEx("halves")`` prepares from a complex table.
+
+    The order of a row's reals decides how its score is rounded, and so how near ties fall. The decoder reads a complex
+    table interleaved, so it must read the prepared one that way too.
+    """
+
+    def __init__(self, interleaved: Prepared) -> None:
+        self.interleaved, self.metric, self.codes = interleaved, interleaved.metric, {}
+
+    @cached_property
+    def entities(self) -> Tensor:  # type: ignore[override]
+        """A copy in halves, made only if the table goes straight to an op, whose queries are in that layout."""
+        return _join(*ComplEx("interleaved").parts(self.interleaved.entities), "halves")
+
+    def __len__(self) -> int:
+        return len(self.interleaved)
+
+    def __repr__(self) -> str:
+        return repr(self.interleaved)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PreparedComplex, (self.interleaved,)
+
+    def to(self, device: torch.device | str) -> Prepared:
+        moved = self.interleaved.to(device)
+        return self if moved is self.interleaved else PreparedComplex(moved)
+
+
+torch.serialization.add_safe_globals([PreparedComplex])
 
 
 def _real_view(vectors: Tensor) -> Tensor:

@@ -72,7 +72,9 @@ def evaluate(
     for side in subsets:
         check_choice("each key of among", side, SIDES)
     with evaluation_mode(decoder):
-        entities, relations = decoder.as_real(entities), decoder.as_real(relations)
+        # A tensor is left in its own form, so that the ranks are those that `decoder.rank` gives on it.
+        entities = entities if isinstance(entities, Tensor) else decoder.as_real(entities)
+        relations = decoder.as_real(relations)
         triples = as_triples("triples", triples).to(entities.device)
         if inverse is not None:
             inverse = as_ids("inverse", inverse, ("R",)).to(entities.device)
@@ -80,7 +82,7 @@ def evaluate(
         _check_triples(triples, len(entities), len(relations) if inverse is None else min(len(inverse), len(relations)))
         known = known and known.to(entities.device)
         # Nothing changes the table during this call, so it needs no copy.
-        table = Prepared(entities, decoder.metric) if len(triples) >= _LEAST_TO_PREPARE else entities
+        table = decoder._prepare_with(Prepared, entities) if len(triples) >= _LEAST_TO_PREPARE else entities
 
         def ranks(batch: Tensor, side: str) -> Tensor:
             heads, kinds, tails = batch.unbind(1)

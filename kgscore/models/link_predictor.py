@@ -92,10 +92,15 @@ class LinkPredictor(nn.Module):
             **self._vectors(anchors, relations, side), candidates=candidates, **options
         )
 
-    def score_triples(self, heads: Tensor, relations: Tensor, tails: Tensor) -> Tensor:
-        table = self.entity_table()
-        relation_vectors = _rows("relations", relations, self.relations.weight)
-        return self.decoder.score_triples(_rows("heads", heads, table), relation_vectors, _rows("tails", tails, table))
+    def score_triples(self, heads: Tensor, relations: Tensor, tails: Tensor, side: str = "tail") -> Tensor:
+        """Each triple's score as `forward` gives it for that side. With `reciprocal`, the two sides differ."""
+        table, (relation_table, decoder_side) = self.entity_table(), self._relations_for(side)
+        head, tail = _rows("heads", heads, table), _rows("tails", tails, table)
+        relation = _rows("relations", relations, relation_table)
+        if decoder_side == "head":
+            return self.decoder.score_triples(head, relation, tail, side="head")
+        anchor, answer = (head, tail) if side == "tail" else (tail, head)
+        return self.decoder.score_triples(anchor, relation, answer)
 
     def evaluate(self, triples: Tensor, *, known: AnswerIndex | None, **options: Any) -> Metrics:
         """`kgscore.evaluate` on this model, in evaluation mode."""
@@ -104,11 +109,15 @@ class LinkPredictor(nn.Module):
         with evaluation_mode(self):
             return evaluate(self.decoder, self.entity_table(), self.relations.weight, triples, known=known, **options)
 
-    def _vectors(self, anchors: Tensor, relations: Tensor, side: str) -> dict[str, Any]:
+    def _relations_for(self, side: str) -> tuple[Tensor, str]:
+        """The relation rows that ask for this side, and the side that the decoder is then asked for."""
         check_choice("side", side, SIDES)
-        table, relation_table = self.entity_table(), self.relations.weight
         if side == "head" and self.reciprocal:
-            relation_table, side = relation_table[self.num_relations :], "tail"
+            return self.relations.weight[self.num_relations :], "tail"
+        return self.relations.weight, side
+
+    def _vectors(self, anchors: Tensor, relations: Tensor, side: str) -> dict[str, Any]:
+        table, (relation_table, side) = self.entity_table(), self._relations_for(side)
         anchor, relation = _rows("anchors", anchors, table), _rows("relations", relations, relation_table)
         if anchor.shape[0] != relation.shape[0]:
             raise ValueError(f"there are {anchor.shape[0]} anchors but {relation.shape[0]} relations")
