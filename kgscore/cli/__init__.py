@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from ..workflow.checkpoint import is_out_of_memory
 from . import evaluate, info, predict, train
 
 
@@ -25,13 +26,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("kgscore: interrupted", file=sys.stderr)
         return 130
-    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+    except (ValueError, OSError, FloatingPointError) as error:
         named = isinstance(error, OSError) and error.filename
         print("kgscore: error:", f"{named}: {getattr(error, 'strerror', '')}" if named else error, file=sys.stderr)
         return 1
-    except RuntimeError as error:
-        if "memory" not in str(error):
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
             raise
-        print("kgscore: error: out of memory; try a smaller --dim or --batch-size", file=sys.stderr)
+        detail = f" ({error})" if isinstance(error, MemoryError) and error.args else ""
+        print(f"kgscore: error: out of memory{detail}; train with a smaller --dim or --batch-size", file=sys.stderr)
         return 1
     return 0

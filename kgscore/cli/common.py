@@ -30,10 +30,13 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
 
 
 def print_caveats(report: Report) -> None:
+    if report.left_out:
+        print(f"{report.left_out:,} training triples were left out; --include-trained tests them too", file=sys.stderr)
     caveats = {
         "have an entity unseen in training, and are kept": report.unseen,
         "have a name that the model has no row for, and count with the worst rank": report.unknown,
         "are training triples too": report.trained_on,
+        "are validation triples too, which chose the best epoch": report.validated_on,
     }
     for caveat, count in caveats.items():
         if count:

@@ -14,15 +14,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data", type=Path, nargs="?", help=f"{description} (default: the test split of the training run)"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--include-trained", action="store_true", help="also test on a file's training triples")
+    parser.add_argument("--json", action="store_true", help="print the metrics and the counts as one JSON object")
     add_device(parser)
     add_columns(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    report = load_model(options.model, options.device).evaluate(options.data, columns=options.columns)
+    model = load_model(options.model, options.device)
+    report = model.evaluate(options.data, columns=options.columns, include_trained=options.include_trained)
     if options.json:
         print_caveats(report)
-        print(json.dumps(report.metrics.as_dict()))
+        counts = report._asdict()
+        print(json.dumps(counts.pop("metrics").as_dict() | counts))
     else:
         print_report(report)

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +12,9 @@ from tqdm import tqdm
 
 from ..runtime.backends import backend
 from ..workflow import Recipe, TrainedModel, Trainer, load_dataset
-from ..workflow.checkpoint import check_writable, load_checkpoint, save_checkpoint
+from ..workflow.checkpoint import load_checkpoint
 from ..workflow.dataset import split_files
+from ..workflow.destination import Destination, reserve
 from ..workflow.recipe import ENCODERS, LOSSES, MODELS
 from .common import add_columns, add_device, print_report
 
@@ -51,8 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _fresh_trainer(options: argparse.Namespace, given: dict[str, Any]) -> Trainer:
-    if options.out and options.out.exists() and not options.force:
-        raise ValueError(f"{options.out} exists; add --resume to continue it, or --force to overwrite it")
     recipe = Recipe.of(**given)
     return Trainer(load_dataset(options.data, seed=recipe.seed, columns=options.columns), recipe, options.device)
 
@@ -72,12 +72,18 @@ def _resumed_trainer(options: argparse.Namespace, given: dict[str, Any]) -> Trai
 
 
 def run(options: argparse.Namespace) -> None:
+    with reserve(options.out) if options.out else nullcontext() as destination:
+        _train(options, destination)
+
+
+def _train(options: argparse.Namespace, destination: Destination | None) -> None:
     given = {name: getattr(options, name) for name in _RECIPE_OPTIONS if getattr(options, name) is not None}
-    if options.out:
-        check_writable(options.out)
+    if destination and destination.path.exists():
         inputs = split_files(options.data) if options.data.is_dir() else [options.data]
-        if options.out.exists() and any(map(options.out.samefile, inputs)):
+        if any(map(destination.path.samefile, inputs)):
             raise ValueError(f"--out {options.out} would overwrite the triples")
+        if not (options.resume or options.force):
+            raise ValueError(f"{options.out} exists; add --resume to continue it, or --force to overwrite it")
     trainer = (_resumed_trainer if options.resume else _fresh_trainer)(options, given)
     dataset = trainer.dataset
     print(
@@ -90,8 +96,8 @@ def run(options: argparse.Namespace) -> None:
         start = time.perf_counter()
         loss = trainer.run_epoch(partial(tqdm, desc=f"epoch {trainer.epoch + 1}", leave=False, disable=None))
         mrr = trainer.validate().mrr
-        if options.out:
-            save_checkpoint(options.out, trainer)
+        if destination:
+            destination.save(trainer)
         seconds = time.perf_counter() - start
         print(f"epoch {trainer.epoch}: loss {loss:.4f}, validation MRR {mrr:.4f} ({seconds:.1f} s)", flush=True)
     saved = f", saved in {options.out}" if options.out else "; give --out to save a model"

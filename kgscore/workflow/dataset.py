@@ -53,6 +53,14 @@ def distinct(triples: Tensor) -> Tensor:
     return torch.stack([keys >> 31, keys & (2**31 - 1), tails], 1)
 
 
+def is_among(triples: Tensor, others: Tensor) -> Tensor:
+    """For each triple, whether `others` has it."""
+    heads, relations, tails = torch.cat([triples, others]).unbind(1)
+    # Three ids do not fit one int64, so each distinct (head, relation) is given a number first.
+    keys = (heads << 31 | relations).unique(return_inverse=True)[1] << 31 | tails
+    return torch.isin(keys[: len(triples)], keys[len(triples) :])
+
+
 def renumber(triples: Triples, entities: dict[str, int], relations: dict[str, int]) -> Tensor:
     """The triples under other numberings, which new names are added to."""
     entity_ids = torch.tensor([entities.setdefault(name, len(entities)) for name in triples.entities])

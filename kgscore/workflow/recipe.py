@@ -1,6 +1,5 @@
 """Everything that determines a training run, apart from its data."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from torch import nn
 
 from ..answers import sort_pairs
+from ..arguments import MOST_COLUMNS
+from ..runtime.checks import check_choice, check_count
 from ..graph import Graph
 from ..models import GCN, ComplEx, Decoder, DistMult, LinkPredictor, TransE
 from ..runtime.checks import check_choice, check_count
@@ -16,6 +17,16 @@ from .dataset import Dataset
 MODELS = ("distmult", "complex", "transe")
 ENCODERS = ("none", "gcn")
 LOSSES = ("ce", "bce")
+
+_GCN_LAYERS = 2
+# Each option must be below its limit, which is the most that torch, the kernels or the model file can take.
+_LIMITS = {
+    "dim": MOST_COLUMNS + 1,
+    **dict.fromkeys(("epochs", "patience", "batch_size"), 1e100),  # `weights_only` refuses a very long integer
+    **dict.fromkeys(("lr", "n3"), torch.finfo(torch.float32).max),
+    "label_smoothing": 1,
+    "seed": 2**63,
+}
 
 
 @dataclass(frozen=True)
@@ -45,10 +56,9 @@ class Recipe:
             check_choice(name, getattr(self, name), choices)
         for name in ("dim", "epochs", "patience", "batch_size"):
             check_count(name, getattr(self, name), least=1)
-        limits = {"lr": math.inf, "n3": math.inf, "label_smoothing": 1, "seed": 2**63}
-        for name, limit in limits.items():
-            if not 0 <= getattr(self, name) < limit:
-                raise ValueError(f"{name} must be at least 0 and below {limit}, got {getattr(self, name)}")
+        for name, limit in _LIMITS.items():
+            if not 0 <= (value := getattr(self, name)) < limit:
+                raise ValueError(f"{name} must be {f'below {limit}' if value >= 0 else 'at least 0'}, got {value}")
         if self.model == "complex" and self.dim % 2:
             raise ValueError(f"dim counts reals, so it must be even for ComplEx, got {self.dim}")
 
@@ -56,10 +66,21 @@ class Recipe:
         # With halves, the real and imaginary parts are contiguous, which torch's elementwise kernels need.
         return {"distmult": DistMult(), "complex": ComplEx("halves"), "transe": TransE(self.p)}[self.model]
 
+    def weight_shapes(self, dataset: Dataset) -> dict[str, tuple[int, ...]]:
+        """The weights that `build` would allocate, in the order of the optimiser's state."""
+        shapes: dict[str, tuple[int, ...]] = {
+            "entities.weight": (len(dataset.entities), self.dim),
+            "relations.weight": (2 * len(dataset.relations), self.dim),
+        }
+        for layer in range(_GCN_LAYERS if self.encoder == "gcn" else 0):
+            shapes[f"encoder.layers.{layer}.weights.0"] = (self.dim, self.dim)
+            shapes[f"encoder.layers.{layer}.biases.0"] = (self.dim,)
+        return shapes
+
     def build(self, dataset: Dataset) -> LinkPredictor:
         encoder, graph = None, None
         if self.encoder == "gcn":
-            encoder, graph = GCN([self.dim] * 3, residual=True), training_graph(dataset)
+            encoder, graph = GCN([self.dim] * (_GCN_LAYERS + 1), residual=True), training_graph(dataset)
         sizes = len(dataset.entities), len(dataset.relations), self.dim
         model = LinkPredictor(self.decoder(), *sizes, encoder, graph=graph, reciprocal=True)
         for table in (model.entities, model.relations):

@@ -13,7 +13,7 @@ from ..answers import Answers
 from ..models import LinkPredictor, Metrics
 from ..runtime.checks import check_count
 from .checkpoint import load_checkpoint
-from .dataset import Dataset, distinct, renumber, split_files
+from .dataset import Dataset, distinct, is_among, renumber, split_files
 from .layout import Columns
 from .triples import load_triples
 
@@ -22,10 +22,12 @@ class Report(NamedTuple):
     """Filtered metrics, and the counts of test triples that a reader should know of."""
 
     metrics: Metrics
-    triples: int
+    triples: int  # were tested; the next four count some of these
     unseen: int  # have an entity that no training triple has
     unknown: int  # have a name that the model has no row for, and are given the worst rank
     trained_on: int  # are training triples too
+    validated_on: int = 0  # are validation triples too, which chose the best epoch
+    left_out: int = 0  # were not tested, because they are training triples
 
 
 class TrainedModel:
@@ -73,28 +75,48 @@ class TrainedModel:
             (self.entities[i], score) for i, score in zip(ids[0].tolist(), scores[0].tolist(), strict=True) if i >= 0
         ]
 
-    def evaluate(self, path: str | Path | None = None, *, columns: Columns | None = None) -> Report:
-        """Tests on a folder's test file, or on every triple of a file.
+    def evaluate(
+        self, path: str | Path | None = None, *, columns: Columns | None = None, include_trained: bool = False
+    ) -> Report:
+        """Tests on the whole of a folder's test file, or on the triples of a file that are not training triples.
 
         With no path, or with the one file that training split, it tests on the triples held out then.
+        `include_trained` tests on every triple of a file, that one too.
         """
-        stored, test = torch.cat(self.dataset.splits), self.dataset.test
-        true = stored
+        dataset, left_out = self.dataset, 0
+        true, test = torch.cat(dataset.splits), dataset.test
         if path is not None:
+            folder = Path(path).is_dir()
             numberings = dict(self.entity_ids), dict(self.relation_ids)
-            files = split_files(Path(path)) if Path(path).is_dir() else [Path(path)]
+            files = split_files(Path(path)) if folder else [Path(path)]
             splits = [renumber(load_triples(file, columns=columns), *numberings) for file in files]
-            if len(files) > 1 or not torch.equal(distinct(splits[0]), distinct(stored)):
-                test, true = splits[-1], torch.cat([stored, *splits])
+            whole = folder or include_trained
+            if whole or not torch.equal(distinct(splits[0]), distinct(true)):
+                true, test = torch.cat([true, *splits]), splits[-1]
+            if not whole:
+                trained = is_among(test, dataset.train)
+                test, left_out = test[~trained], int(trained.sum())
+        if len(test) == 0:
+            raise ValueError(
+                f"all {left_out:,} test triples of {path} are training triples; "
+                "to test on them anyway, add --include-trained (include_trained=True in Python)"
+            )
         rankable = test[self._has_rows(test)]
         if len(rankable) == 0:
-            raise ValueError(f"no test triple of {path} has names that the model knows; was it trained on other data?")
-        ranks = self.model.evaluate(rankable, known=AnswerIndex(true[self._has_rows(true)])).ranks
-        unknown = len(test) - len(rankable)
-        metrics = Metrics.from_ranks(torch.cat([ranks, ranks.new_full((2 * unknown,), len(self.entities))]))
-        train = self.dataset.train
-        trained_on = len(distinct(train)) + len(distinct(test)) - len(distinct(torch.cat([train, test])))
-        return Report(metrics, len(test), self.dataset.count_unseen(rankable), unknown, trained_on)
+            apart = f", apart from {left_out:,} training triples" if left_out else "; was it trained on other data?"
+            raise ValueError(f"no test triple of {path} has names that the model knows{apart}")
+        ranked = self.model.evaluate(rankable, known=AnswerIndex(true[self._has_rows(true)]))
+        worst = ranked.ranks.new_full((len(test) - len(rankable),), len(self.entities))
+        sides = {side: Metrics(torch.cat([metrics.ranks, worst])) for side, metrics in ranked.sides.items()}
+        return Report(
+            Metrics(torch.cat([ranked.ranks, worst, worst]), sides),
+            triples=len(test),
+            unseen=dataset.count_unseen(rankable),
+            unknown=len(worst),
+            trained_on=int(is_among(test, dataset.train).sum()),
+            validated_on=int(is_among(test, dataset.valid).sum()),
+            left_out=left_out,
+        )
 
     def _has_rows(self, triples: Tensor) -> Tensor:
         return (triples < torch.tensor([len(self.entities), len(self.relations), len(self.entities)])).all(1)

@@ -1,6 +1,7 @@
 """1-N training with reciprocal relations: every triple is also learnt backwards, so all queries ask for a tail."""
 
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,6 +20,16 @@ Progress = Callable[[tuple[Tensor, ...]], Iterable[Tensor]]
 _ENCODER_RATE_SHARE = 0.01
 # Under BCE, the distance at which TransE gives a triple even odds.
 _TRANSE_MARGIN = 2.0
+# Four float32 numbers: the weight, its gradient, Adagrad's sum and the best epoch's copy.
+_BYTES_PER_WEIGHT = 16
+
+
+def _check_memory(dataset: Dataset, recipe: Recipe) -> None:
+    """Linux grants more memory than it has, and then kills the process that uses it, with no message."""
+    needed = _BYTES_PER_WEIGHT * sum(map(math.prod, recipe.weight_shapes(dataset).values()))
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise MemoryError(f"dim {recipe.dim} needs {needed / 1e9:,.1f} GB, and this machine has {present / 1e9:,.1f}")
 
 
 class Trainer:
@@ -28,6 +39,8 @@ class Trainer:
         self.dataset, self.recipe, self.device = dataset, recipe, torch.device(device)
         self.epoch, self.best_epoch, self.best_mrr = 0, 0, 0.0
         self.best_weights: dict[str, Tensor] = {}
+        if self.device.type == "cpu":
+            _check_memory(dataset, recipe)
         torch.manual_seed(recipe.seed)
         self.model = model = recipe.build(dataset).to(device)
         groups: list[dict[str, Any]] = [{"params": [model.entities.weight, model.relations.weight]}]
@@ -49,7 +62,8 @@ class Trainer:
     def batches(self) -> tuple[Tensor, ...]:
         """The next epoch's batches. They depend only on the seed and the epoch, so a resumed run repeats them."""
         torch.manual_seed((self.recipe.seed * 1_000_003 + self.epoch + 1) % 2**63)
-        return self.examples[torch.randperm(len(self.examples)).to(self.device)].split(self.recipe.batch_size)
+        shuffled = self.examples[torch.randperm(len(self.examples)).to(self.device)]
+        return shuffled.split(min(self.recipe.batch_size, len(shuffled)))
 
     def run_epoch(self, progress: Progress = iter) -> float:
         """Trains on every example once, and returns the mean loss."""
@@ -60,8 +74,12 @@ class Trainer:
             total += self.step(batch)
             if total.is_cpu and not math.isfinite(total.item()):  # on a GPU, looking would stall every step
                 break
+        advice = f"in epoch {self.epoch + 1}; try a lower --lr or --n3"
         if not math.isfinite(total.item()):
-            raise FloatingPointError(f"the loss became {total.item()} in epoch {self.epoch + 1}; try a lower --lr")
+            raise FloatingPointError(f"the loss became {total.item()} {advice}")
+        # No loss has seen the last step's weights yet. Their norm overflows when scores of them would.
+        if not all(weight.detach().norm().isfinite() for weight in self.model.parameters()):
+            raise FloatingPointError(f"the weights overflowed {advice}")
         self.epoch += 1
         return total.item() / len(batches)
 

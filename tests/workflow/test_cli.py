@@ -14,15 +14,6 @@ from kgscore.workflow import Recipe, Trainer, load_dataset
 SMALL = ("--dim", 16, "--epochs", 2)
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        return capsys.readouterr()
-
-    return run
-
-
 @pytest.fixture(scope="module")
 def trained(umls, tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "model.pt"
@@ -58,7 +49,7 @@ def test_the_encoders_graph_has_training_triples_only(umls):
 
 def test_evaluate_prints_json(run, trained, umls):
     metrics = json.loads(run("evaluate", trained, umls, "--json").out)
-    assert list(metrics) == ["mrr", "mean_rank", "hits@1", "hits@3", "hits@10"]
+    assert list(metrics)[:5] == ["mrr", "mean_rank", "hits@1", "hits@3", "hits@10"]
     model = kgscore.load_model(trained)
     assert metrics["mrr"] == model.model.evaluate(model.dataset.test, known=model.dataset.known).mrr
 
@@ -76,9 +67,50 @@ def test_unseen_unknown_and_trained_triples_are_kept_and_counted(run, umls, tmp_
         "1 of the 2 test triples have an entity unseen" in run("train", folder, "--out", tmp_path / "m.pt", *SMALL).err
     )
     (tmp_path / "more.txt").write_text("alga\tisa\tstranger\n" + (umls / "train.txt").read_text().splitlines()[0])
-    report = kgscore.load_model(tmp_path / "m.pt").evaluate(tmp_path / "more.txt")
+    report = kgscore.load_model(tmp_path / "m.pt").evaluate(tmp_path / "more.txt", include_trained=True)
     assert (report.triples, report.unknown, report.trained_on) == (2, 1, 1)
     assert report.metrics.ranks[2:].tolist() == [136, 136]
+    assert [report.metrics.head.ranks.tolist(), report.metrics.tail.ranks.tolist()] == [
+        [rank, 136] for rank in report.metrics.ranks[:2].tolist()
+    ]
+
+
+def test_a_file_that_has_grown_is_not_tested_on_its_training_triples(run, graph, model):
+    graph.write_text(graph.read_text() + "e0\tnext\te7\n")
+    trained = kgscore.load_model(model)
+    untrained = torch.cat([trained.dataset.valid, trained.dataset.test, torch.tensor([[0, 0, 7]])])
+    known = kgscore.AnswerIndex(torch.cat([trained.dataset.train, untrained]))
+    output = run("evaluate", model, graph, "--json")
+    expected = {"triples": 9, "unseen": 0, "unknown": 0, "trained_on": 0, "validated_on": 4, "left_out": 32}
+    assert json.loads(output.out) == pytest.approx(trained.model.evaluate(untrained, known=known).as_dict() | expected)
+    assert "32 training triples were left out" in output.err
+    everything = json.loads(run("evaluate", model, graph, "--json", "--include-trained").out)
+    assert [everything[key] for key in ("triples", "trained_on", "left_out")] == [41, 32, 0]
+
+
+def test_training_triples_are_tested_only_on_request_or_in_a_folder(run, trained, umls, tmp_path):
+    folder = shutil.copytree(umls, tmp_path / "data")
+    (folder / "test.txt").write_text((umls / "train.txt").read_text().splitlines(keepends=True)[0] * 2)
+    assert "are training triples; to test" in run("evaluate", trained, folder / "test.txt", status=1).err
+    for arguments in ((folder,), (folder / "test.txt", "--include-trained")):
+        assert "2 of the 2 test triples are training triples" in run("evaluate", trained, *arguments).err
+
+
+def test_the_file_that_was_split_is_tested_whole_on_request(graph, model):
+    trained = kgscore.load_model(model)
+    assert [trained.evaluate(graph, include_trained=asked).triples for asked in (False, True)] == [4, 40]
+
+
+@pytest.mark.parametrize("side", ["head", "tail"])
+def test_a_loaded_model_has_metrics_and_triple_scores_for_each_side(trained, side):
+    loaded = kgscore.load_model(trained)
+    expected = loaded.model.evaluate(loaded.dataset.test, known=loaded.dataset.known, sides=side)
+    assert torch.equal(getattr(loaded.evaluate().metrics, side).ranks, expected.ranks)
+    given = {"tail" if side == "head" else "head": "organism"}
+    ((name, score),) = loaded.predict(relation="isa", k=1, **given)
+    head, tail = (loaded.entity_ids[given.get(end, name)] for end in ("head", "tail"))
+    triple = torch.tensor([[head], [loaded.relation_ids["isa"]], [tail]])
+    assert loaded.model.score_triples(*triple, side=side).item() == pytest.approx(score, rel=1e-5)
 
 
 @pytest.mark.parametrize("given", ["head", "tail"])
@@ -176,6 +208,29 @@ def test_mistakes_are_named_before_any_training(run, saved, umls, tmp_path):
     assert saved.read_bytes() == before
     run("train", umls, "--out", saved, "--force", *SMALL)
     assert saved.read_bytes() != before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--dim", 10**18), "dim must be below"),
+        (("--dim", 10**30), "dim must be below"),
+        (("--dim", 10**8, "--encoder", "gcn"), "out of memory (dim 100000000 needs"),
+        (("--epochs", 10**700), "epochs must be below"),
+        (("--batch-size", 0), "batch_size must be at least 1"),
+        (("--seed", 2**64), "seed must be below"),
+        (("--lr", 1e300), "lr must be below"),
+        (("--lr", "nan"), "lr must be at least 0"),
+        (("--n3", "inf"), "n3 must be below"),
+        (("--lr", 1e30, "--model", "transe", "--epochs", 1), "the weights overflowed in epoch 1"),
+    ],
+)
+def test_an_absurd_option_is_named(run, graph, options, message):
+    assert message in run("train", graph, *options, status=1).err
+
+
+def test_a_batch_size_beyond_the_data_is_one_batch(run, graph):
+    assert len({metric(run("train", graph, *SMALL, "--batch-size", size).out) for size in (64, 2**63 - 1, 10**30)}) == 1
 
 
 def test_a_damaged_or_newer_file_is_refused(run, saved):
