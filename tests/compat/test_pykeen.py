@@ -7,7 +7,6 @@ from pykeen.datasets import UMLS, Nations
 from pykeen.pipeline import pipeline
 from pykeen.predict import predict_target
 
-import kgscore
 from kgscore.compat import pykeen as fused
 
 from ..support import assert_near
@@ -19,16 +18,6 @@ QUIET = {"use_tqdm": False}
 @pytest.fixture(autouse=True)
 def _fuse_at_any_size(monkeypatch):
     monkeypatch.setattr(fused.models, "_LEAST_WORK", 0)
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The names of the kgscore ops that have run."""
-    seen = set()
-    for name in kgscore.ops.__all__:
-        op = getattr(kgscore.ops, name)
-        monkeypatch.setattr(kgscore.ops, name, lambda *a, op=op, name=name, **k: seen.add(name) or op(*a, **k))
-    return seen
 
 
 def twins(name, data, **options):
@@ -105,7 +94,7 @@ def test_loss_curves(name, loss, loop_options, op, calls):
     # Under L1 a last-bit difference can flip a sign, which Adam then amplifies.
     assert curves[0] == pytest.approx(curves[1], rel=2e-3 if name == "TransE" else 1e-4)
     assert curves[0][-1] < curves[0][0]
-    assert calls == {op}
+    assert calls == {op, "score"}  # the check of a few scores comes first
 
 
 @pytest.mark.parametrize("variant", ["plain", "inverse", "restricted", "unchecked"])
@@ -126,7 +115,7 @@ def test_every_metric(name, variant, calls):
         for evaluator in (fused.RankBasedEvaluator, evaluation.RankBasedEvaluator)
     )
     assert ours == pytest.approx(theirs, rel=1e-6, nan_ok=True)
-    assert calls == (set() if variant == "unchecked" else {"rank"})
+    assert calls == (set() if variant == "unchecked" else {"rank", "score"})
 
 
 def test_a_model_with_its_own_scores_is_not_fused(calls):

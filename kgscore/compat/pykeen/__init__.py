@@ -1,6 +1,6 @@
 """Subclasses of PyKEEN's models, LCWA training loop and rank-based evaluator, on kgscore's kernels.
 
-Whatever has no fused path runs PyKEEN's own code; docs/pykeen.md lists it.
+Only what is shown to be stock is fused. All else runs PyKEEN's own code, as docs/pykeen.md describes.
 """
 
 from .evaluator import RankBasedEvaluator
