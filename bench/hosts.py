@@ -6,6 +6,7 @@ with the full entity table and the full filter.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -72,6 +73,23 @@ def pyg_test(fused: bool, x: Inputs) -> Call:
     return lambda: (torch.tensor(model.test(*columns, batch_size=20_000, log=False)[0]),)
 
 
+def random_graphs(setting: Setting) -> tuple[Tensor, list[Tensor]]:
+    (nodes, edges, width), device = setting.shape, setting.device
+    torch.manual_seed(1)
+    return torch.randn(nodes, width, device=device), list(torch.randint(nodes, (4, 2, edges), device=device))
+
+
+def gcn_conv_new_edges(fused: bool, inputs: tuple[Tensor, list[Tensor]]) -> Call:
+    """Inference, with other edges at every call, as under neighbour sampling or batches of small graphs."""
+    x, graphs = inputs[0], cycle(inputs[1])
+    torch.manual_seed(1)
+    layer = (
+        optional("kgscore.compat.pyg" if fused else "torch_geometric.nn").GCNConv(x.shape[1], x.shape[1]).to(x.device)
+    )
+    layer.requires_grad_(False)(x, inputs[1][0].flip(0))  # a layer always sorts its first graph
+    return lambda: (layer(x, next(graphs)),)
+
+
 def graph4nlp_step(how: str, x: Inputs) -> Call:
     """graph4nlp needs DGL, so its layer is written out: a product, a sigmoid and BCELoss on smoothed dense labels."""
     torch.manual_seed(1)
@@ -113,6 +131,17 @@ JOBS = [
         *both(pykeen_evaluation),
     ),
     job("pyg_test", each_model(("FB15k-237", 200, 512), ("Kinship", 50, 1074)), "PyG", *both(pyg_test)),
+    Job(
+        "gcn_conv_new_edges",
+        "V,E,d",
+        [
+            (*graph, width)
+            for graph in ((300, 2000), (2700, 10_000), (5000, 40_000), (50_000, 300_000))
+            for width in (16, 64, 200)
+        ],
+        random_graphs,
+        dict(zip(("PyG", OURS), both(gcn_conv_new_edges), strict=True)),
+    ),
     job(
         "graph4nlp_fused_step",
         STEPS,

@@ -1,18 +1,15 @@
-"""Against the real package."""
+"""The embedding models, against the real package."""
+
+import re
+from functools import wraps
 
 import pytest
 import torch
+from torch import nn
 from torch_geometric import nn as host
 
 import kgscore
 from kgscore.compat import pyg
-
-from ..support import assert_near
-
-
-@pytest.fixture(autouse=True)
-def _fuse_at_any_size(monkeypatch):
-    monkeypatch.setattr(pyg, "_LEAST_WORK", 0)
 
 
 def twins(name, *arguments, **options):
@@ -29,7 +26,7 @@ MODELS = [("DistMult", {}), ("ComplEx", {}), ("TransE", {}), ("TransE", {"p_norm
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(("name", "options"), MODELS)
-def test_test_gives_pygs_own_numbers(name, options, tied):
+def test_test_gives_pygs_own_numbers(name, options, tied, calls):
     ours, theirs = twins(name, 48, 4, 8, **options)
     if tied:
         for model in (ours, theirs):
@@ -37,10 +34,11 @@ def test_test_gives_pygs_own_numbers(name, options, tied):
                 parameter.data = parameter.data[:16].repeat(3, 1) if "node" in label else parameter.data
     triples = torch.randint(48, (90,)), torch.randint(4, (90,)), torch.randint(48, (90,))
     assert ours.test(*triples, 16, k=5, log=False) == pytest.approx(theirs.test(*triples, 16, k=5, log=False), rel=1e-6)
+    assert ("rank" in calls) == (options.get("p_norm") != 3)
 
 
 @pytest.mark.parametrize(("name", "options"), MODELS[:4])
-def test_evaluate_gives_filtered_metrics(name, options):
+def test_evaluate_gives_filtered_metrics(name, options, calls):
     model, _ = twins(name, 20, 2, 8, **options)
     triples = torch.stack([torch.randint(size, (80,)) for size in (20, 2, 20)], 1)
     true, ranks = set(map(tuple, triples.tolist())), []
@@ -50,6 +48,7 @@ def test_evaluate_gives_filtered_metrics(name, options):
             ranks.append((scores >= scores[0]).sum())
     metrics = model.evaluate(*triples.T, known=kgscore.AnswerIndex(triples))
     assert metrics.mrr == pytest.approx(torch.stack(ranks).reciprocal().mean().item())
+    assert "rank" in calls
 
 
 def test_training_follows_the_same_curve():
@@ -64,62 +63,89 @@ def test_training_follows_the_same_curve():
     assert curves[:3] == curves[3:]
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("widths", [(6, 4), (4, 6)])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"improved": True},
-        {"add_self_loops": False},
-        {"normalize": False},
-        {"bias": False},
-        {"flow": "target_to_source"},
-        {"aggr": "mean"},
-    ],
-    ids=str,
-)
-def test_gcn_conv_values_and_gradients(options, widths, weighted):
-    edges = torch.cat([torch.randint(1, 12, (2, 40)), torch.tensor([[3, 3, 0], [3, 3, 5]])], 1)
-    x, weights, results = torch.randn(13, widths[0], requires_grad=True), torch.rand(43, requires_grad=True), []
-    ours, theirs = twins("GCNConv", *widths, **options)
-    for layer in (ours, theirs):
-        out = layer(x, edges, weights if weighted else None)
-        d_weights, *gradients = torch.autograd.grad(
-            out.sin().sum(), [weights, x, *layer.parameters()], materialize_grads=True
-        )
-        # PyG also gives a gradient to the repeated loops that it drops.
-        results.append((out, d_weights[edges[0] != edges[1]], *gradients))
-    for actual, expected in zip(*results, strict=True):
-        assert_near(actual, expected)
-    assert (ours._sorted is None) == ("aggr" in options)
+def doubled(module, inputs, output):
+    return 2 * output + 1
 
 
-@pytest.mark.parametrize("cached", [False, True])
-def test_gcn_conv_sees_changed_edges_unless_cached(cached):
-    (ours, theirs), x, edges = twins("GCNConv", 4, 4, cached=cached), torch.randn(9, 4), torch.randint(9, (2, 20))
-    assert_near(ours(x, edges), theirs(x, edges))
-    first = ours._sorted
-    ours(x, edges.clone())
-    assert ours._sorted is first
-    edges.data[0] = edges[0].flip(0)
-    assert_near(ours(x, edges), theirs(x, edges))
-    assert (ours._sorted is first) == cached
+def seeded(make):
+    torch.manual_seed(3)
+    return make()
 
 
-def test_gcn_conv_with_lazy_width_batches_and_a_sparse_adjacency():
-    ours, theirs, x, edges = pyg.GCNConv(-1, 3), host.GCNConv(5, 3), torch.randn(2, 9, 5), torch.randint(9, (2, 20))
-    first = ours(x[0], edges)
+TABLES = {
+    "max_norm": lambda: nn.Embedding(48, 8, max_norm=1.0),
+    "spare_rows": lambda: nn.Embedding(60, 8),
+    "encoder": lambda: nn.Sequential(nn.Embedding(48, 5), nn.Linear(5, 8)),
+    "parametrised": lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(48, 8)),
+}
+CHANGES = {
+    **{name: lambda model, make=make: setattr(model, "node_emb", seeded(make)) for name, make in TABLES.items()},
+    "hook_on_table": lambda model: model.rel_emb.register_forward_hook(doubled),
+    "hook_on_model": lambda model: model.register_forward_hook(lambda module, inputs, output: -output),
+    "own_forward": lambda model: setattr(model, "forward", lambda h, r, t: (h + t).sin()),
+    "fewer_nodes": lambda model: setattr(model, "num_nodes", 40),
+    "bfloat16": lambda model: model.bfloat16(),
+}
+
+
+def some_triples():
+    return torch.randint(40, (30,)), torch.randint(4, (30,)), torch.randint(40, (30,))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["DistMult", "ComplEx", "TransE"])
+def test_test_on_a_changed_model_is_pygs(name, change, calls):
+    triples, results = some_triples(), []
+    for model in twins(name, 48, 4, 8):
+        CHANGES[change](model)
+        results.append(model.test(*triples, 48, log=False))
+    assert results[0] == results[1]
+    assert not calls
+
+
+def test_test_sees_a_patched_class_and_a_hook_on_every_module(calls, monkeypatch, cleanup):
+    (ours, theirs), triples, forward = twins("DistMult", 48, 4, 8), some_triples(), host.DistMult.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(host.DistMult, "forward", wraps(forward)(lambda *arguments: -forward(*arguments)))
+        assert ours.test(*triples, 48, log=False) == theirs.test(*triples, 48, log=False)
+    cleanup(nn.modules.module.register_module_forward_hook(doubled))
+    assert ours.test(*triples, 48, log=False) == theirs.test(*triples, 48, log=False)
+    assert not calls
+
+
+def test_test_stays_fused_under_autocast_and_with_another_loss(calls):
+    class Mine(pyg.DistMult):
+        def loss(self, *triples):
+            return -self(*triples).mean()
+
+    ours, theirs, triples = Mine(48, 4, 8, sparse=True), host.DistMult(48, 4, 8), some_triples()
     theirs.load_state_dict(ours.state_dict())
-    assert_near(first, theirs(x[0], edges))
-    assert_near(ours(x, edges), theirs(x, edges))
-    adjacency = torch.sparse_coo_tensor(edges, torch.ones(20), (9, 9), check_invariants=True).coalesce()
-    assert_near(ours(x[0], adjacency), theirs(x[0], adjacency))
+    with torch.autocast("cpu"):
+        assert ours.test(*triples, 48, log=False) == pytest.approx(theirs.test(*triples, 48, log=False))
+    assert "rank" in calls
 
 
-def test_gcn_conv_honours_hooks_on_its_linear_map_and_odd_weights():
-    (ours, theirs), x, edges = twins("GCNConv", 4, 6, normalize=False), torch.randn(9, 4), torch.randint(9, (2, 20))
-    for layer in (ours, theirs):
-        layer.lin.register_forward_hook(lambda module, inputs, output: 2 * output)
-    for weights in (None, torch.rand(20, 1), torch.arange(20)):
-        assert_near(ours(x, edges, weights), theirs(x, edges, weights))
+@pytest.mark.parametrize("triple", [(48, 0, 0), (0, -1, 0), (0, 0, 48)])
+def test_test_raises_what_pyg_does(triple):
+    (ours, theirs), columns = twins("DistMult", 48, 4, 8), torch.tensor([triple]).T
+    with pytest.raises((IndexError, ValueError, RuntimeError)) as expected:
+        theirs.test(*columns, 48, log=False)
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        ours.test(*columns, 48, log=False)
+
+
+@pytest.mark.parametrize("change", [*TABLES, "hook_on_table"])
+def test_evaluate_reads_the_vectors_that_forward_does(change):
+    (ours, theirs), triples = twins("DistMult", 48, 4, 8), some_triples()
+    for model in (ours, theirs):
+        CHANGES[change](model)
+    metrics = ours.evaluate(*triples, known=None, sides=("tail",))
+    assert metrics.mrr == pytest.approx(theirs.test(*triples, 48, log=False)[1])
+
+
+@pytest.mark.parametrize("change", ["hook_on_model", "own_forward"])
+def test_evaluate_refuses_a_model_with_other_scores(change):
+    model = pyg.DistMult(48, 4, 8)
+    CHANGES[change](model)
+    with pytest.raises(ValueError, match="evaluate needs"):
+        model.evaluate(*some_triples(), known=None)
