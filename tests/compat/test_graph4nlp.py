@@ -1,5 +1,6 @@
 """Against vectors recorded from graph4nlp 0.5.5. KGSCORE_GOLDEN names a folder of further recordings."""
 
+import io
 import json
 import os
 import subprocess
@@ -20,9 +21,11 @@ FOLDER = Path(os.environ.get("KGSCORE_GOLDEN", Path(__file__).parent / "graph4nl
 
 
 @pytest.fixture(autouse=True, params=["kernels", "plain"])
-def _both_sides_of_the_size_threshold(request, monkeypatch):
+def route(request, monkeypatch):
+    """Both sides of the size below which the decoders use a plain product."""
     if request.param == "kernels":
         monkeypatch.setattr(graph4nlp.decoders, "_LEAST_WORK", 0)
+    return request.param
 
 
 class GraphData:
@@ -76,7 +79,7 @@ def run_decoder(meta, inputs, state, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("path", "name", "meta"), list(recorded_cases()))
-def test_recorded_outputs_and_gradients(path, name, meta, dtype):
+def test_recorded_outputs_and_gradients(path, name, meta, dtype, route, calls):
     if "saturated" in name and dtype == torch.float64:
         pytest.skip("it records float32's saturation")
     groups = {group: {} for group in ("in", "state", "out", "cot", "grad", "pgrad")}
@@ -96,6 +99,9 @@ def test_recorded_outputs_and_gradients(path, name, meta, dtype):
     for actual, expected in ((outputs, groups["out"]), (gradients, {**groups["grad"], **groups["pgrad"]})):
         for label, tensor in expected.items():
             assert_near(actual[label], tensor, tolerance)
+    assert calls == (
+        {"aggregate"} if run is run_gcn else {"score"} if (run, route) == (run_decoder, "kernels") else set()
+    )
 
 
 def test_neither_graph4nlp_nor_any_host_is_imported():
@@ -105,7 +111,7 @@ def test_neither_graph4nlp_nor_any_host_is_imported():
 
 
 @pytest.mark.parametrize(("layer", "parts"), [(DistMultLayer(0.3), 1), (ComplExLayer(0.3), 2), (TransELayer(0.3), 1)])
-def test_the_fused_loss_equals_the_two_steps(layer, parts):
+def test_the_fused_loss_equals_the_two_steps(layer, parts, route, calls):
     inputs, labels = (
         [torch.randn(rows, 6) / 2 for rows in [5] * 2 * parts + [20] * parts],
         (torch.rand(5, 20) < 0.2).float(),
@@ -119,6 +125,7 @@ def test_the_fused_loss_equals_the_two_steps(layer, parts):
         results.append(value_and_gradients(function, inputs))
     for ours, theirs in zip(*results, strict=True):
         assert_near(ours, theirs)
+    assert ("bce_loss" in calls) == (route == "kernels" or isinstance(layer, TransELayer))
     with pytest.raises(ValueError, match=r"one column per entity \(20\), got 19"):
         layer.loss(*inputs, labels[:, 1:])
     with pytest.raises(ValueError, match="only 0 and 1"):
@@ -139,16 +146,57 @@ def test_transe_prefers_the_nearest_entity():
     assert_near(graph.graph_attributes["logits"], torch.tensor([[1.0, -3.0]]).sigmoid())
 
 
-def test_edges_are_sorted_once_and_a_change_in_place_is_seen():
+def test_edges_are_sorted_once_and_a_change_in_place_is_seen(sorts):
     model, edges = GCN(1, 1, 1, 1, "undirected", weight=False, bias=False, residual=False), [[0, 1]]
     graph = GraphData(3, edges)
     graph.node_features["node_feat"] = torch.tensor([[5.0], [0.0], [0.0]])
     assert model(graph).node_features["node_emb"].flatten().tolist() == [0, 5, 0]
-    first = model._graph
     model(graph)
-    assert model._graph is first
+    assert len(sorts) == 1
     edges[0][1] = 2
     assert model(graph).node_features["node_emb"].flatten().tolist() == [0, 0, 5]
+
+
+def ring(num_nodes, width):
+    graph = GraphData(num_nodes, [(i, (i + step) % num_nodes) for i in range(num_nodes) for step in (1, 2)])
+    graph.node_features["node_feat"] = torch.randn(num_nodes, width)
+    return graph
+
+
+def test_the_sorted_graph_follows_the_norm_and_is_not_saved():
+    model, graph, sizes = GCN(1, 2, 2, 2, "undirected", weight=False, residual=False), ring(500, 2), []
+    for _ in range(2):
+        torch.save(model, file := io.BytesIO())
+        sizes.append(file.tell())
+        mean = model(graph).node_features["node_emb"]
+    assert sizes[0] == sizes[1]
+    model.gcn_norm = "none"
+    assert_near(model(graph).node_features["node_emb"], 2 * mean)
+
+
+@pytest.mark.parametrize("option", ["undirected", "bi_sep", "bi_fuse"])
+def test_a_seed_gives_the_originals_weights(option):
+    recorded = numpy.load(Path(__file__).parent / "graph4nlp_seeded.npz")
+    torch.manual_seed(7)
+    state = {**GCN(3, 3, [4, 4], 2, option).state_dict(), "next_draw": torch.rand(1)}
+    assert [f"{option}/{name}" for name in state] == [key for key in recorded if key.startswith(option)]
+    for name, tensor in state.items():
+        assert_near(tensor, torch.tensor(recorded[f"{option}/{name}"]))
+
+
+def test_a_hook_on_a_layer_acts():
+    model, graph = GCN(1, 3, 3, 3, "undirected"), ring(5, 3)
+    plain = model(graph).node_features["node_emb"]
+    model.gcn_layers[0].register_forward_hook(lambda module, inputs, output: -output)
+    assert torch.equal(model(graph).node_features["node_emb"], -plain)
+
+
+def test_autocast_gives_the_originals_dtypes():
+    head, relation, table = torch.randn(3, 5, 8)
+    with torch.autocast("cpu"):
+        actual, expected = DistMultLayer()(head, relation, table), torch.mm(head * relation, table.T).sigmoid()
+        assert GCN(1, 3, 3, 6, "undirected")(ring(5, 3)).node_features["node_emb"].dtype == torch.float32
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 class GCNDistMult(nn.Module):

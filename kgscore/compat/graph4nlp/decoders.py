@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from ... import models
 from ...answers import Answers
-from ...arguments import smoothed_labels
 
 # An embedding module, or its weight or an encoder's output as a plain tensor.
 Table = Any
@@ -27,17 +26,19 @@ class _Layer(nn.Module):
         super().__init__()
         self.decoder, self.inp_drop, self.loss_name = decoder, nn.Dropout(input_dropout), loss_name
 
-    def _small_logits(self, anchor: Any, relation: Any, table: Tensor) -> Tensor | None:
-        """The plain product, if it is too small to repay a kernel call."""
+    def _plain_logits(self, anchor: Any, relation: Any, table: Tensor, follow_autocast: bool = False) -> Tensor | None:
+        """The original's product, if it is too small to repay a kernel call or autocast is to choose its dtype."""
         anchors = anchor if isinstance(anchor, Tensor) else anchor[0]
-        small = self.decoder.metric == "dot" and len(anchors) * table.numel() < _LEAST_WORK
-        return (
-            torch.mm(self.decoder.query(anchor, relation), table.T) if small and anchors.dtype == table.dtype else None
-        )
+        if torch.is_autocast_enabled(table.device.type):
+            plain = follow_autocast
+        else:
+            plain = len(anchors) * table.numel() < _LEAST_WORK and anchors.dtype == table.dtype
+        return self.decoder.query(anchor, relation).mm(table.T) if plain and self.decoder.metric == "dot" else None
 
     def _predict(self, vectors: tuple[Any, Any, Any], multi_label: Tensor | None) -> Prediction:
         vectors = (*vectors[:2], self.decoder.as_real(vectors[2]))
-        activation, logits = "tanh" if self.loss_name == "SoftMarginLoss" else "sigmoid", self._small_logits(*vectors)
+        activation = "tanh" if self.loss_name == "SoftMarginLoss" else "sigmoid"
+        logits = self._plain_logits(*vectors, follow_autocast=True)
         pred = self.decoder(*vectors, activation=activation) if logits is None else getattr(torch, activation)(logits)
         return pred if multi_label is None else (pred, pred[multi_label == 1], pred[multi_label == 0])
 
@@ -47,10 +48,11 @@ class _Layer(nn.Module):
             if labels.shape[-1] != len(table):
                 raise ValueError(f"multi_label must have one column per entity ({len(table)}), got {labels.shape[-1]}")
             # Labels other than 0 and 1 go on, to be refused.
-            logits = self._small_logits(*vectors[:2], table) if table.dtype == torch.float32 else None
+            logits = self._plain_logits(*vectors[:2], table) if table.dtype == torch.float32 else None
             if logits is not None and 0 <= label_smoothing <= 1 and torch.equal(labels, labels * labels):
-                answer, floor = smoothed_labels(label_smoothing, "conve", len(table))
-                return nn.functional.binary_cross_entropy_with_logits(logits, answer * labels.to(logits.dtype) + floor)
+                floor = 1 / max(len(table), 1) if label_smoothing else 0.0
+                smoothed = (1 - label_smoothing) * labels.to(logits.dtype) + floor
+                return nn.functional.binary_cross_entropy_with_logits(logits, smoothed)
             labels = Answers.from_dense(labels)
         return self.decoder.bce_loss(
             *vectors[:2], table, labels, label_smoothing=label_smoothing, smoothing_rule="conve"

@@ -3,16 +3,28 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from ...graph import Graph
-from ...models.gcn import Convolution, Features, Function, propagate
-from ...runtime.checks import check_choice
+from ...models.gcn import Convolution, Features, Function, activate, propagate
 
 # What follows "weight" and "bias", and "res_fc", in each option's state keys.
 _SUFFIXES = {"undirected": ([""], [""]), "bi_sep": (["_fw", "_bw"], ["_fw", "_bw"]), "bi_fuse": (["_fw", "_bw"], [""])}
+
+# Each encoder's last graph, after all that it was built from. Kept here, it is neither saved nor copied with a model.
+_GRAPHS: WeakKeyDictionary["GCN", tuple[Any, Graph]] = WeakKeyDictionary()
+
+
+class _Convolution(Convolution):
+    def __call__(self, x: Tensor, activation: Any = None) -> Tensor:
+        if not torch.is_autocast_enabled(x.device.type) or (self.graph.norm == "none" and self.bias is None):
+            return super().__call__(x, activation)
+        # Autocast narrows the product, and the original's float32 degrees and bias then widen it again.
+        out = super().__call__(x)
+        return activate(activation, out.to(torch.promote_types(out.dtype, torch.float32)))
 
 
 class _Conv(nn.Module):
@@ -31,24 +43,35 @@ class _Conv(nn.Module):
         self._feat_drop, self._activation = nn.Dropout(dropout), activation
         directions, streams = _SUFFIXES[option]
         for suffix in directions:
-            self.register_parameter(
-                f"weight{suffix}", nn.Parameter(nn.init.xavier_uniform_(torch.empty(widths))) if weight else None
-            )
+            self.register_parameter(f"weight{suffix}", nn.Parameter(torch.empty(widths)) if weight else None)
         for suffix in directions:  # after the weights, because a saved optimiser goes by the parameters' order
-            self.register_parameter(f"bias{suffix}", nn.Parameter(torch.zeros(widths[1])) if bias else None)
+            self.register_parameter(f"bias{suffix}", nn.Parameter(torch.empty(widths[1])) if bias else None)
+        if option != "bi_sep":
+            self.reset_parameters()
         self.fuse_linear = nn.Linear(4 * widths[1], widths[1]) if option == "bi_fuse" else None
         for suffix in streams:
             projection = nn.Linear(*widths) if residual and widths[0] != widths[1] else None
-            if projection is not None and option == "bi_sep":
-                nn.init.xavier_normal_(projection.weight)
             self.add_module(f"res_fc{suffix}", projection or (nn.Identity() if residual else None))
+        if option == "bi_sep":
+            self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """The original's draws in its order, so that a seed gives its weights.
+
+        Under "bi_sep" it draws after building the linear layers, and otherwise before.
+        """
+        for name, parameter in self.named_parameters(recurse=False):
+            (nn.init.xavier_uniform_ if name.startswith("weight") else nn.init.zeros_)(parameter)
+        for name in ("res_fc_fw", "res_fc_bw"):
+            if isinstance(projection := getattr(self, name, None), nn.Linear):
+                nn.init.xavier_normal_(projection.weight)
 
     def forward(self, graph: Graph, x: Features, edge_weights: Sequence[Tensor | None]) -> Features:
         directions, streams = _SUFFIXES[self.option]
         if self.option == "bi_sep" and self.widths[0] <= self.widths[1]:
             edge_weights = [edge_weights[0]] * 2  # the original's slip, which its checkpoints were trained under
         convolutions = [
-            Convolution(
+            _Convolution(
                 graph.reversed() if i else graph,
                 edge_weights[i],
                 getattr(self, f"weight{suffix}"),
@@ -58,6 +81,17 @@ class _Conv(nn.Module):
         ]
         residuals = [getattr(self, f"res_fc{suffix}") for suffix in streams]
         return propagate(x, convolutions, residuals, self.fuse_linear, self._feat_drop, self._activation)
+
+
+class _Layer(nn.Module):
+    """Stands where the original's `GCNLayer` does, in the state keys and for hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, graph: Graph, x: Features, edge_weights: Sequence[Tensor | None]) -> Features:
+        return self.model(graph, x, edge_weights)
 
 
 class GCN(nn.Module):
@@ -80,8 +114,10 @@ class GCN(nn.Module):
         residual: bool = True,
     ) -> None:
         super().__init__()
-        check_choice("direction_option", direction_option, tuple(_SUFFIXES))
-        check_choice("gcn_norm", gcn_norm, ("both", "right", "none"))
+        if direction_option not in _SUFFIXES:
+            raise ValueError(f"direction_option must be 'undirected', 'bi_sep' or 'bi_fuse', got {direction_option!r}")
+        if gcn_norm not in ("both", "right", "none"):
+            raise ValueError(f"gcn_norm must be 'both', 'right' or 'none', got {gcn_norm!r}")
         hidden = [hidden_size] * (num_layers - 1) if isinstance(hidden_size, int) else list(hidden_size or [])
         if num_layers < 1 or len(hidden) < num_layers - 1:
             raise ValueError(
@@ -90,11 +126,9 @@ class GCN(nn.Module):
         self.num_layers, self.direction_option = num_layers, direction_option
         self.gcn_norm, self.use_edge_weight = gcn_norm, use_edge_weight
         self.gcn_layers = nn.ModuleList(
-            nn.ModuleDict({"model": _Conv(widths, direction_option, feat_drop, weight, bias, activation, residual)})
+            _Layer(_Conv(widths, direction_option, feat_drop, weight, bias, activation, residual))
             for widths in pairwise([input_size, *hidden[: num_layers - 1], output_size])
         )
-        self._edges: list[tuple[int, ...]] = []
-        self._graph: Graph | None = None
 
     def forward(self, graph: Any) -> Any:
         x = graph.node_features["node_feat"]
@@ -105,18 +139,22 @@ class GCN(nn.Module):
             edge_weights = [graph.edge_features[name].reshape(-1) for name in names]
         for i, layer in enumerate(self.gcn_layers):
             # The original gives its last layer no edge weights.
-            x = layer.model(sorted_graph, x, edge_weights if i + 1 < self.num_layers else [None, None])  # type: ignore[operator]
+            x = layer(sorted_graph, x, edge_weights if i + 1 < self.num_layers else [None, None])
         graph.node_features["node_emb"] = x if isinstance(x, Tensor) else torch.cat(x, -1)
         return graph
 
     def _sorted(self, graph: Any, device: torch.device) -> Graph:
         """The last `Graph` again if the edges are equal. They are compared by value, so no change is missed."""
         edges, num_nodes = list(map(tuple, graph.get_all_edges())), graph.get_node_num()
-        if (
-            self._graph is None
-            or (self._graph.num_nodes, self._graph.device) != (num_nodes, device)
-            or edges != self._edges
-        ):
+        key, last = (num_nodes, device, self.gcn_norm, edges), _GRAPHS.get(self)
+        if last is None or last[0] != key:
             edge_index = torch.tensor(edges, dtype=torch.int64, device=device).view(-1, 2).T
-            self._graph, self._edges = Graph(edge_index, num_nodes, norm=self.gcn_norm), edges
-        return self._graph
+            last = _GRAPHS[self] = key, Graph(edge_index, num_nodes, norm=self.gcn_norm)
+        return last[1]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1.0 saved its last graph, and held each layer in a `ModuleDict`.
+        super().__setstate__({name: value for name, value in state.items() if name not in ("_edges", "_graph")})
+        for i, layer in enumerate(self.gcn_layers):
+            if isinstance(layer, nn.ModuleDict):
+                self.gcn_layers[i] = _Layer(layer["model"])
