@@ -49,13 +49,13 @@ if(Python_Development.Module_FOUND AND PYBIND11_HINT)
   target_link_libraries(kgscore_kernels PRIVATE cpu_kernels OpenMP::OpenMP_CXX)
 endif()
 
-# The same .cu files, as C++, on the headers and the scheduler in tests/cuda_host.
+# The same .cu files, as C++, on the headers and the scheduler in tests/cuda/emulator.
 file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/cuda/*.cu)
 set_source_files_properties(${CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
-set_source_files_properties(tests/cuda_host/emulator.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-trapping-math;-fno-sanitize=all")
+set_source_files_properties(tests/cuda/emulator/emulator.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-trapping-math;-fno-sanitize=all")
 set_source_files_properties(csrc/bindings/cuda.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
-add_library(kgscore_cuda_host MODULE EXCLUDE_FROM_ALL ${CUDA_SOURCES} csrc/bindings/cuda.cpp tests/cuda_host/emulator.cpp)
-target_include_directories(kgscore_cuda_host PRIVATE tests/cuda_host)
+add_library(kgscore_cuda_host MODULE EXCLUDE_FROM_ALL ${CUDA_SOURCES} csrc/bindings/cuda.cpp tests/cuda/emulator/emulator.cpp)
+target_include_directories(kgscore_cuda_host PRIVATE tests/cuda/emulator)
 target_compile_definitions(kgscore_cuda_host PRIVATE KG_CUDA_ON_HOST)
 target_compile_options(kgscore_cuda_host PRIVATE -mfma -fno-strict-aliasing -Wno-unknown-pragmas)
 target_link_libraries(kgscore_cuda_host PRIVATE torch_abi)

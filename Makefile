@@ -11,8 +11,8 @@ unexport MAKEFLAGS
 SOURCES := $(shell find csrc -type f)
 BUILT := $(VENV)/.built
 
-.PHONY: build demo test test-sanitize build-cuda-host test-cuda-host test-cuda-faults gpu-check bench bench-kernels \
-	figures wheels test-matrix lint format clean
+.PHONY: build demo test test-sanitize build-cuda-host test-cuda-host test-cuda-faults cuda-costs gpu-check \
+	bench bench-kernels figures wheels test-matrix lint format clean
 
 build: $(BUILT)
 
@@ -70,7 +70,11 @@ test-cuda-host: build-cuda-host
 	KGSCORE_SHUFFLE=3 tests/on_library.sh thread build/host-thread/libkgscore_cuda_host.so -m edges
 
 test-cuda-faults: build-cuda-host
-	$(VENV)/bin/python tests/cuda_host/plant_faults.py
+	$(VENV)/bin/python tests/cuda/plant_faults.py
+
+cuda-costs: $(VENV)/.linked
+	$(call cmake_build,host,kgscore_cuda_host)
+	KGSCORE_LIBRARY=build/host/libkgscore_cuda_host.so $(RUN) bench.cuda_costs $(ARGS)
 
 # The one target that installs nothing: it uses the Python and the torch that are already there.
 gpu-check:

@@ -8,10 +8,10 @@ import torch
 import kgscore
 from kgscore.runtime.screening import screening
 
-from .decoders import DECODERS, OPS, decoder_job
-from .job import LIMIT, Job, Setting
+from .harness.job import LIMIT, Job, Setting
+from .harness.report import summary_table
 from .jobs import JOBS
-from .report import summary_table
+from .jobs.decoders import DECODERS, OPS, decoder_job
 
 
 def pytest_addoption(parser: Any) -> None:

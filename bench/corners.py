@@ -15,9 +15,9 @@ from tqdm import trange
 
 import kgscore
 
-from .decoders import DECODERS, OPS, decoder_job
-from .job import OURS, Call, Setting, Unavailable
-from .markdown import markdown
+from .harness.job import OURS, Call, Setting, Unavailable
+from .harness.markdown import markdown
+from .jobs.decoders import DECODERS, OPS, decoder_job
 
 # Beyond these the peers take seconds, or the table gigabytes.
 MOST_WORK, MOST_PAIRS, MOST_ELEMENTS = 6e9, 4e7, 2e8

@@ -9,9 +9,9 @@ import re
 import sys
 from pathlib import Path
 
-from .chart import CHARTED, draw_chart
-from .job import OURS
-from .report import Row, summary_table
+from .harness.chart import CHARTED, draw_chart
+from .harness.job import OURS
+from .harness.report import Row, summary_table
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 

@@ -7,7 +7,7 @@ import kgscore_kernels
 import numpy as np
 from kgscore_kernels import INSTRUCTION_SETS, METRICS
 
-from .markdown import markdown
+from .harness.markdown import markdown
 
 CHECKED_QUERIES = 4
 

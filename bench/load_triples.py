@@ -9,7 +9,7 @@ import torch
 
 import kgscore
 
-from .memory import peak_bytes
+from .harness.memory import peak_bytes
 
 
 def main(count: int) -> None:

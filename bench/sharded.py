@@ -14,7 +14,7 @@ import torch.distributed as dist
 import kgscore
 from kgscore.distributed import ShardedEntities
 
-from .markdown import markdown
+from .harness.markdown import markdown
 
 
 def steps(loss: str, sharded: bool, b: int, n: int, d: int) -> Iterator[tuple[float, float]]:

@@ -10,9 +10,9 @@ from torch.utils.benchmark import Timer
 
 import kgscore
 
-from .job import OURS, Setting
+from .harness.job import OURS, Setting
+from .harness.markdown import markdown
 from .jobs import JOBS
-from .markdown import markdown
 
 
 def milliseconds(job: str, shape: tuple[int, int, int], device: str) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 import pytest
 import torch
 
-from .job import LIMIT, OURS, Call, Job, Setting, Unavailable
-from .memory import peak_bytes
+from .harness.job import LIMIT, OURS, Call, Job, Setting, Unavailable
+from .harness.memory import peak_bytes
 
 # The inputs and the first result of the case at hand; one case at a time, since they are large.
 _case: dict[str, Any] = {}

@@ -13,5 +13,5 @@ case $sanitizer in
   thread) prefix=(setarch -R env TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 "$(runtime libtsan.so)") ;;
   *) prefix=(env) ;;
 esac
-exec "${prefix[@]}" "$(python -c 'import sys; print(sys.executable)')" -m pytest tests/ops --quiet --capture=sys \
+exec "${prefix[@]}" "$(python -c 'import sys; print(sys.executable)')" -m pytest tests/ops tests/cuda --quiet --capture=sys \
   -p no:cacheprovider -m "not slow and not tracing" "$@"

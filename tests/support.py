@@ -7,13 +7,13 @@ import torch
 import kgscore
 from kgscore import Answers
 
-METRICS = ["dot", "l1", "l2"]
 # Each metric along the last axis, written without kgscore.
 PLAIN_SCORES = {
     "dot": lambda q, e: (q * e).sum(-1),
     "l1": lambda q, e: -(q - e).abs().sum(-1),
     "l2": lambda q, e: -(q - e).square().sum(-1).sqrt(),
 }
+METRICS = list(PLAIN_SCORES)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 TIES = ["optimistic", "realistic", "pessimistic"]
 

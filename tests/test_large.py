@@ -36,7 +36,7 @@ def _lazy_zeros(rows, width):
 
 MEASURE = """
 import sys, torch, kgscore
-from bench.memory import peak_bytes
+from bench.harness.memory import peak_bytes
 backend, rows, count = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 queries, entities = torch.randn(rows, 4, requires_grad=True), torch.randn(count, 4, requires_grad=True)
 target = torch.randint(count, (rows,))
@@ -62,7 +62,7 @@ def test_memory_stays_within_the_workspace(backend, shape):
 
 MEASURE_CASE = """
 import sys, tempfile, torch, kgscore
-from bench.memory import peak_bytes
+from bench.harness.memory import peak_bytes
 case, threads, (rows, count, width) = sys.argv[1], int(sys.argv[2]), map(int, sys.argv[3:])
 torch.set_num_threads(threads)
 kgscore.set_workspace_limit(64_000_000)

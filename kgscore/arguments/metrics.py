@@ -29,11 +29,10 @@ METRICS = {
     "l1": Metric(lambda q, e: (q - e).abs(), lambda total: -total),
     "l2": Metric(lambda q, e: (q - e).square(), lambda total: -_root(total), expands=True),
 }
-_NAMES = tuple(METRICS)
 
 
 def check_metric(name: str, width: int) -> None:
-    check_choice("metric", name, _NAMES)
+    check_choice("metric", name, METRICS)
     reals = METRICS[name].reals
     if reals > 1 and width % reals:
         raise ValueError(f"the metric {name!r} takes pairs of reals, so the width must be even, got {width}")

@@ -10,7 +10,7 @@ from ..arguments import Bias, check_loss_options
 from ..kernels import kernels_of
 from ..kernels.views import SOFTMAX_SUMS, Gradients, Loss
 from ..ops.bce_loss import BCE_LOSS
-from ..ops.loss import LossCall, loss_call, slice_and_labels
+from ..ops.loss import LOSS_TENSORS, LossCall, loss_call, slice_and_labels
 from ..reference.losses import reduce_losses, softmax_losses
 from ..runtime.backends import has_kernels
 from ..runtime.registration import dense, save_call, saved_call
@@ -83,7 +83,7 @@ class _Softmax(torch.autograd.Function):
         sums = shard.per_query(SOFTMAX_SUMS, dtype=torch.float64)
         kernels_of(sums).cross_entropy(shard, Loss(labels, sums=sums), Gradients())
         sums = merged_sums(peers.gather(sums))
-        save_call(ctx, call, sums)
+        save_call(ctx, call, LOSS_TENSORS, sums)
         _, total, mass, gap = sums.unbind(1)
         return torch.where(mass == 0, 0, mass * total.log()) + gap
 
@@ -92,6 +92,6 @@ class _Softmax(torch.autograd.Function):
         refuse_second_derivative()
         call, sums = saved_call(ctx)
         shard, labels = slice_and_labels(call)
-        out = Gradients.allocate(shard, ctx.needs_input_grad[2:], shard.entities.dtype)
+        out = Gradients.allocate(shard.queries, shard.entities, ctx.needs_input_grad[2:], shard.entities.dtype)
         kernels_of(sums).cross_entropy(shard, Loss(labels, upstream=dense(upstream).float(), sums=sums), out)
         return None, None, *out

@@ -20,6 +20,7 @@ from .views import (
     METRIC_CODES,
     Gradients,
     Loss,
+    Tensors,
     codes_maker,
     flat_slice,
     float_copy_fits,
@@ -99,14 +100,13 @@ class CpuKernels:
     def cross_entropy(self, operands: Slice, loss: Loss, out: Gradients) -> None:
         self._loss(_native.cross_entropy, "target", operands, loss, out)
 
-    def kept_dtype(self, operands: Slice) -> torch.dtype | None:
-        entities = operands.entities
+    def kept_dtype(self, queries: Tensor, entities: Tensor, metric: str) -> torch.dtype | None:
         if entities.dtype == torch.float32:
             return torch.float32
-        pays = operands.queries.shape[0] >= _LEAST_QUERIES_FOR_A_COPY or 4 * entities.numel() <= 2**20
+        pays = queries.shape[0] >= _LEAST_QUERIES_FOR_A_COPY or 4 * entities.numel() <= 2**20
         return torch.float32 if pays and float_copy_fits(entities) else None
 
-    def scale_gradients(self, kept: Gradients, upstream: Tensor, inputs: Slice, reuse: bool) -> Sequence[Tensor | None]:
+    def scale_gradients(self, kept: Tensors, upstream: Tensor, inputs: Tensors, reuse: bool) -> Tensors:
         """Autograd narrows the results to their inputs' dtypes."""
         if reuse and upstream.item() == 1:
             return kept

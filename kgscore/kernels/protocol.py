@@ -1,6 +1,5 @@
 """What each device's kernels offer. The caller allocates every output, and the kernels check every id."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from ..arguments import IdSets, Slice
 from ..graph import Adjacency
 from ..prepared import Codes
-from .views import Gradients, Loss
+from .views import Gradients, Loss, Tensors
 
 
 class Kernels(Protocol):
@@ -24,10 +23,10 @@ class Kernels(Protocol):
 
     def cross_entropy(self, operands: Slice, loss: Loss, out: Gradients) -> None: ...
 
-    def kept_dtype(self, operands: Slice) -> torch.dtype | None:
+    def kept_dtype(self, queries: Tensor, entities: Tensor, metric: str) -> torch.dtype | None:
         """The dtype in which a loss's forward pass keeps the table's gradient, or None to leave that for later."""
 
-    def scale_gradients(self, kept: Gradients, upstream: Tensor, inputs: Slice, reuse: bool) -> Sequence[Tensor | None]:
+    def scale_gradients(self, kept: Tensors, upstream: Tensor, inputs: Tensors, reuse: bool) -> Tensors:
         """The kept gradients times a scalar, for these inputs. With `reuse` they may be overwritten."""
 
     def target_scores(self, operands: Slice, targets: Tensor, scores: Tensor) -> None:

@@ -16,6 +16,8 @@ METRIC_CODES, ACTIVATION_CODES = _CONSTANTS.enum("metrics"), _CONSTANTS.enum("ac
 SOFTMAX_SUMS = _CONSTANTS.number("softmax_sums")
 _CODES_VERSION = _CONSTANTS.number("codes_version")
 
+Tensors = Sequence[Tensor | None]
+
 
 class Loss(NamedTuple):
     """One pass of a loss. A backward pass is one that has `upstream`."""
@@ -23,7 +25,7 @@ class Loss(NamedTuple):
     labels: Labels
     scale: float = 1.0  # each query's weight in the result
     upstream: Tensor | None = None  # float32: a further weight on the gradient, for all queries or for each
-    # Cross-entropy's float64 [B, SOFTMAX_SUMS]: a forward pass fills them if they are given, a backward pass reads them.
+    # Cross-entropy's float64 [B, SOFTMAX_SUMS]: a forward pass fills them if given, and a backward pass reads them.
     sums: Tensor | None = None
     value: Tensor | None = None  # to fill, in float32: each query's loss, or their sum times `scale`
 
@@ -41,8 +43,7 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None
 
     @staticmethod
-    def allocate(operands: Slice, wanted: Sequence[bool], table_dtype: torch.dtype) -> "Gradients":
-        queries, entities = operands.queries, operands.entities
+    def allocate(queries: Tensor, entities: Tensor, wanted: Sequence[bool], table_dtype: torch.dtype) -> "Gradients":
         return Gradients(
             empty_like(queries, torch.float32) if wanted[0] else None,
             empty_like(entities, table_dtype) if wanted[1] else None,

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import ops
+from .. import distributed, ops
 from ..answers import Answers
 from ..arguments import METRICS
-from ..runtime.checks import check_choice
+from ..distributed import ShardedEntities
 from ..prepared import Prepared
 from ..reference.scoring import pair_scores
 from ..runtime.checks import check_choice
@@ -18,13 +18,19 @@ SIDES = ("head", "tail")
 
 # A tensor or, for ComplEx, also a (real, imaginary) pair of tensors.
 Vectors = Tensor | tuple[Tensor, Tensor]
+Table = Vectors | ShardedEntities
+
+
+def _ops_for(entities: Table | Prepared) -> Any:
+    """The two modules have the same ops, with the same signatures."""
+    return distributed if isinstance(entities, ShardedEntities) else ops
 
 
 class Decoder(nn.Module):
     """A subclass sets `metric` and defines `tail_query` and `head_query`, and gains all the fused ops.
 
     The 1-N methods take vectors [B, d], not ids. `anchor` is the known entity: the head when ``side="tail"``, the tail
-    when ``side="head"``. Further keywords go to the op of the same name.
+    when ``side="head"``. Further keywords go to the op of the same name. The table may be `ShardedEntities`.
     """
 
     metric: str = "dot"
@@ -62,69 +68,77 @@ class Decoder(nn.Module):
         return (scores + self.margin if self.margin else scores).to(dtype)
 
     def forward(
-        self, anchor: Vectors, relation: Vectors, entities: Vectors, side: str = "tail", **options: Any
+        self, anchor: Vectors, relation: Vectors, entities: Table, side: str = "tail", **options: Any
     ) -> Tensor:
         """The scores [B, N] of all entities."""
-        return ops.score(*self._operands(anchor, relation, entities, side), **self._options(options))
+        return _ops_for(entities).score(*self._operands(anchor, relation, entities, side), **self._options(options))
 
     def bce_loss(
         self,
         anchor: Vectors,
         relation: Vectors,
-        entities: Vectors,
+        entities: Table,
         answers: Answers,
         side: str = "tail",
         **options: Any,
     ) -> Tensor:
-        return ops.bce_loss(*self._operands(anchor, relation, entities, side), answers, **self._options(options))
+        return _ops_for(entities).bce_loss(
+            *self._operands(anchor, relation, entities, side), answers, **self._options(options)
+        )
 
     def cross_entropy(
         self,
         anchor: Vectors,
         relation: Vectors,
-        entities: Vectors,
+        entities: Table,
         target: Tensor | Answers,
         side: str = "tail",
         **options: Any,
     ) -> Tensor:
-        return ops.cross_entropy(*self._operands(anchor, relation, entities, side), target, **self._options(options))
+        return _ops_for(entities).cross_entropy(
+            *self._operands(anchor, relation, entities, side), target, **self._options(options)
+        )
 
     def rank(
         self,
         anchor: Vectors,
         relation: Vectors,
-        entities: Vectors | Prepared,
+        entities: Table | Prepared,
         target: Tensor,
         side: str = "tail",
         **options: Any,
     ) -> Tensor:
-        return ops.rank(*self._ranking_operands(anchor, relation, entities, side), target, **self._options(options))
+        return _ops_for(entities).rank(
+            *self._operands(anchor, relation, entities, side), target, **self._options(options)
+        )
 
     def topk(
         self,
         anchor: Vectors,
         relation: Vectors,
-        entities: Vectors | Prepared,
+        entities: Table | Prepared,
         k: int,
         side: str = "tail",
         **options: Any,
     ) -> tuple[Tensor, Tensor]:
-        return ops.topk(*self._ranking_operands(anchor, relation, entities, side), k, **self._options(options))
+        return _ops_for(entities).topk(*self._operands(anchor, relation, entities, side), k, **self._options(options))
 
     def prepare(self, entities: Vectors) -> Prepared:
         """`kgscore.prepare` in this decoder's metric and layout, for its `rank` and `topk`."""
+        if isinstance(entities, ShardedEntities):
+            raise TypeError("a sharded table cannot be prepared; pass it to `rank` and `topk` as it is")
         return self._prepare_with(ops.prepare, entities)
 
     def score_candidates(
         self,
         anchor: Vectors,
         relation: Vectors,
-        entities: Vectors,
+        entities: Table,
         candidates: Tensor,
         side: str = "tail",
         **options: Any,
     ) -> Tensor:
-        return ops.score_candidates(
+        return _ops_for(entities).score_candidates(
             *self._operands(anchor, relation, entities, side), candidates, **self._options(options)
         )
 
@@ -132,15 +146,12 @@ class Decoder(nn.Module):
         """Calls `make` on the real table that `_operands` would give, so that preparing changes no score."""
         return make(self.as_real(entities), metric=self.metric)
 
-    def _operands(self, anchor: Vectors, relation: Vectors, entities: Vectors, side: str) -> tuple[Tensor, Tensor]:
-        return self.query(anchor, relation, side), self.as_real(entities)
-
-    def _ranking_operands(
-        self, anchor: Vectors, relation: Vectors, entities: Vectors | Prepared, side: str
-    ) -> tuple[Tensor, Tensor | Prepared]:
-        if isinstance(entities, Prepared):
-            return self.query(anchor, relation, side), entities
-        return self._operands(anchor, relation, entities, side)
+    def _operands(
+        self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
+    ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
+        """The queries and the table. A sharded or prepared table is real already, in this decoder's layout."""
+        table = entities if isinstance(entities, (ShardedEntities, Prepared)) else self.as_real(entities)
+        return self.query(anchor, relation, side), table
 
     def _options(self, options: dict[str, Any]) -> dict[str, Any]:
         if "metric" in options:

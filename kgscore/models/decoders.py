@@ -7,9 +7,10 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ..runtime.checks import check_choice
+from ..distributed import ShardedEntities
 from ..prepared import Prepared
-from .decoder import Decoder, Vectors
+from ..runtime.checks import check_choice
+from .decoder import Decoder, Table, Vectors
 
 
 def _check_widths(entity: Tensor, relation: Tensor) -> None:
@@ -91,7 +92,7 @@ class ComplEx(Decoder):
             return _real_view(vectors)
         return _join(*self.parts(vectors), self.layout)
 
-    def _is_read_interleaved(self, entities: Vectors) -> TypeGuard[Tensor]:
+    def _is_read_interleaved(self, entities: Table | Prepared) -> TypeGuard[Tensor]:
         """A complex table is interleaved in memory. The queries then change their layout, so that it need not."""
         return self.layout == "halves" and isinstance(entities, Tensor) and entities.is_complex()
 
@@ -103,17 +104,14 @@ class ComplEx(Decoder):
             return PreparedComplex(make(_real_view(entities), metric=self.metric))
         return super()._prepare_with(make, entities)
 
-    def _operands(self, anchor: Vectors, relation: Vectors, entities: Vectors, side: str) -> tuple[Tensor, Tensor]:
+    def _operands(
+        self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
+    ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
+        if isinstance(entities, PreparedComplex):
+            return self._interleaved_query(anchor, relation, side), entities.interleaved
         if self._is_read_interleaved(entities):
             return self._interleaved_query(anchor, relation, side), _real_view(entities)
         return super()._operands(anchor, relation, entities, side)
-
-    def _ranking_operands(
-        self, anchor: Vectors, relation: Vectors, entities: Vectors | Prepared, side: str
-    ) -> tuple[Tensor, Tensor | Prepared]:
-        if isinstance(entities, PreparedComplex):
-            return self._interleaved_query(anchor, relation, side), entities.interleaved
-        return super()._ranking_operands(anchor, relation, entities, side)
 
     def _product(self, entity: Vectors, relation: Vectors, conjugate: bool) -> Tensor:
         if (

@@ -1,7 +1,7 @@
 """Filtered link-prediction metrics for a decoder and its tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from ..answer_index import AnswerIndex
 from ..answers import Answers
 from ..arguments import TIE_SHARES, Bias
+from ..distributed import ShardedEntities
+from ..distributed.agreement import agreeing
 from ..prepared import Prepared
 from ..runtime.checks import as_ids, as_triples, check_choice, check_range
-from .decoder import SIDES, Decoder, Vectors
+from .decoder import SIDES, Decoder, Table, Vectors
 from .metrics import Metrics
 
 # Enough to repay each pass over the table, and few enough for a convolutional query map.
@@ -43,7 +45,7 @@ def answers_for(known: AnswerIndex | None, triples: Tensor, side: str) -> Answer
 
 def evaluate(
     decoder: Decoder,
-    entities: Vectors,
+    entities: Table,
     relations: Vectors,
     triples: Tensor,
     *,
@@ -73,16 +75,24 @@ def evaluate(
         check_choice("each key of among", side, SIDES)
     with evaluation_mode(decoder):
         # A tensor is left in its own form, so that the ranks are those that `decoder.rank` gives on it.
-        entities = entities if isinstance(entities, Tensor) else decoder.as_real(entities)
+        entities = entities if isinstance(entities, (Tensor, ShardedEntities)) else decoder.as_real(entities)
         relations = decoder.as_real(relations)
-        triples = as_triples("triples", triples).to(entities.device)
-        if inverse is not None:
-            inverse = as_ids("inverse", inverse, ("R",)).to(entities.device)
-            check_range("inverse", inverse, len(relations))
-        _check_triples(triples, len(entities), len(relations) if inverse is None else min(len(inverse), len(relations)))
+        # On shards, a process with other triples would make more or fewer calls, and leave its peers waiting.
+        with nullcontext() if isinstance(entities, Tensor) else agreeing(entities.peers, "evaluate") as call:
+            triples = as_triples("triples", triples).to(entities.device)
+            if inverse is not None:
+                inverse = as_ids("inverse", inverse, ("R",)).to(entities.device)
+                check_range("inverse", inverse, len(relations))
+            _check_triples(
+                triples, len(entities), len(relations) if inverse is None else min(len(inverse), len(relations))
+            )
+            if call is not None:
+                call.same(triples=triples, sides=sides)
         known = known and known.to(entities.device)
         # Nothing changes the table during this call, so it needs no copy.
-        table = decoder._prepare_with(Prepared, entities) if len(triples) >= _LEAST_TO_PREPARE else entities
+        table: Table | Prepared = entities
+        if isinstance(entities, Tensor) and len(triples) >= _LEAST_TO_PREPARE:
+            table = decoder._prepare_with(Prepared, entities)
 
         def ranks(batch: Tensor, side: str) -> Tensor:
             heads, kinds, tails = batch.unbind(1)
@@ -92,7 +102,8 @@ def evaluate(
             subset = None if subset is None else as_ids("among", subset, ("M",)).to(entities.device)
             if side == "head" and inverse is not None:
                 kinds, side = inverse[kinds], "tail"
-            vectors = entities.index_select(0, anchors), relations.index_select(0, kinds)
+            rows = entities.index_select(0, anchors) if isinstance(entities, Tensor) else entities.lookup(anchors)
+            vectors = rows, relations.index_select(0, kinds)
             return decoder.rank(
                 *vectors, table, targets, side=side, exclude=exclude, bias=bias, among=subset, ties=ties
             )

@@ -124,7 +124,7 @@ class FusedAggregate(torch.autograd.Function):
         out, ctx.x_dtype, ctx.wanted = run(call), call.x.dtype, ctx.needs_input_grad[2:]
         # Only the weights' gradient needs x, and nothing needs the bias.
         needed = call._replace(x=call.x if ctx.wanted[1] else None, bias=None)  # type: ignore[arg-type]
-        save_call(ctx, needed, out if call.relu else None)
+        save_call(ctx, needed, AGGREGATE.tensors, out if call.relu else None)
         return out
 
     @staticmethod
@@ -173,7 +173,7 @@ def _edge_dots_twin(call: EdgeDotsCall) -> Tensor:
 class FusedEdgeDots(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: EdgeDotsCall, run: Callable[[EdgeDotsCall], Tensor], *_: Tensor) -> Tensor:
-        save_call(ctx, call)
+        save_call(ctx, call, EDGE_DOTS.tensors)
         return run(call)
 
     @staticmethod

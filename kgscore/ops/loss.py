@@ -5,7 +5,7 @@ pass only scales them. The backward pass scores again instead when each query ha
 the device would not keep a 16-bit table's gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from ..kernels import kernels_of
 from ..kernels.views import SOFTMAX_SUMS, Gradients, Loss
 from ..reference.losses import bce_losses, softmax_losses
 from ..reference.piecewise import gradients_of
-from ..runtime.modes import graph_is_retained, is_transformed, is_watched
+from ..runtime.modes import graph_is_retained, is_transformed
 from ..runtime.registration import Op, dense, save_call, saved_call
 
 
@@ -34,6 +34,9 @@ class LossCall(NamedTuple):
     label_smoothing: float
     smoothing_rule: str
     reduction: str
+
+
+LOSS_TENSORS = LossCall._fields.index("softmax")
 
 
 class PassCall(NamedTuple):
@@ -77,6 +80,16 @@ def _empty_loss(call: LossCall | PassCall) -> Tensor:
     return call.queries.new_empty(call.queries.shape[:1] if call.reduction == "none" else (), dtype=torch.float32)
 
 
+def _empty_results(
+    call: LossCall | PassCall, wanted: Sequence[bool], table_dtype: torch.dtype, forward: bool
+) -> tuple[Tensor | None, Tensor | None, Gradients]:
+    """A forward pass gives the loss and the gradients or, if it leaves those for later, cross-entropy's sums."""
+    out = Gradients.allocate(call.queries, call.entities, wanted, table_dtype)
+    gives_sums = forward and call.softmax and True not in wanted
+    sums = call.queries.new_empty((call.queries.shape[0], SOFTMAX_SUMS), dtype=torch.float64) if gives_sums else None
+    return _empty_loss(call) if forward else None, sums, out
+
+
 def _run(
     call: LossCall | PassCall, upstream: Tensor | None, sums: Tensor | None, value: Tensor | None, out: Gradients
 ) -> None:
@@ -84,10 +97,8 @@ def _run(
     if call.reduction == "mean":
         count = call.queries.shape[0] * (1 if call.softmax else operands.total_entities)
         scale = 1 / count if count else torch.nan
-    kernels = kernels_of(call.queries)
-    (kernels.cross_entropy if call.softmax else kernels.bce_loss)(
-        operands, Loss(labels, scale, upstream, sums, value), out
-    )
+    kernels, loss = kernels_of(call.queries), Loss(labels, scale, upstream, sums, value)
+    (kernels.cross_entropy if call.softmax else kernels.bce_loss)(operands, loss, out)
 
 
 def _loss(call: LossCall) -> Tensor:
@@ -100,24 +111,16 @@ def _loss_twin(call: LossCall | PassCall) -> Tensor:
     return (softmax_losses if call.softmax else bce_losses)(*slice_and_labels(call), call.reduction)
 
 
-def _empty_pass(call: PassCall) -> tuple[Tensor | None, Tensor | None, Gradients]:
-    """A forward pass gives the loss and then the gradients or, if it leaves those for later, cross-entropy's sums."""
-    operands, forward = Slice(call.queries, call.entities, call.bias, call.metric), call.upstream is None
-    out = Gradients.allocate(operands, call.wanted, call.table_dtype)
-    gives_sums = forward and call.softmax and not out.any()
-    return (
-        _empty_loss(call) if forward else None,
-        operands.per_query(SOFTMAX_SUMS, dtype=torch.float64) if gives_sums else None,
-        out,
-    )
-
-
 def _listed(value: Tensor | None, sums: Tensor | None, out: Gradients) -> list[Tensor]:
     return [tensor for tensor in (value, sums, *out) if tensor is not None]
 
 
+def _fake_pass(call: PassCall) -> list[Tensor]:
+    return _listed(*_empty_results(call, call.wanted, call.table_dtype, call.upstream is None))
+
+
 def _pass(call: PassCall) -> list[Tensor]:
-    value, sums, out = _empty_pass(call)
+    value, sums, out = _empty_results(call, call.wanted, call.table_dtype, call.upstream is None)
     _run(call, call.upstream, sums if call.sums is None else call.sums.contiguous(), value, out)
     return _listed(value, sums, out)
 
@@ -139,45 +142,48 @@ LOSS_PASS = Op(
     PassCall,
     operands=3,
     kernel=_pass,
-    fake=lambda call: _listed(*_empty_pass(call)),
+    fake=_fake_pass,
     twin=_pass_twin,
 )
 
 
-def pass_of(
-    call: LossCall,
-    wanted: list[bool],
-    table_dtype: torch.dtype,
-    upstream: Tensor | None = None,
-    sums: Tensor | None = None,
+def _pass_of(
+    call: LossCall, wanted: Sequence[bool], table_dtype: torch.dtype, upstream: Tensor | None, sums: Tensor | None
 ) -> PassCall:
-    return PassCall(upstream=upstream, sums=sums, wanted=wanted, table_dtype=table_dtype, **call._asdict())
+    return PassCall(upstream=upstream, sums=sums, wanted=list(wanted), table_dtype=table_dtype, **call._asdict())
 
 
 class FusedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: LossCall, run: Callable[[LossCall], Tensor], *_: Tensor | None) -> Tensor:
-        wanted = list(ctx.needs_input_grad[2:])
-        operands = Slice(call.queries, call.entities, call.bias, call.metric)
-        dtype = kernels_of(call.queries).kept_dtype(operands) if wanted[1] else torch.float32
-        ctx.keeps = call.reduction != "none" and dtype is not None
-        forward = pass_of(call, wanted if ctx.keeps else [False] * 3, dtype or torch.float32)
-        value, *rest = _pass(forward) if run is _loss else LOSS_PASS.registered(*forward)
-        save_call(ctx, call, *rest)
+    def forward(ctx: Any, call: LossCall, run: Callable[[LossCall], Tensor], *_: Tensor | None) -> Tensor | None:
+        wanted = ctx.needs_input_grad[2:]
+        dtype = (
+            kernels_of(call.queries).kept_dtype(call.queries, call.entities, call.metric)
+            if wanted[1]
+            else torch.float32
+        )
+        ctx.keeps, ctx.traced = call.reduction != "none" and dtype is not None, run is not _loss
+        kept, dtype = wanted if ctx.keeps else (False, False, False), dtype or torch.float32
+        if ctx.traced:
+            value, *rest = LOSS_PASS.registered(*_pass_of(call, kept, dtype, None, None))
+            sums, out = rest[0] if rest and not ctx.keeps else None, Gradients.placed(rest, kept)
+        else:
+            value, sums, out = _empty_results(call, kept, dtype, forward=True)
+            _run(call, None, sums, value, out)
+        save_call(ctx, call, LOSS_TENSORS, sums, *out)
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (call, *rest), upstream, wanted = saved_call(ctx), dense(upstream), list(ctx.needs_input_grad[2:])
+        (call, sums, *kept), upstream = saved_call(ctx), dense(upstream)
         # The kept gradients are constants, so they will not do if they are to be differentiated again.
         if not ctx.keeps or torch.is_grad_enabled():
-            sums = rest[0] if rest and not ctx.keeps else None
-            backward = pass_of(call, wanted, call.entities.dtype, upstream, sums)
+            wanted = ctx.needs_input_grad[2:]
+            backward = _pass_of(call, wanted, call.entities.dtype, upstream, sums)
             return None, None, *Gradients.placed(_pass_twin(backward) if ctx.keeps else LOSS_PASS(backward), wanted)
-        kept = Gradients.placed(rest, wanted)
-        if is_transformed([upstream]) or is_watched([upstream, *rest]) or rest[0].is_inference():
+        if ctx.traced or type(upstream) is not Tensor or is_transformed([upstream]):
             return None, None, *[None if part is None else part * upstream for part in kept]
-        inputs = Slice(call.queries, call.entities, call.bias, call.metric)
+        inputs = call.queries, call.entities, call.bias
         return None, None, *kernels_of(upstream).scale_gradients(kept, upstream, inputs, not graph_is_retained())
 
 

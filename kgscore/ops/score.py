@@ -100,7 +100,7 @@ class BackwardCall(NamedTuple):
         return Slice(self.queries, self.entities, None, self.metric)
 
     def empty_gradients(self) -> Gradients:
-        return Gradients.allocate(self.operands, self.wanted, self.entities.dtype)
+        return Gradients.allocate(self.queries, self.entities, self.wanted, self.entities.dtype)
 
 
 def _backward(call: BackwardCall) -> list[Tensor]:

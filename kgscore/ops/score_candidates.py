@@ -109,9 +109,7 @@ class BackwardCall(NamedTuple):
     wanted: list[bool]
 
     def empty_gradients(self) -> Gradients:
-        return Gradients.allocate(
-            Slice(self.queries, self.entities, None, self.metric), self.wanted, self.entities.dtype
-        )
+        return Gradients.allocate(self.queries, self.entities, self.wanted, self.entities.dtype)
 
 
 def _backward(call: BackwardCall) -> list[Tensor]:
@@ -120,11 +118,13 @@ def _backward(call: BackwardCall) -> list[Tensor]:
         weights = (weights / -call.values).masked_fill_(call.values == 0, 0)
     kernels, weights = kernels_of(weights), weights.contiguous()
     queries, entities = dense_rows(call.queries), dense_rows(call.entities)
+    # A distance's gradient depends on both rows of a pair, and a product's only on the other one.
+    own_query, own_entity = (None, None) if METRICS[metric].is_product else (queries, entities)
     if out.queries is not None and queries.numel():
-        kernels.aggregate(_by_query(call.candidates), entities, weights, None, False, metric, queries, out.queries)
+        kernels.aggregate(_by_query(call.candidates), entities, weights, None, False, metric, own_query, out.queries)
     if out.entities is not None and entities.numel():
         by_entity = _by_entity(call.candidates, len(entities))
-        kernels.aggregate(by_entity, queries, weights, None, False, metric, entities, out.entities)
+        kernels.aggregate(by_entity, queries, weights, None, False, metric, own_entity, out.entities)
     return out.present()
 
 

@@ -103,23 +103,19 @@ class Op(Generic[Call]):
         return run(call)
 
 
-def save_call(ctx: Any, call: Any, *extra: Tensor | None) -> None:
-    """Keeps a call for the backward pass. Its tensors go through `save_for_backward`, so that autograd sees a later
-    change to one, frees them in time, and lets checkpointing drop them."""
-    ctx.call_type, ctx.options = type(call), [None if isinstance(field, Tensor) else field for field in call]
-    ctx.save_for_backward(*[savable(field) if isinstance(field, Tensor) else None for field in call], *extra)
-
-
-def savable(tensor: Tensor) -> Tensor:
-    """Autograd refuses to save a tensor that was made in inference mode, as ids that served an evaluation may be."""
-    return tensor.clone() if tensor.is_inference() else tensor
+def save_call(ctx: Any, call: Any, tensors: int, *extra: Tensor | None) -> None:
+    """Keeps a call, whose first so many fields are tensors, for the backward pass. Those go through
+    `save_for_backward`, so that autograd sees a later change to one, frees them, and lets checkpointing drop them."""
+    ctx.call_type, ctx.tensors, ctx.options = type(call), tensors, call[tensors:]
+    # Autograd refuses to save a tensor that was made in inference mode, as ids that served an evaluation may be.
+    own = [tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in call[:tensors]]
+    ctx.save_for_backward(*own, *extra)
 
 
 def saved_call(ctx: Any) -> tuple[Any, ...]:
     """The call that `save_call` kept, followed by the extra tensors."""
-    saved = ctx.saved_tensors
-    fields = [option if tensor is None else tensor for option, tensor in zip(ctx.options, saved, strict=False)]
-    return ctx.call_type(*fields), *saved[len(fields) :]
+    saved, tensors = ctx.saved_tensors, ctx.tensors
+    return ctx.call_type._make(saved[:tensors] + ctx.options), *saved[tensors:]
 
 
 def dense(upstream: Tensor) -> Tensor:

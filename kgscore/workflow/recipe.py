@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from ..answers import sort_pairs
-from ..arguments import MOST_COLUMNS
-from ..runtime.checks import check_choice, check_count
+from ..arguments.operands import MOST_COLUMNS
 from ..graph import Graph
 from ..models import GCN, ComplEx, Decoder, DistMult, LinkPredictor, TransE
 from ..runtime.checks import check_choice, check_count

@@ -114,6 +114,35 @@ def test_lookups_and_shared_parameters_get_their_gradient_once(processes, sparse
     processes.run(check_a_whole_step, sparse)
 
 
+def check_a_decoder(decoder):
+    entities, relations = torch.randn(N, 8), torch.randn(3, 8)
+    triples = torch.stack([torch.randint(size, (40,)) for size in (N, 3, N)], 1)
+    (heads, kinds, tails), known = triples.unbind(1), kgscore.AnswerIndex(triples)
+    table, answers = ShardedEntities(entities[own_spans()[0]]), known.heads(kinds, tails)
+    for name, *arguments in [
+        ("forward",),
+        ("bce_loss", answers),
+        ("cross_entropy", heads),
+        ("rank", heads),
+        ("topk", 4),
+        ("score_candidates", triples[:, ::2]),
+    ]:
+        method, vectors = getattr(decoder, name), (table.lookup(tails), relations[kinds])
+        torch.testing.assert_close(*(method(*vectors, rows, *arguments, side="head") for rows in (table, entities)))
+    sharded, whole = (kgscore.evaluate(decoder, rows, relations, triples, known=known) for rows in (table, entities))
+    assert torch.equal(sharded.ranks, whole.ranks)
+    with pytest.raises(TypeError, match="cannot be prepared"):
+        decoder.prepare(table)
+    if dist.get_world_size() > 1:
+        with pytest.raises(ValueError, match=r"evaluate needs the same arguments.*in the triples"):
+            kgscore.evaluate(decoder, table, relations, triples[dist.get_rank() :], known=known)
+
+
+@pytest.mark.parametrize("decoder", [kgscore.ComplEx("halves"), kgscore.TransE(margin=2.0)], ids=str)
+def test_a_decoder_and_evaluate_take_a_sharded_table(processes, decoder):
+    processes.run(check_a_decoder, decoder)
+
+
 def check_a_masked_shard_and_no_queries():
     queries, entities, bias = random_operands(3, N, 8)
     bias[:401], span, target = -torch.inf, own_spans()[0], torch.tensor([450, 500, 599])

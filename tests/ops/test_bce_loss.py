@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import kgscore
+from kgscore.kernels import kernels_of
 
 from ..support import (
     answers_of,
@@ -14,6 +15,7 @@ from ..support import (
     random_operands,
     table_scoring,
     value_and_gradients,
+    workspace,
 )
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -92,3 +94,12 @@ def test_loss_scaling_reaches_float16_gradients_before_they_are_narrowed():
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours != 0).all()
         assert_near(ours, theirs, max(2e-5, product_rounding(*inputs)))
+
+
+def test_a_float32_table_beyond_the_workspace_is_scored_once(native, monkeypatch):
+    queries, entities, _ = (tensor.requires_grad_() for tensor in random_operands(20, 2000, 16))
+    with workspace(entities.nbytes // 4):
+        loss = kgscore.bce_loss(queries, entities, random_answers(20, 2000))
+        monkeypatch.setattr(kernels_of(entities), "bce_loss", None)
+        loss.backward()
+    assert entities.grad.abs().min() > 0

@@ -110,7 +110,7 @@ def gradient_penalty(f, inputs, order=2):
 
 
 def penalty_on_the_op_itself(f, inputs):
-    """The upstream gradient is a constant, which once hid the second derivative."""
+    """The upstream gradient is a constant, so nothing that enters the backward pass asks for a gradient."""
     gradients = torch.autograd.grad(f(*(inputs := leaves(inputs))).sum(), inputs, create_graph=True)
     penalty = sum(x.sum() + gradient.square().sum() for x, gradient in zip(inputs, gradients, strict=True))
     return torch.autograd.grad(penalty, inputs)
@@ -120,6 +120,11 @@ def tied_inputs(f, inputs):
     (table,) = leaves(inputs[1:2])
     (gradient,) = torch.autograd.grad(scalar(f)(table[:B] * 0.5, table, table[:, 0]), table, create_graph=True)
     return gradient, *torch.autograd.grad(gradient.square().sum(), table)
+
+
+def constant_under_grad(f, inputs):
+    fixed = leaves(inputs)
+    return [func.grad(lambda t: (t * f(*fixed)).sum())(inputs[2][0])]
 
 
 def saved_trace(f, inputs):
@@ -136,9 +141,6 @@ TRANSFORMS = {
     "grad": lambda f, xs: func.grad(scalar(f), (0, 1, 2))(*xs),
     "hessian": lambda f, xs: [func.hessian(scalar(f), 1)(*xs)],
     "vmap": lambda f, xs: [func.vmap(f, (0, None, None))(torch.stack([xs[0], -xs[0]]), *xs[1:])],
-    "constant_under_grad": lambda f, xs: [
-        func.grad(lambda t: (t * f(*fixed)).sum())(xs[2][0]) for fixed in [leaves(xs)]
-    ],
     "third_derivative": lambda f, xs: gradient_penalty(f, xs, 3),
     **{
         transform.__name__: transform
@@ -150,6 +152,7 @@ TRANSFORMS = {
             gradient_penalty,
             penalty_on_the_op_itself,
             tied_inputs,
+            constant_under_grad,
         )
     },
 }

@@ -170,3 +170,17 @@ def test_few_queries(native, num_queries, width, metric, dtype):
         kgscore.topk(rows, entities, 290, metric=metric) for rows in (queries[:1], queries.repeat(7, 1))
     )
     assert all(torch.equal(one[0], many[0]) for one, many in zip(alone, in_a_batch, strict=True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    ("shape", "limit"),
+    [((6, 1500, 12), 20_000), ((40, 300, 4), 30_000), ((900, 9, 4), 30_000), ((2, 8300, 4), 10**8)],
+    ids=str,
+)
+def test_16_bit_tables_in_chunks_groups_and_slots(native, shape, limit, reduction, dtype):
+    calls = differentiable_calls(*shape[:2], label_smoothing=0.1, reduction=reduction)
+    with workspace(limit):
+        for op in ("score", "bce_loss", "soft_cross_entropy"):
+            assert_matches_reference(calls[op], random_operands(*shape, dtype))

@@ -39,7 +39,7 @@ def test_softmax_sums_merge_and_give_the_gradients(metric):
     for part, own in zip(slices, sums, strict=True):
         kernels.cross_entropy(part, Loss(labels, sums=own), Gradients())
     sums = merged_sums(sums)
-    parts = [Gradients.allocate(part, [True] * 3, torch.float32) for part in slices]
+    parts = [Gradients.allocate(part.queries, part.entities, [True] * 3, torch.float32) for part in slices]
     for part, out in zip(slices, parts, strict=True):
         kernels.cross_entropy(part, Loss(labels, upstream=torch.ones(()), sums=sums), out)
 

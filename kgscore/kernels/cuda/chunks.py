@@ -21,6 +21,8 @@ def ceil_div(a: int, b: int) -> int:
 def even_piece(total: int, most: int, unit: int = 1) -> int:
     """The piece size, at most `most` (or one unit) and a multiple of `unit`, that cuts `total` most evenly."""
     units = max(ceil_div(total, unit), 1)
+    if units * unit <= most:
+        return units * unit
     return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit
 
 

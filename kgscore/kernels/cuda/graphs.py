@@ -25,15 +25,27 @@ def aggregate(
 ) -> None:
     """The partial sums of long rows take scratch, so a wide graph goes some columns at a time."""
 
-    def part(tensor: Tensor | None) -> Tensor | None:
-        return tensor if tensor is None or columns >= width else tensor[..., first : first + columns]
-
     segments, width = len(adjacency.neighbours) // _SEGMENT_EDGES, x.shape[1]
     columns = even_piece(width, workspace_limit() // max(4 * segments, 1), 4)
     partials = out.new_empty((segments, columns), dtype=torch.float32)
     for first in range(0, width, columns):
-        messages = part(x), weights, part(bias), relu, METRIC_CODES[metric], part(own)
-        launch(native.aggregate, out, *adjacency, *messages, part(out), partials)
+        some_x, some_bias, some_own, some_out = (
+            whole if whole is None or columns >= width else whole[..., first : first + columns]
+            for whole in (x, bias, own, out)
+        )
+        launch(
+            native.aggregate,
+            out,
+            *adjacency,
+            some_x,
+            weights,
+            some_bias,
+            relu,
+            METRIC_CODES[metric],
+            some_own,
+            some_out,
+            partials,
+        )
 
 
 def edge_scores(adjacency: Adjacency, own: Tensor, other: Tensor, metric: str, out: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The losses. For each chunk of entities, a product or the tile kernel writes the scores, a loss kernel turns them into
 sums and into their own gradient, and `Pullback` takes that to both sides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...arguments import METRICS, Slice
 from ...runtime.library import CUDA
-from ..views import SOFTMAX_SUMS, Gradients, Loss, empty_like, float_copy_fits
+from ..views import SOFTMAX_SUMS, Gradients, Loss, Tensors, empty_like, float_copy_fits
 from .chunks import Chunks, ceil_div, even_piece
 from .launch import launch, native
 from .products import product_dtype
@@ -29,20 +29,22 @@ _SLOT_SCORES = SEGMENTS_PER_SLOT * CUDA.number("segment_scores")
 _HALF_WEIGHT = 2.0**14
 
 
-def kept_dtype(operands: Slice) -> torch.dtype | None:
-    entities = operands.entities
+def kept_dtype(queries: Tensor, entities: Tensor, metric: str) -> torch.dtype | None:
     if entities.dtype == torch.float32:
         return torch.float32
     # Bfloat16 has float32's range, so it can wait for a loss scale. Float16 would have underflowed by then.
-    if product_dtype(operands) == torch.bfloat16 and entities.shape[0] >= operands.queries.shape[0]:
+    if (
+        product_dtype(Slice(queries, entities, None, metric)) == torch.bfloat16
+        and entities.shape[0] >= queries.shape[0]
+    ):
         return torch.bfloat16
     return torch.float32 if float_copy_fits(entities) else None
 
 
-def scale_gradients(kept: Gradients, upstream: Tensor, inputs: Slice, reuse: bool) -> Sequence[Tensor | None]:
+def scale_gradients(kept: Tensors, upstream: Tensor, inputs: Tensors, reuse: bool) -> Tensors:
     """One launch scales all three, and narrows them to their inputs' dtypes."""
     results, jobs = [], []
-    for part, source in zip(kept, (inputs.queries, inputs.entities, inputs.bias), strict=True):
+    for part, source in zip(kept, inputs, strict=True):
         result = part
         if part is not None and source is not None:
             result = part if reuse and part.dtype == source.dtype else empty_like(part, source.dtype)

@@ -38,7 +38,7 @@ def score_backward(
 ) -> None:
     metric = METRICS[operands.metric]
     dtype = product_dtype(operands) if upstream.dtype == operands.entities.dtype else torch.float32
-    # The upstream gradient is read in place unless it has to be changed, or is laid out in a way that cuBLAS would copy.
+    # The upstream gradient is read in place unless it has to be changed, or has a layout that cuBLAS would copy.
     in_rows = upstream.stride(1) == 1 and upstream.stride(0) >= upstream.shape[1]
     copies = bool(activation) or metric.expands or upstream.dtype != dtype or not in_rows
     pair_bytes = EXPANDED_PAIR_BYTES if metric.expands else dtype.itemsize * copies

@@ -10,9 +10,9 @@ from torch import Tensor
 
 import kgscore
 
-from .job import OURS, Call, Job, Setting, Unavailable, assert_same, compiled
-from .limits import bare_product
-from .memory import require_bytes
+from ..harness.job import OURS, Call, Job, Setting, Unavailable, assert_same, compiled
+from ..harness.limits import bare_product
+from ..harness.memory import require_bytes
 
 # The first four are FB15k-237's, WN18RR's and YAGO3-10's tables. The kernels were not tuned on the last two.
 SHAPES = [

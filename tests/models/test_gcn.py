@@ -4,7 +4,7 @@ import torch
 import kgscore
 from kgscore import GCN, GCNLayer, Graph, LinkPredictor
 
-from .support import assert_near
+from ..support import assert_near
 
 pytestmark = pytest.mark.usefixtures("backend")
 DIRECTIONS = ["given", "separate", "fused"]

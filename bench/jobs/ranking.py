@@ -9,9 +9,9 @@ from torch import Tensor
 import kgscore
 from kgscore.runtime.screening import screening
 
-from . import trained
-from .job import OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable, compiled, optional
-from .limits import fastest_read
+from ..harness import trained
+from ..harness.job import OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable, compiled, optional
+from ..harness.limits import fastest_read
 from .one_to_n import COMPILED_SCORES, EAGER_SCORES, PRODUCTS, SHAPES, Formula, Inputs, forward, product
 
 K = 10

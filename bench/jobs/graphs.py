@@ -12,10 +12,10 @@ from torch import Tensor
 import kgscore
 from kgscore.workflow.recipe import training_graph
 
+from ..harness.data import dataset
+from ..harness.job import OURS, Call, Job, Setting, Unavailable, compiled, optional
+from ..harness.memory import require_bytes
 from . import one_to_n
-from .data import dataset
-from .job import OURS, Call, Job, Setting, Unavailable, compiled, optional
-from .memory import require_bytes
 
 SHAPES = [
     *((name, width) for name in ("FB15k-237", "WN18RR") for width in (16, 72, 200, 512)),

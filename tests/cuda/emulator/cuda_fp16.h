@@ -1,7 +1,7 @@
 // Stands in for CUDA's header; see cuda_runtime.h.
 #pragma once
 
-#include "../../csrc/cpu/half.h"
+#include "../../../csrc/cpu/half.h"
 
 struct __half {
   uint16_t bits;

@@ -5,7 +5,7 @@ import torch
 
 import kgscore
 
-from .support import METRICS, assert_near, differentiable_calls, random_answers, random_operands, value_and_gradients
+from ..support import METRICS, assert_near, differentiable_calls, random_answers, random_operands, value_and_gradients
 
 needs_gpu = pytest.mark.skipif("cuda" not in kgscore.available_backends(), reason="needs a GPU and a CUDA build")
 

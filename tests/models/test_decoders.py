@@ -6,7 +6,7 @@ import torch
 import kgscore
 from kgscore import ComplEx, DistMult, LinkPredictor, TransE
 
-from .support import assert_near, random_answers, value_and_gradients
+from ..support import assert_near, random_answers, value_and_gradients
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -13,7 +13,7 @@
 #include <random>
 #include <vector>
 
-#include "../../csrc/cpu/half.h"
+#include "../../../csrc/cpu/half.h"
 #include "cuda_runtime.h"
 
 // Each is null unless its sanitizer is loaded.

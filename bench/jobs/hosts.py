@@ -14,8 +14,8 @@ from torch import Tensor
 
 from kgscore.compat import graph4nlp
 
-from .data import dataset
-from .job import OURS, Call, Job, Setting, optional
+from ..harness.data import dataset
+from ..harness.job import OURS, Call, Job, Setting, optional
 
 MODELS = ("DistMult", "ComplEx", "TransE")
 

@@ -10,7 +10,7 @@ from kgscore.workflow import Recipe, Trainer
 
 from .data import dataset
 
-FOLDER = Path(__file__).resolve().parent.parent / "build/models"
+FOLDER = Path(__file__).resolve().parents[2] / "build/models"
 MODELS = {
     "FB15k-237-ComplEx": ("FB15k-237", Recipe.of(epochs=5)),
     "WN18RR-ComplEx": ("WN18RR", Recipe.of(dim=200, n3=0.1, batch_size=200, epochs=14)),

@@ -8,8 +8,8 @@ from torch import Tensor
 
 import kgscore
 
+from ..harness.job import OURS, Job, Setting, Unavailable, assert_same, compiled
 from . import one_to_n
-from .job import OURS, Job, Setting, Unavailable, assert_same, compiled
 from .one_to_n import COMPILED_SCORES, EAGER_SCORES, PRODUCTS, SMOOTHING, Formula, forward, step, with_labels
 from .ranking import K, best_scores, faiss_topk, filtered_rank
 

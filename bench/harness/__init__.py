@@ -1,0 +1,1 @@
+"""What the benchmarks share: jobs, limits, memory, data and tables."""

@@ -1,0 +1,98 @@
+"""The CUDA path wastes no launch and no product. These run on the host build, and count without timing."""
+
+import math
+
+import pytest
+import torch
+
+import kgscore
+from bench import cuda_costs
+from kgscore.kernels.cuda import products
+
+from ..support import LOSSES, assert_matches_reference, differentiable_calls, random_operands, workspace
+
+pytestmark = pytest.mark.skipif("cuda-host" not in kgscore.available_backends(), reason="needs the host build")
+SMALL, LARGE = (cuda_costs.SHAPES[size][0] for size in ("small", "large"))
+each_loss = pytest.mark.parametrize("op", ["bce_loss", "cross_entropy"])
+
+
+def cost(op, shape, dtype=torch.float32, metric="dot"):
+    """The launches, and the products in units of B * N * d."""
+    counted = cuda_costs.count(cuda_costs.calls(op, metric, dtype, shape)[0])
+    return counted.launches, counted.multiply_adds / math.prod(shape)
+
+
+@each_loss
+@pytest.mark.parametrize(
+    ("dtype", "metric", "products"),
+    [
+        *((dtype, "dot", 3) for dtype in (torch.float32, torch.bfloat16, torch.float16)),
+        (torch.float32, "l2", 2),
+        (torch.float32, "l1", 0),
+    ],
+)
+def test_a_small_step_takes_at_most_ten_launches(op, dtype, metric, products):
+    launches, counted = cost(op, SMALL, dtype, metric)
+    assert launches <= 10 and counted == products
+
+
+@each_loss
+def test_a_large_bfloat16_step_takes_at_most_eighty_launches(op):
+    assert cost(op, LARGE, torch.bfloat16)[0] <= 80
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bce_takes_three_products_on_a_table_beyond_the_workspace(dtype):
+    assert cost("bce_loss", LARGE, dtype)[1] == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [SMALL, LARGE], ids=str)
+def test_plain_scores_are_one_product(shape, dtype):
+    assert cost("score", shape, dtype) == (1, 1)
+
+
+@pytest.fixture
+def flags():
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision, matmul.allow_fp16_accumulation
+    yield matmul
+    matmul.fp32_precision, matmul.allow_fp16_accumulation = before
+
+
+@pytest.fixture
+def multiplied(monkeypatch):
+    """The dtype and the three sizes of each product that is run."""
+    seen, multiply = [], products.multiply
+
+    def record(out, a, b, *rest):
+        seen.append((a.dtype, *a.shape, b.shape[1]))
+        multiply(out, a, b, *rest)
+
+    for module in (kgscore.kernels.cuda.chunks, kgscore.kernels.cuda.pullback):
+        monkeypatch.setattr(module, "multiply", record)
+    return seen
+
+
+@pytest.mark.parametrize("limit", [40_000, 256_000_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("op", LOSSES)
+def test_tensor_cores_get_whole_multiples_of_eight_entities(op, dtype, limit, multiplied, flags):
+    flags.fp32_precision = "tf32"
+    with workspace(limit):
+        assert_matches_reference(
+            differentiable_calls(16, 1205, label_smoothing=0.1)[op], random_operands(16, 1205, 8, dtype)
+        )
+    assert {size % 8 for _, *sizes in multiplied for size in sizes if size != 5} == {0}
+    assert {kind for kind, *_ in multiplied} == {dtype}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("op", ["score", *LOSSES])
+def test_products_that_torch_would_refuse_run_in_float32(op, dtype, multiplied, flags, monkeypatch):
+    if dtype == torch.bfloat16:
+        monkeypatch.setattr(products, "_capability", lambda device: (7, 5))
+    else:
+        flags.allow_fp16_accumulation = True
+    assert_matches_reference(differentiable_calls(9, 70)[op], random_operands(9, 70, 8, dtype))
+    assert {kind for kind, *_ in multiplied} == {torch.float32}
