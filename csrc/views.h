@@ -8,8 +8,8 @@ namespace kgscore {
 enum class Dtype { float32, bfloat16, float16 };
 
 // Python learns each enum's values from the list of names beside it.
-enum class MetricKind { dot, l1, l2 };
-constexpr const char* kMetricNames = "dot l1 l2";
+enum class MetricKind { dot, l1, l2, modulus };
+constexpr const char* kMetricNames = "dot l1 l2 modulus";
 
 enum class Activation { none, sigmoid, tanh };
 constexpr const char* kActivationNames = "none sigmoid tanh";

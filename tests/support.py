@@ -12,6 +12,7 @@ PLAIN_SCORES = {
     "dot": lambda q, e: (q * e).sum(-1),
     "l1": lambda q, e: -(q - e).abs().sum(-1),
     "l2": lambda q, e: -(q - e).square().sum(-1).sqrt(),
+    "modulus": lambda q, e: -(q - e).unflatten(-1, (-1, 2)).square().sum(-1).sqrt().sum(-1),
 }
 METRICS = list(PLAIN_SCORES)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -45,8 +46,10 @@ def table_scoring(*scores):
     return torch.ones(1, 1), torch.tensor(scores, dtype=torch.float32)[:, None]
 
 
-def random_operands(num_queries, num_entities, width, dtype=torch.float32):
-    """Queries, entities and a bias whose scores are of order one under the dot product."""
+def random_operands(num_queries, num_entities, width, dtype=torch.float32, metric="dot"):
+    """Queries, entities and a bias whose scores are of order one under the dot product. A metric of pairs gets the next
+    even width."""
+    width += width % 2 * (metric == "modulus")
     scale = max(width, 1) ** -0.25
     shapes = [(num_queries, width), (num_entities, width), (num_entities,)]
     return [(scale * torch.randn(shape)).to(dtype) for shape in shapes]

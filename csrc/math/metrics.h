@@ -74,6 +74,21 @@ struct L2 {
   }
 };
 
+// Negative sum of |q_j - e_j| over complex numbers, each a Pair of its real and imaginary parts: RotatE's distance.
+struct Modulus {
+  static constexpr Traits kTraits{2, Form::elementwise, Coarse::none};
+  template <class T> KG_INLINE static T accumulate(T sum, Pair<T> query, Pair<T> entity) {
+    const T x = query.first - entity.first, y = query.second - entity.second;
+    return sum + sqrt(fma(x, x, y * y));
+  }
+  template <class T> KG_INLINE static T finish(T sum) { return -sum; }
+  template <class T> KG_INLINE static Pair<T> pull(Pair<T> sum, T weight, Pair<T> own, Pair<T> other) {
+    const T x = other.first - own.first, y = other.second - own.second, squared = fma(x, x, y * y);
+    const T ratio = squared == 0.0f ? T{} : quick_divide(weight, sqrt(squared));
+    return {fma(ratio, x, sum.first), fma(ratio, y, sum.second)};
+  }
+};
+
 // Calls visit(Metric()). This is the only dispatch on a MetricKind, and it does not compile with one left out.
 #pragma GCC diagnostic error "-Wswitch"
 template <class Visit> auto with_metric(MetricKind metric, Visit visit) {
@@ -84,6 +99,8 @@ template <class Visit> auto with_metric(MetricKind metric, Visit visit) {
       return visit(L1());
     case MetricKind::l2:
       return visit(L2());
+    case MetricKind::modulus:
+      return visit(Modulus());
   }
   std::abort();
 }

@@ -24,10 +24,15 @@ def _root(squares: Tensor) -> Tensor:
     return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
+def _pair_sums(reals: Tensor) -> Tensor:
+    return reals[..., ::2] + reals[..., 1::2]
+
+
 METRICS = {
     "dot": Metric(lambda q, e: q * e, lambda total: total, is_product=True),
     "l1": Metric(lambda q, e: (q - e).abs(), lambda total: -total),
     "l2": Metric(lambda q, e: (q - e).square(), lambda total: -_root(total), expands=True),
+    "modulus": Metric(lambda q, e: _root(_pair_sums((q - e).square())), lambda total: -total, reals=2),
 }
 
 

@@ -54,8 +54,8 @@ def functions(op, metric):
             lambda *xs: scores(*xs).gather(1, ids),
         ),
         "bce_loss": (
-            lambda q, e, b: kgscore.bce_loss(q, e, answers, bias=b, **options),
-            lambda *xs: (F.softplus(scores(*xs)) - labels * scores(*xs)).mean(),
+            lambda q, e, b: kgscore.bce_loss(q, e, answers, bias=b, reduction="sum", **options) / 8,
+            lambda *xs: (F.softplus(scores(*xs)) - labels * scores(*xs)).sum() / 8,
         ),
         "cross_entropy": (
             lambda q, e, b: kgscore.cross_entropy(q, e, target, bias=b, **options),

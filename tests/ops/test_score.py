@@ -3,7 +3,15 @@ import torch
 
 import kgscore
 
-from ..support import DTYPES, METRICS, assert_matches_reference, assert_near, random_operands, value_and_gradients
+from ..support import (
+    DTYPES,
+    METRICS,
+    PLAIN_SCORES,
+    assert_matches_reference,
+    assert_near,
+    random_operands,
+    value_and_gradients,
+)
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -12,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 def test_scores_equal_torch(metric):
     queries, entities, bias = random_operands(13, 301, 46)
     q, e = queries.double(), entities.double()
-    expected = q @ e.T if metric == "dot" else -torch.cdist(q, e, p=int(metric[1]))
+    expected = PLAIN_SCORES[metric](q[:, None], e)
     assert_near(kgscore.score(queries, entities, metric=metric), expected, 2e-6)
     assert_near(kgscore.score(queries, entities, metric=metric, bias=bias), expected + bias, 2e-6)
     assert_near(kgscore.score(queries, entities, metric=metric, bias=2.5), expected + 2.5, 2e-6)
@@ -21,10 +29,10 @@ def test_scores_equal_torch(metric):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("activation", ["sigmoid", "tanh"])
 def test_activations_and_their_gradients(activation, metric):
-    margin = {"dot": 0, "l1": 10, "l2": 3}[metric]
+    margin = {"dot": 0, "l1": 10, "l2": 3, "modulus": 8}[metric]
     assert_matches_reference(
         lambda ops, q, e, b: ops.score(q, e, bias=b + margin, metric=metric, activation=activation),
-        random_operands(9, 275, 19),
+        random_operands(9, 275, 19, metric=metric),
     )
 
 
@@ -84,6 +92,22 @@ def test_a_pair_at_distance_zero_adds_no_gradient(metric):
     _, d_query, d_entities = value_and_gradients(lambda q, e: kgscore.score(q, e, metric=metric), [query, entities])
     assert_near(d_query, torch.tensor([[0.0, 0, 1]]), 1e-6)
     assert_near(d_entities, torch.tensor([[0.0, 0, 0], [0, 0, -1]]), 1e-6)
+
+
+@pytest.mark.parametrize("copies", [1, 7])
+def test_a_pair_of_equal_complex_numbers_adds_nothing(copies):
+    queries, entities = torch.tensor([[1.0, 2, 0, 0]] * copies), torch.tensor([[1.0, 2, 0, -0.0], [1, 2, 3, -4]])
+    scores, d_queries, d_entities = value_and_gradients(
+        lambda q, e: kgscore.score(q, e, metric="modulus"), [queries, entities]
+    )
+    assert (scores[:, 0] == 0).all() and (d_queries[:, :2] == 0).all() and (d_entities[0] == 0).all()
+    assert_near(scores[0], torch.tensor([0.0, -5]), 3e-7)
+    assert_near(d_queries[0], torch.tensor([0, 0, 0.6, -0.8]), 3e-7)
+
+
+def test_a_metric_of_pairs_refuses_an_odd_width():
+    with pytest.raises(ValueError, match="'modulus' takes pairs of reals, so the width must be even, got 3"):
+        kgscore.score(torch.ones(1, 3), torch.ones(1, 3), metric="modulus")
 
 
 def test_scores_may_be_masked_in_place_before_backward():

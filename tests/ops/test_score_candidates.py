@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.parametrize("metri
 
 
 def test_equals_a_gather_of_all_scores(metric):
-    inputs, ids, upstream = random_operands(9, 30, 21), torch.randint(30, (9, 40)), torch.randn(9, 40)
+    inputs, ids, upstream = random_operands(9, 30, 21, metric=metric), torch.randint(30, (9, 40)), torch.randn(9, 40)
     actual = value_and_gradients(
         lambda q, e, b: kgscore.score_candidates(q, e, ids, metric=metric, bias=b), inputs, upstream
     )
@@ -21,7 +21,7 @@ def test_equals_a_gather_of_all_scores(metric):
 
 
 def test_an_empty_slot_scores_minus_infinity_and_touches_nothing(metric):
-    queries, entities, bias = random_operands(2, 3, 9)
+    queries, entities, bias = random_operands(2, 3, 9, metric=metric)
     entities[0] = bias[0] = torch.nan
     ids, upstream = torch.tensor([[-1, 1], [2, -1]]), torch.tensor([[torch.nan, 1], [1, torch.inf]])
     scores, *gradients = value_and_gradients(
@@ -37,7 +37,8 @@ def test_an_empty_slot_scores_minus_infinity_and_touches_nothing(metric):
 def test_long_lists_and_popular_entities(metric, shape):
     ids = torch.randint(-1, 2, shape)
     assert_matches_reference(
-        lambda ops, q, e: ops.score_candidates(q, e, ids, metric=metric), random_operands(shape[0], 4, 37)[:2]
+        lambda ops, q, e: ops.score_candidates(q, e, ids, metric=metric),
+        random_operands(shape[0], 4, 37, metric=metric)[:2],
     )
 
 

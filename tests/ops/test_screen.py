@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.usefixtures("screens"), pytest.mark.parametrize("metri
 @pytest.fixture
 def screens(backend, metric):
     with screening("always"):
-        if not kgscore.prepare(torch.ones(1, 1), metric=metric).codes:
+        if not kgscore.prepare(torch.ones(1, 2), metric=metric).codes:
             pytest.skip("this backend has no screen for the metric")
 
 

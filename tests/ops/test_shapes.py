@@ -55,8 +55,13 @@ def assert_same_rankings(queries, entities, bias, metric, k=5, ties="realistic")
     torch.testing.assert_close(scores, expected_scores.float(), rtol=2e-7, atol=0)
 
 
-def small_integers(shape):
-    return [torch.randint_like(tensor, -3, 4) for tensor in random_operands(*shape)]
+def small_integers(shape, metric):
+    queries, entities, bias = (torch.randint_like(tensor, -3, 4) for tensor in random_operands(*shape, metric=metric))
+    if metric == "modulus":  # multiples of 3 + 4i, whose moduli are integers too
+        for rows in (queries, entities):
+            rows[:, 1::2] = 4 * rows[:, ::2]
+            rows[:, ::2] *= 3
+    return queries, entities, bias
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
@@ -64,7 +69,7 @@ def small_integers(shape):
 def test_values_and_gradients(op, shape, metric, dtypes, layouts, num_threads, seed, reduction, smoothing):
     torch.manual_seed(seed)
     call = differentiable_calls(*shape[:2], metric, reduction=reduction, label_smoothing=smoothing)[op]
-    inputs = stored_as(random_operands(*shape), dtypes, layouts)[: 2 + seed % 2]
+    inputs = stored_as(random_operands(*shape, metric=metric), dtypes, layouts)[: 2 + seed % 2]
     with threads(num_threads):
         assert_matches_reference(call, inputs, floor=1e-2 / shape[0] if "entropy" in op else 0)
 
@@ -73,7 +78,7 @@ def test_values_and_gradients(op, shape, metric, dtypes, layouts, num_threads, s
 def test_rankings(shape, metric, dtypes, layouts, num_threads, seed, k, ties):
     torch.manual_seed(seed)
     with threads(num_threads):
-        assert_same_rankings(*stored_as(small_integers(shape), dtypes, layouts), metric, k, ties)
+        assert_same_rankings(*stored_as(small_integers(shape, metric), dtypes, layouts), metric, k, ties)
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -90,10 +95,12 @@ def test_rankings(shape, metric, dtypes, layouts, num_threads, seed, k, ties):
     ids=str,
 )
 def test_awkward_shapes(shape, metric):
-    inputs = [LAYOUTS["offset"](tensor) for tensor in random_operands(*shape)]
+    inputs = [LAYOUTS["offset"](tensor) for tensor in random_operands(*shape, metric=metric)]
     for call in differentiable_calls(*shape[:2], metric).values():
-        assert_matches_reference(call, inputs, tolerance=2e-4 if shape[2] > 200 and metric == "l1" else 2e-5)
-    assert_same_rankings(*small_integers(shape), metric)
+        assert_matches_reference(
+            call, inputs, tolerance=2e-4 if shape[2] > 200 and metric in ("l1", "modulus") else 2e-5
+        )
+    assert_same_rankings(*small_integers(shape, metric), metric)
 
 
 @pytest.mark.edges
@@ -109,11 +116,11 @@ def test_awkward_shapes(shape, metric):
 )
 def test_just_past_a_tile(shape, dtype, layout, metric):
     calls = differentiable_calls(*shape[:2], metric, label_smoothing=0.1)
-    inputs = stored_as(random_operands(*shape), [dtype] * 3, [layout] * 3)
+    inputs = stored_as(random_operands(*shape, metric=metric), [dtype] * 3, [layout] * 3)
     inputs[1][-1] = inputs[0][-1]  # a pair at distance 0
     for op in ("score", "bce_loss", "soft_cross_entropy"):
         assert_matches_reference(calls[op], inputs)
-    assert_same_rankings(*stored_as(small_integers(shape), [dtype] * 3, [layout] * 3), metric)
+    assert_same_rankings(*stored_as(small_integers(shape, metric), [dtype] * 3, [layout] * 3), metric)
 
 
 def test_an_empty_table():
@@ -128,9 +135,9 @@ def test_an_empty_table():
 @pytest.mark.parametrize("metric", METRICS)
 def test_expanded_rows(metric):
     for call in differentiable_calls(5, 40, metric).values():
-        queries, entities, _ = random_operands(5, 40, 9)
-        assert_near(call(kgscore, queries[:1].expand(5, 9), entities), call(kgscore, queries[[0] * 5], entities))
-        assert_near(call(kgscore, queries, entities[:1].expand(40, 9)), call(kgscore, queries, entities[[0] * 40]))
+        queries, entities, _ = random_operands(5, 40, 10)
+        assert_near(call(kgscore, queries[:1].expand(5, 10), entities), call(kgscore, queries[[0] * 5], entities))
+        assert_near(call(kgscore, queries, entities[:1].expand(40, 10)), call(kgscore, queries, entities[[0] * 40]))
 
 
 # From the smallest workspace up, the losses recompute everything, then keep the gradients, then keep panels of scores.
@@ -152,7 +159,7 @@ def test_the_reference_gives_the_same_in_many_tiles(metric):
     with kgscore.use_backend("reference"), workspace(120_000):
         for call in differentiable_calls(30, 50, metric, label_smoothing=0.1).values():
             assert_matches_reference(call, random_operands(30, 50, 4))
-        assert_same_rankings(*small_integers((30, 50, 4)), metric)
+        assert_same_rankings(*small_integers((30, 50, 4), metric), metric)
         half = random_operands(30, 50, 4, torch.bfloat16)
         assert_matches_reference(lambda ops, q, e, b: ops.score(q, e, bias=b, metric=metric, activation="tanh"), half)
 
@@ -162,7 +169,7 @@ def test_the_reference_gives_the_same_in_many_tiles(metric):
 @pytest.mark.parametrize(("num_queries", "width"), [(1, 7), (1, 37), (3, 32), (4, 21)])
 def test_few_queries(native, num_queries, width, metric, dtype):
     """They take paths of their own, forward and backward. One entity lies on a query and one beside it."""
-    queries, entities, bias = random_operands(num_queries, 290, width, dtype)
+    queries, entities, bias = random_operands(num_queries, 290, width, dtype, metric)
     entities[5], entities[288] = queries[0], queries[-1] * 1.05
     for op, call in differentiable_calls(num_queries, 290, metric).items():
         assert_matches_reference(call, [queries, entities, bias], floor=1e-2 if "entropy" in op else 0)
