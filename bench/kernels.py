@@ -10,6 +10,12 @@ from kgscore_kernels import INSTRUCTION_SETS, METRICS
 from .harness.markdown import markdown
 
 CHECKED_QUERIES = 4
+SCORES = {
+    "dot": lambda query, entities: entities @ query,
+    "l1": lambda query, entities: -np.linalg.norm(entities - query, 1, axis=1),
+    "l2": lambda query, entities: -np.linalg.norm(entities - query, 2, axis=1),
+    "modulus": lambda query, entities: -np.abs((entities - query).view(np.complex128)).sum(1),
+}
 
 
 def expected_results(
@@ -17,9 +23,7 @@ def expected_results(
 ) -> dict[str, np.ndarray]:
     """Of the first few queries, in float64."""
     rows = queries[:CHECKED_QUERIES].astype(np.float64)
-    scores = np.stack(
-        [entities @ row if metric == "dot" else -np.linalg.norm(entities - row, int(metric[1]), axis=1) for row in rows]
-    )
+    scores = np.stack([SCORES[metric](row, entities) for row in rows])
     own = scores[np.arange(len(rows)), targets[: len(rows)]]
     return {
         "score": scores,
@@ -46,6 +50,8 @@ def main() -> None:
 
     lines = []
     for metric in options.metric or METRICS:
+        if metric == "modulus" and d % 2:
+            continue
         for kernel, expected in expected_results(metric, *arrays).items():
             lines.append([kernel, metric])
             for isa in present.values():

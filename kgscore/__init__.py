@@ -4,7 +4,19 @@ from . import distributed, reference
 from .answer_index import AnswerIndex
 from .answers import Answers
 from .graph import Graph
-from .models import GCN, ComplEx, Decoder, DistMult, GCNLayer, LinkPredictor, Metrics, TransE, evaluate
+from .models import (
+    GCN,
+    ComplEx,
+    Decoder,
+    DistMult,
+    GCNLayer,
+    LinkPredictor,
+    Metrics,
+    RotatE,
+    TransE,
+    evaluate,
+    self_adversarial_loss,
+)
 from .ops import aggregate, bce_loss, cross_entropy, prepare, rank, score, score_candidates, topk
 from .prepared import Prepared
 from .runtime.backends import available_backends, backend, use_backend
@@ -25,6 +37,7 @@ __all__ = [
     "LinkPredictor",
     "Metrics",
     "Prepared",
+    "RotatE",
     "TransE",
     "aggregate",
     "available_backends",
@@ -40,6 +53,7 @@ __all__ = [
     "reference",
     "score",
     "score_candidates",
+    "self_adversarial_loss",
     "set_workspace_limit",
     "topk",
     "use_backend",

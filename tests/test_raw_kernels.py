@@ -9,9 +9,9 @@ module = pytest.importorskip("kgscore_kernels")
 def test_every_kernel_passes_the_timer_s_own_check(monkeypatch, capsys):
     from bench import kernels
 
-    monkeypatch.setattr("sys.argv", ["kernels", "--shape=7,300,9", "--seconds=0"])
+    monkeypatch.setattr("sys.argv", ["kernels", "--shape=7,300,10", "--seconds=0"])
     kernels.main()
-    assert capsys.readouterr().out.count("| cross_entropy") == 3
+    assert capsys.readouterr().out.count("| cross_entropy") == 4
 
 
 def test_bad_arrays_are_refused():

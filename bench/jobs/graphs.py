@@ -151,6 +151,30 @@ def candidates_job(metric: str) -> Job:
     )
 
 
+def rotate_job() -> Job:
+    """RotatE's usual step: the first candidate is the true tail, and the rest are sampled negatives."""
+
+    def loss(scores: Tensor) -> Tensor:
+        return kgscore.self_adversarial_loss(scores[:, 0], scores[:, 1:])
+
+    def gathered(x: Any, q: Tensor, e: Tensor) -> Tensor:
+        real, imaginary = (q[:, None] - F.embedding(x.candidates, e)).chunk(2, -1)
+        return loss(x.d**0.75 - (real.square() + imaginary.square() + 1e-30).sqrt().sum(-1))
+
+    def fused(x: Any, q: Tensor, e: Tensor) -> Tensor:
+        return loss(x.d**0.75 + kgscore.score_candidates(q, e, x.candidates, metric="modulus"))
+
+    contenders = {
+        "eager": one_to_n.in_halves(one_to_n.step(gathered)),
+        "compiled": one_to_n.in_halves(one_to_n.step(gathered, 0, compiled)),
+        OURS: one_to_n.step(fused),
+    }
+    shapes = [(128, 14541, 200, 257), (1024, 14541, 200, 257), (512, 40943, 500, 257)]
+    return Job(
+        "modulus_candidates_step", "B,N,d,K", shapes, CandidateInputs, contenders, check=one_to_n.same_in_any_layout
+    )
+
+
 AGGREGATIONS = {"torch CSR": torch_csr, "embedding_bag": embedding_bag, OURS: ours}
 LAYERS = {"PyG": gcn_conv("torch_geometric.nn"), OURS: gcn_conv("kgscore.compat.pyg")}
 JOBS = [
@@ -182,4 +206,5 @@ JOBS = [
     ),
     candidates_job("dot"),
     candidates_job("l1"),
+    rotate_job(),
 ]

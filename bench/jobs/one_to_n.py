@@ -1,5 +1,6 @@
 """The 1-N jobs. A step is the loss and both gradients."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -117,6 +118,28 @@ def broadcast_l1(x: Inputs, q: Tensor, e: Tensor) -> Tensor:
     return -(q[:, None] - e).abs().sum(-1)
 
 
+def broadcast_modulus(x: Inputs, q: Tensor, e: Tensor) -> Tensor:
+    """On rows in halves, which the compiler vectorises best. The tiny term keeps the root's gradient finite."""
+    (q_re, q_im), (e_re, e_im) = q[:, None].chunk(2, -1), e.chunk(2, -1)
+    return -((q_re - e_re).square() + (q_im - e_im).square() + 1e-30).sqrt().sum(-1)
+
+
+def in_halves(contender: Callable[[Inputs], Call]) -> Callable[[Inputs], Call]:
+    """Gives a peer the same complex numbers in its own layout, and does not charge it for that."""
+
+    def rearranged(x: Inputs) -> Call:
+        x = copy.copy(x)
+        x.queries, x.entities = (torch.cat([rows[:, ::2], rows[:, 1::2]], 1) for rows in (x.queries, x.entities))
+        return contender(x)
+
+    return rearranged
+
+
+def same_in_any_layout(actual: Any, expected: Any, dtype: torch.dtype) -> None:
+    sorted_rows = ([part.sort().values for part in result] for result in (actual, expected))
+    same_loss_and_gradients(*sorted_rows, dtype)
+
+
 def dot(x: Inputs, q: Tensor, e: Tensor) -> Tensor:
     return q @ e.T
 
@@ -124,17 +147,22 @@ def dot(x: Inputs, q: Tensor, e: Tensor) -> Tensor:
 # By metric: the scores as eager PyTorch computes them best, and as its compiler does.
 EAGER_SCORES = {"dot": dot, "l1": distances(1), "l2": distances(2)}
 COMPILED_SCORES = {**EAGER_SCORES, "l1": broadcast_l1}
-# L1 takes at least two instructions where a product takes one, and its two gradients four more.
-PRODUCTS = {"dot": 1, "l1": 2, "l2": 1}
+# L1 takes at least two instructions where a product takes one, and its two gradients four more. The modulus takes six
+# for two reals, if its root counts as one.
+PRODUCTS = {"dot": 1, "l1": 2, "l2": 1, "modulus": 3}
 
 
 def softmax_loss(scores: Formula) -> Formula:
     return lambda x, q, e: F.cross_entropy(scores(x, q, e), x.target)
 
 
+def broadcasting(kind: Callable[..., Any], formula: Formula, copies: float, *wrap: Any) -> Callable[[Inputs], Call]:
+    """A contender that holds about so many B x N x d tensors."""
+    return lambda x: kind(formula, 4 + copies * x.d, *wrap)(x)
+
+
 def cdist_l1_step(x: Inputs) -> Call:
-    # On CUDA its backward pass allocates B x N x d.
-    return step(softmax_loss(distances(1)), 4 + (x.d if x.device == "cuda" else 0))(x)
+    return broadcasting(step, softmax_loss(distances(1)), x.device == "cuda")(x)  # there, in its backward pass
 
 
 def same_loss_and_gradients(actual: Any, expected: Any, dtype: torch.dtype) -> None:
@@ -144,7 +172,17 @@ def same_loss_and_gradients(actual: Any, expected: Any, dtype: torch.dtype) -> N
 
 def job(name: str, products: float, contenders: dict[str, Callable[[Inputs], Call]]) -> Job:
     check = same_loss_and_gradients if name.endswith("step") else assert_same
-    return Job(name, "B,N,d", L1_SHAPES if "l1" in name else SHAPES, Inputs, contenders, product, products, check)
+    check = same_in_any_layout if name == "modulus_step" else check
+    return Job(
+        name,
+        "B,N,d",
+        L1_SHAPES if name.startswith(("l1", "modulus")) else SHAPES,
+        Inputs,
+        contenders,
+        product,
+        products,
+        check,
+    )
 
 
 def scores_job(name: str, products: float, peers: dict[str, Callable[[Inputs], Call]], **options: Any) -> Job:
@@ -196,6 +234,18 @@ JOBS = [
         "l1_step",
         3 * PRODUCTS["l1"],
         "l1",
-        {"eager": cdist_l1_step, "compiled": step(softmax_loss(broadcast_l1), 4, compiled)},
+        {"eager": cdist_l1_step, "compiled": broadcasting(step, softmax_loss(broadcast_l1), 1, compiled)},
+    ),
+    scores_job(
+        "modulus_scores",
+        PRODUCTS["modulus"],
+        {"compiled": in_halves(forward(broadcast_modulus, 1, compiled))},
+        metric="modulus",
+    ),
+    softmax_job(
+        "modulus_step",
+        3 * PRODUCTS["modulus"],
+        "modulus",
+        {"compiled": in_halves(broadcasting(step, softmax_loss(broadcast_modulus), 2, compiled))},
     ),
 ]

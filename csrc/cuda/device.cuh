@@ -15,6 +15,8 @@
 #define KG_TARGET cuda
 #define KG_INLINE __device__ __forceinline__
 
+#include "ptx.cuh"
+
 namespace kgscore::cuda {
 
 constexpr int kWarp = 32;
@@ -28,6 +30,8 @@ KG_INLINE float abs(float x) { return fabsf(x); }
 KG_INLINE float sqrt(float x) { return sqrtf(x); }
 // Good to two units in the last place, in two instructions where an exact division takes ten. |b| must be under 2^126.
 KG_INLINE float quick_divide(float a, float b) { return __fdividef(a, b); }
+KG_INLINE float add_twice_root(float sum, float x) { return fmaf(2, quick_sqrt(x), sum); }
+KG_INLINE float twice_inverse_root(float x) { return 2 * quick_inverse_root(x); }
 KG_INLINE uint32_t as_bits(float x) { return __float_as_uint(x); }
 KG_INLINE float as_floats(uint32_t x) { return __uint_as_float(x); }
 

@@ -3,7 +3,6 @@
 // marked for the exact tile kernel, which runs next.
 #pragma once
 
-#include "mma.cuh"
 #include "sweep.cuh"
 
 #include "../math/bounds.h"

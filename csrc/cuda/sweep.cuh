@@ -230,9 +230,12 @@ int sweep(const Slice& slice, const IdSets& exclude, const Reduce& reduce, Strea
       return launch(few_kernel<Metric, Reduce>, ceil_div(entities, kThreads), sizeof(FewMemory), stream, Pairs(slice),
                     exclude, reduce);
     }
+    // A step of two reals has twice the operands in registers, so it gets half the sums.
+    constexpr int kRows = kMostTileQueries / 16 / kReals<Metric>;
+    static_assert(16 * kRows == kMostTileQueries || Metric::kTraits.coarse == Coarse::none);
     const bool small = queries <= 64 && !tiles;
-    const int64_t blocks = ceil_div(queries, small ? 32 : kMostTileQueries) * ceil_div(entities, kTileEntities);
-    const auto kernel = small ? sweep_kernel<Metric, 2, Reduce> : sweep_kernel<Metric, 8, Reduce>;
+    const int64_t blocks = ceil_div(queries, small ? 32 : 16 * kRows) * ceil_div(entities, kTileEntities);
+    const auto kernel = small ? sweep_kernel<Metric, 2, Reduce> : sweep_kernel<Metric, kRows, Reduce>;
     return launch(kernel, blocks, sizeof(TileMemory), stream, Pairs(slice), exclude, reduce, tiles);
   });
 }

@@ -3,7 +3,7 @@
 //
 // Everything in math/ is written for a type T that is a float on the GPU and a vector of floats on the CPU. The
 // includer first defines KG_TARGET (a namespace), KG_INLINE and, for its T: splat, fma, abs, sqrt, quick_divide,
-// as_bits and as_floats.
+// add_twice_root, twice_inverse_root, as_bits and as_floats.
 #pragma once
 
 namespace kgscore::KG_TARGET {
@@ -75,16 +75,21 @@ struct L2 {
 };
 
 // Negative sum of |q_j - e_j| over complex numbers, each a Pair of its real and imaginary parts: RotatE's distance.
+// Its roots are good to two units in the last place, and come doubled because that saves the CPU a multiplication.
 struct Modulus {
   static constexpr Traits kTraits{2, Form::elementwise, Coarse::none};
   template <class T> KG_INLINE static T accumulate(T sum, Pair<T> query, Pair<T> entity) {
     const T x = query.first - entity.first, y = query.second - entity.second;
-    return sum + sqrt(fma(x, x, y * y));
+    return add_twice_root(sum, fma(x, x, y * y));
   }
-  template <class T> KG_INLINE static T finish(T sum) { return -sum; }
+  template <class T> KG_INLINE static T finish(T sum) { return -0.5f * abs(sum); }
   template <class T> KG_INLINE static Pair<T> pull(Pair<T> sum, T weight, Pair<T> own, Pair<T> other) {
-    const T x = other.first - own.first, y = other.second - own.second, squared = fma(x, x, y * y);
-    const T ratio = squared == 0.0f ? T{} : quick_divide(weight, sqrt(squared));
+    return pull_twice(sum, 0.5f * weight, own, other);
+  }
+  template <class T> KG_INLINE static Pair<T> pull_twice(Pair<T> sum, T weight, Pair<T> own, Pair<T> other) {
+    const T x = other.first - own.first, y = other.second - own.second;
+    // The tiny term keeps the ratio finite for two equal numbers, whose x and y then make their gradient 0.
+    const T ratio = weight * twice_inverse_root(fma(x, x, fma(y, y, splat<T>(FLT_MIN))));
     return {fma(ratio, x, sum.first), fma(ratio, y, sum.second)};
   }
 };

@@ -29,7 +29,7 @@ _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
     "lr": ("Adagrad's learning rate", None),
     "n3": ("the weight of the N3 penalty", None),
     "label_smoothing": ("the share of the label that is spread over all entities", None),
-    "p": ("TransE's norm", (1, 2)),
+    "p": ("the norm of TransE or RotatE", (1, 2)),
     "seed": ("for the split of a single file, the weights and the batches", None),
 }
 # These only say when to stop, so a resumed run may change them.

@@ -29,29 +29,33 @@ _NOT_SCORING = ("loss", "loader", "random_sample", "reset_parameters", "test", "
 
 
 class _Embeddings:
-    _parts = ("",)  # what follows "node_emb" and "rel_emb" in the names of the model's tables
+    # The names of the model's tables, whose columns stand side by side in a vector.
+    _node_tables: tuple[str, ...] = ("node_emb",)
+    _relation_tables: tuple[str, ...] = ("rel_emb",)
 
     def _decoder(self) -> models.Decoder | None:
         """None if there is no decoder for the model's options."""
         raise NotImplementedError
 
     def _entities(self: Any) -> Tensor:
-        return self._table("node_emb", self.num_nodes)
+        return self._table(self._node_tables, self.num_nodes)
 
     def _relations(self: Any) -> Tensor:
-        return self._table("rel_emb", getattr(self.rel_emb, "num_embeddings", self.num_relations))
+        return self._table(self._relation_tables, getattr(self.rel_emb, "num_embeddings", self.num_relations))
 
-    def _table(self: Any, name: str, rows: int) -> Tensor:
+    def _table(self: Any, names: tuple[str, ...], rows: int) -> Tensor:
         """The vectors that `forward` would get for the ids below `rows`, with the parts side by side."""
         ids = torch.arange(rows, device=next(self.parameters()).device)
-        modules = [getattr(self, name + part) for part in self._parts]
+        modules = [getattr(self, name) for name in names]
         tables = [module.weight[:rows] if is_lookup(module) else module(ids) for module in modules]
         return torch.cat(tables, 1) if len(tables) > 1 else tables[0]
 
     def _is_stock(self: Any) -> bool:
-        if not is_stock(self, DistMult, ComplEx, TransE, apart_from=_NOT_SCORING):
+        if not is_stock(self, DistMult, ComplEx, TransE, RotatE, apart_from=_NOT_SCORING):
             return False
-        nodes, relations = ([getattr(self, name + part) for part in self._parts] for name in ("node_emb", "rel_emb"))
+        nodes, relations = (
+            [getattr(self, name) for name in names] for names in (self._node_tables, self._relation_tables)
+        )
         if not all(map(is_lookup, nodes + relations)):
             return False
         # PyG rounds 16-bit scores into ties that the kernels, which keep float32, would not see.
@@ -97,8 +101,16 @@ class _Embeddings:
     ) -> models.Metrics:
         """The standard metrics of `kgscore.evaluate`: filtered by `known`, for heads and tails, with ranks from 1."""
         decoder, forward = self._decoder(), getattr(self.forward, "__func__", None)
-        if decoder is None or forward not in (host.DistMult.forward, host.ComplEx.forward, host.TransE.forward):
-            raise ValueError("evaluate needs PyG's own forward and, for TransE, a p_norm of 1 or 2")
+        if decoder is None or forward not in (
+            host.DistMult.forward,
+            host.ComplEx.forward,
+            host.TransE.forward,
+            host.RotatE.forward,
+        ):
+            raise ValueError(
+                "evaluate needs PyG's own forward and, for TransE, a p_norm of 1 or 2, "
+                "or for RotatE a plain number as its margin"
+            )
         entities, relations = self._entities(), self._relations()
         triples = torch.stack([head_index, rel_type, tail_index], 1)
         metrics = models.evaluate(decoder, entities, relations, triples, known=known, **options)
@@ -128,7 +140,7 @@ class DistMult(_Embeddings, host.DistMult):
 
 
 class ComplEx(_Embeddings, host.ComplEx):
-    _parts = ("", "_im")  # type: ignore[assignment]
+    _node_tables, _relation_tables = ("node_emb", "node_emb_im"), ("rel_emb", "rel_emb_im")
 
     def _decoder(self) -> models.Decoder | None:
         return models.ComplEx("halves")
@@ -140,6 +152,13 @@ class TransE(_Embeddings, host.TransE):
 
     def _entities(self) -> Tensor:
         return torch.nn.functional.normalize(super()._entities(), p=self.p_norm, dim=-1)
+
+
+class RotatE(_Embeddings, host.RotatE):
+    _node_tables = ("node_emb", "node_emb_im")
+
+    def _decoder(self) -> models.Decoder | None:
+        return models.RotatE(2, self.margin, "halves") if isinstance(self.margin, (int, float)) else None
 
 
 # Beside the layers and not in them, so that saving, copying or scripting a layer leaves its sorted graph behind.

@@ -6,5 +6,18 @@ from .evaluation import evaluate
 from .gcn import GCN, GCNLayer
 from .link_predictor import LinkPredictor
 from .metrics import Metrics
+from .rotate import RotatE, self_adversarial_loss
 
-__all__ = ["GCN", "ComplEx", "Decoder", "DistMult", "GCNLayer", "LinkPredictor", "Metrics", "TransE", "evaluate"]
+__all__ = [
+    "GCN",
+    "ComplEx",
+    "Decoder",
+    "DistMult",
+    "GCNLayer",
+    "LinkPredictor",
+    "Metrics",
+    "RotatE",
+    "TransE",
+    "evaluate",
+    "self_adversarial_loss",
+]

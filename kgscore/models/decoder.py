@@ -1,5 +1,6 @@
 """The base class of decoders: a query map, followed by a metric against the entity table."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from .. import distributed, ops
 from ..answers import Answers
 from ..arguments import METRICS
+from ..arguments.metrics import check_metric
 from ..distributed import ShardedEntities
 from ..prepared import Prepared
 from ..reference.scoring import pair_scores
@@ -52,17 +54,26 @@ class Decoder(nn.Module):
             raise TypeError(f"{type(self).__name__} takes tensors of vectors, got {type(vectors).__name__}")
         return vectors
 
+    def relation_width(self, dim: int) -> int:
+        """The reals in a relation's vector, where an entity's has `dim`."""
+        return dim
+
+    def reset_relations(self, weight: Tensor) -> None:
+        """Draws a table of relations afresh."""
+        nn.init.xavier_normal_(weight)
+
     def query(self, anchor: Vectors, relation: Vectors, side: str = "tail") -> Tensor:
         # Checked on use, because a subclass may set it at any time, and every score begins with a query.
         check_choice("metric", self.metric, METRICS)
         check_choice("side", side, SIDES)
-        anchor, relation = self.as_real(anchor), self.as_real(relation)
+        anchor, relation = self.as_real(anchor), self._relation(relation)
         return self.tail_query(anchor, relation) if side == "tail" else self.head_query(relation, anchor)
 
     def score_triples(self, head: Vectors, relation: Vectors, tail: Vectors, side: str = "tail") -> Tensor:
         """One score per triple: that of its `side` as the answer to the other two. Leading axes broadcast."""
         anchor, answer = (head, tail) if side == "tail" else (tail, head)
-        queries, answer = self.query(anchor, relation, side), self.as_real(answer)
+        queries, answer = self._for_metric(self.query(anchor, relation, side)), self._for_metric(answer)
+        check_metric(self.metric, answer.shape[-1])
         dtype = torch.promote_types(queries.dtype, answer.dtype)
         scores = pair_scores(queries.to(torch.promote_types(dtype, torch.float32)), answer, self.metric)
         return (scores + self.margin if self.margin else scores).to(dtype)
@@ -142,16 +153,26 @@ class Decoder(nn.Module):
             *self._operands(anchor, relation, entities, side), candidates, **self._options(options)
         )
 
+    def _relation(self, relation: Vectors) -> Any:
+        """The relation as `tail_query` and `head_query` take it."""
+        return self.as_real(relation)
+
+    def _for_metric(self, vectors: Vectors) -> Tensor:
+        """Queries or entities as one real tensor, in the layout that the metric reads."""
+        return self.as_real(vectors)
+
     def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
         """Calls `make` on the real table that `_operands` would give, so that preparing changes no score."""
-        return make(self.as_real(entities), metric=self.metric)
+        return make(self._for_metric(entities), metric=self.metric)
 
     def _operands(
         self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
     ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
-        """The queries and the table. A sharded or prepared table is real already, in this decoder's layout."""
-        table = entities if isinstance(entities, (ShardedEntities, Prepared)) else self.as_real(entities)
-        return self.query(anchor, relation, side), table
+        queries = self._for_metric(self.query(anchor, relation, side))
+        if isinstance(entities, ShardedEntities):
+            entities = copy.copy(entities)
+            entities.local_rows = self._for_metric(entities.local_rows)
+        return queries, entities if isinstance(entities, (ShardedEntities, Prepared)) else self._for_metric(entities)
 
     def _options(self, options: dict[str, Any]) -> dict[str, Any]:
         if "metric" in options:

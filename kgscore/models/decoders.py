@@ -51,23 +51,13 @@ class TransE(Decoder):
         return f"p={self.p}, margin={self.margin}"
 
 
-class ComplEx(Decoder):
-    """Scores a triple as ``Re(sum(head * relation * conj(tail)))``.
-
-    A real tensor holds (re, im, re, im, ...) under ``layout="interleaved"``, and all real parts and then all imaginary
-    ones under ``"halves"``. Complex tensors and ``(real, imaginary)`` pairs are taken too.
-    """
+class ComplexDecoder(Decoder):
+    """What the decoders on complex vectors share: their layouts and their product."""
 
     def __init__(self, layout: str = "interleaved") -> None:
         super().__init__()
         check_choice("layout", layout, ("interleaved", "halves"))
         self.layout = layout
-
-    def tail_query(self, head: Vectors, relation: Vectors) -> Tensor:
-        return self._product(head, relation, conjugate=False)
-
-    def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
-        return self._product(tail, relation, conjugate=True)
 
     def parts(self, vectors: Vectors) -> tuple[Tensor, Tensor]:
         """The real and imaginary parts, as views."""
@@ -79,7 +69,9 @@ class ComplEx(Decoder):
         if vectors.is_complex():
             return vectors.real, vectors.imag
         if vectors.shape[-1] % 2:
-            raise ValueError(f"ComplEx needs an even width, two reals for each number, got {vectors.shape[-1]}")
+            raise ValueError(
+                f"{type(self).__name__} needs an even width, two reals for each number, got {vectors.shape[-1]}"
+            )
         half = vectors.shape[-1] // 2
         axis, shape = (-1, (half, 2)) if self.layout == "interleaved" else (-2, (2, half))
         real, imaginary = vectors.unflatten(-1, shape).unbind(axis)
@@ -92,26 +84,10 @@ class ComplEx(Decoder):
             return _real_view(vectors)
         return _join(*self.parts(vectors), self.layout)
 
-    def _is_read_interleaved(self, entities: Table | Prepared) -> TypeGuard[Tensor]:
-        """A complex table is interleaved in memory. The queries then change their layout, so that it need not."""
-        return self.layout == "halves" and isinstance(entities, Tensor) and entities.is_complex()
-
-    def _interleaved_query(self, anchor: Vectors, relation: Vectors, side: str) -> Tensor:
-        return _join(*self.parts(self.query(anchor, relation, side)), "interleaved")
-
-    def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
-        if self._is_read_interleaved(entities):
-            return PreparedComplex(make(_real_view(entities), metric=self.metric))
-        return super()._prepare_with(make, entities)
-
-    def _operands(
-        self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
-    ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
-        if isinstance(entities, PreparedComplex):
-            return self._interleaved_query(anchor, relation, side), entities.interleaved
-        if self._is_read_interleaved(entities):
-            return self._interleaved_query(anchor, relation, side), _real_view(entities)
-        return super()._operands(anchor, relation, entities, side)
+    def _interleaved(self, vectors: Vectors) -> Tensor:
+        if isinstance(vectors, Tensor) and vectors.is_complex():
+            return _real_view(vectors)
+        return _join(*self.parts(vectors), "interleaved")
 
     def _product(self, entity: Vectors, relation: Vectors, conjugate: bool) -> Tensor:
         if (
@@ -129,6 +105,38 @@ class ComplEx(Decoder):
 
     def extra_repr(self) -> str:
         return f"layout={self.layout!r}"
+
+
+class ComplEx(ComplexDecoder):
+    """Scores a triple as ``Re(sum(head * relation * conj(tail)))``.
+
+    A real tensor holds (re, im, re, im, ...) under ``layout="interleaved"``, and all real parts and then all imaginary
+    ones under ``"halves"``. Complex tensors and ``(real, imaginary)`` pairs are taken too.
+    """
+
+    def tail_query(self, head: Vectors, relation: Vectors) -> Tensor:
+        return self._product(head, relation, conjugate=False)
+
+    def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
+        return self._product(tail, relation, conjugate=True)
+
+    def _is_read_interleaved(self, entities: Table | Prepared) -> TypeGuard[Tensor]:
+        """A complex table is interleaved in memory. The queries then change their layout, so that it need not."""
+        return self.layout == "halves" and isinstance(entities, Tensor) and entities.is_complex()
+
+    def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
+        if self._is_read_interleaved(entities):
+            return PreparedComplex(make(_real_view(entities), metric=self.metric))
+        return super()._prepare_with(make, entities)
+
+    def _operands(
+        self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
+    ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
+        if isinstance(entities, PreparedComplex):
+            return self._interleaved(self.query(anchor, relation, side)), entities.interleaved
+        if self._is_read_interleaved(entities):
+            return self._interleaved(self.query(anchor, relation, side)), _real_view(entities)
+        return super()._operands(anchor, relation, entities, side)
 
 
 class PreparedComplex(Prepared):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,15 +77,16 @@ def evaluate(
     with evaluation_mode(decoder):
         # A tensor is left in its own form, so that the ranks are those that `decoder.rank` gives on it.
         entities = entities if isinstance(entities, (Tensor, ShardedEntities)) else decoder.as_real(entities)
-        relations = decoder.as_real(relations)
+        relations = decoder._relation(relations)
+        parts = [relations] if isinstance(relations, Tensor) else list(relations)  # real and imaginary
         # On shards, a process with other triples would make more or fewer calls, and leave its peers waiting.
         with nullcontext() if isinstance(entities, Tensor) else agreeing(entities.peers, "evaluate") as call:
             triples = as_triples("triples", triples).to(entities.device)
             if inverse is not None:
                 inverse = as_ids("inverse", inverse, ("R",)).to(entities.device)
-                check_range("inverse", inverse, len(relations))
+                check_range("inverse", inverse, len(parts[0]))
             _check_triples(
-                triples, len(entities), len(relations) if inverse is None else min(len(inverse), len(relations))
+                triples, len(entities), len(parts[0]) if inverse is None else min(len(inverse), len(parts[0]))
             )
             if call is not None:
                 call.same(triples=triples, sides=sides)
@@ -103,7 +105,8 @@ def evaluate(
             if side == "head" and inverse is not None:
                 kinds, side = inverse[kinds], "tail"
             rows = entities.index_select(0, anchors) if isinstance(entities, Tensor) else entities.lookup(anchors)
-            vectors = rows, relations.index_select(0, kinds)
+            chosen = tuple(part.index_select(0, kinds) for part in parts)
+            vectors: tuple[Tensor, Any] = rows, chosen[0] if len(chosen) == 1 else chosen
             return decoder.rank(
                 *vectors, table, targets, side=side, exclude=exclude, bias=bias, among=subset, ties=ties
             )

@@ -18,7 +18,7 @@ class LinkPredictor(nn.Module):
     """Owns the entity and relation tables, and offers the decoder's methods on ids.
 
     Args:
-        dim: the number of reals in a row, so twice ComplEx's number of complex dimensions.
+        dim: the number of reals in a row, so twice the complex dimensions of ComplEx or RotatE.
         encoder: a module that maps the entity table [N, dim] to the one the decoder sees.
         graph: the encoder's second argument, if it takes one, as `GCN` does. It follows the model's device.
         reciprocal: give relation r an inverse, row ``num_relations + r``, and ask head queries through it.
@@ -43,12 +43,12 @@ class LinkPredictor(nn.Module):
         self.decoder, self.encoder, self.graph = decoder, encoder, graph
         self.num_entities, self.num_relations, self.reciprocal = num_entities, num_relations, reciprocal
         self.entities = nn.Embedding(num_entities, dim)
-        self.relations = nn.Embedding(num_relations * (2 if reciprocal else 1), dim)
+        self.relations = nn.Embedding(num_relations * (2 if reciprocal else 1), decoder.relation_width(dim))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.xavier_normal_(self.entities.weight)
-        nn.init.xavier_normal_(self.relations.weight)
+        self.decoder.reset_relations(self.relations.weight)
 
     def entity_table(self) -> Tensor:
         """The entity vectors that the decoder sees."""

@@ -9,14 +9,15 @@ from torch import nn
 from ..answers import sort_pairs
 from ..arguments.operands import MOST_COLUMNS
 from ..graph import Graph
-from ..models import GCN, ComplEx, Decoder, DistMult, LinkPredictor, TransE
+from ..models import GCN, ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
 from ..runtime.checks import check_choice, check_count
 from .dataset import Dataset
 
-MODELS = ("distmult", "complex", "transe")
+MODELS = ("distmult", "complex", "transe", "rotate")
 ENCODERS = ("none", "gcn")
 LOSSES = ("ce", "bce")
 
+_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}
 _GCN_LAYERS = 2
 # Each option must be below its limit, which is the most that torch, the kernels or the model file can take.
 _LIMITS = {
@@ -47,7 +48,7 @@ class Recipe:
 
     @staticmethod
     def of(model: str = "complex", **options: Any) -> "Recipe":
-        defaults = {"n3": 0.0} if model == "transe" else {}
+        defaults = _DEFAULTS.get(model, {})
         return Recipe(model, **{**defaults, **options})
 
     def __post_init__(self) -> None:
@@ -58,18 +59,26 @@ class Recipe:
         for name, limit in _LIMITS.items():
             if not 0 <= (value := getattr(self, name)) < limit:
                 raise ValueError(f"{name} must be {f'below {limit}' if value >= 0 else 'at least 0'}, got {value}")
-        if self.model == "complex" and self.dim % 2:
-            raise ValueError(f"dim counts reals, so it must be even for ComplEx, got {self.dim}")
+        if self.model in ("complex", "rotate") and self.dim % 2:
+            raise ValueError(
+                f"dim counts reals, so it must be even for {type(self.decoder()).__name__}, got {self.dim}"
+            )
 
     def decoder(self) -> Decoder:
         # With halves, the real and imaginary parts are contiguous, which torch's elementwise kernels need.
-        return {"distmult": DistMult(), "complex": ComplEx("halves"), "transe": TransE(self.p)}[self.model]
+        # RotatE's metric reads interleaved pairs, and would copy a table in halves at every step.
+        return {
+            "distmult": DistMult(),
+            "complex": ComplEx("halves"),
+            "transe": TransE(self.p),
+            "rotate": RotatE(self.p),
+        }[self.model]
 
     def weight_shapes(self, dataset: Dataset) -> dict[str, tuple[int, ...]]:
         """The weights that `build` would allocate, in the order of the optimiser's state."""
         shapes: dict[str, tuple[int, ...]] = {
             "entities.weight": (len(dataset.entities), self.dim),
-            "relations.weight": (2 * len(dataset.relations), self.dim),
+            "relations.weight": (2 * len(dataset.relations), self.decoder().relation_width(self.dim)),
         }
         for layer in range(_GCN_LAYERS if self.encoder == "gcn" else 0):
             shapes[f"encoder.layers.{layer}.weights.0"] = (self.dim, self.dim)
@@ -82,9 +91,9 @@ class Recipe:
             encoder, graph = GCN([self.dim] * (_GCN_LAYERS + 1), residual=True), training_graph(dataset)
         sizes = len(dataset.entities), len(dataset.relations), self.dim
         model = LinkPredictor(self.decoder(), *sizes, encoder, graph=graph, reciprocal=True)
-        for table in (model.entities, model.relations):
-            nn.init.normal_(table.weight, std=1e-3)
-        if self.model == "transe" and self.loss == "bce":
+        for table in (model.entities,) if self.model == "rotate" else (model.entities, model.relations):
+            nn.init.normal_(table.weight, std=1e-3)  # RotatE's phases stay spread round the circle
+        if self.model in ("transe", "rotate") and self.loss == "bce":
             # Entities start about 4 apart, beyond the margin; from a single point they hardly spread.
             nn.init.normal_(model.entities.weight, std=4 / self.dim if self.p == 1 else 4 / (2 * self.dim) ** 0.5)
         return model

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from ..answer_index import AnswerIndex
-from ..models import ComplEx, Metrics
+from ..arguments import METRICS
+from ..models import Metrics, RotatE
+from ..models.decoders import ComplexDecoder
 from .dataset import Dataset, distinct
 from .recipe import Recipe
 
@@ -18,8 +20,8 @@ Progress = Callable[[tuple[Tensor, ...]], Iterable[Tensor]]
 
 # Adagrad's first steps move every weight by its whole rate, which suits sparse embeddings but wrecks a dense layer.
 _ENCODER_RATE_SHARE = 0.01
-# Under BCE, the distance at which TransE gives a triple even odds.
-_TRANSE_MARGIN = 2.0
+# Under BCE, the distance at which TransE or RotatE gives a triple even odds.
+_MARGIN = 2.0
 # Four float32 numbers: the weight, its gradient, Adagrad's sum and the best epoch's copy.
 _BYTES_PER_WEIGHT = 16
 
@@ -91,7 +93,9 @@ class Trainer:
         relations = self.model.relations(batch[:, 1])
         loss = self.data_loss(ends[0], relations, table, batch)
         if self.recipe.n3:
-            loss = loss + self.recipe.n3 / len(batch) * (self._cubed_moduli(ends) + self._cubed_moduli(relations))
+            # A rotation has no size to penalise.
+            of_relations = 0 if isinstance(self.model.decoder, RotatE) else self._cubed_moduli(relations)
+            loss = loss + self.recipe.n3 / len(batch) * (self._cubed_moduli(ends) + of_relations)
         loss.backward()
         self.optimizer.step()
         return loss.detach()
@@ -101,7 +105,7 @@ class Trainer:
         if self.recipe.loss == "ce":
             return decoder.cross_entropy(heads, relations, table, batch[:, 2], label_smoothing=smoothing)
         # The bias starts a dot product at the odds of one answer in N. Being constant, it changes no rank.
-        bias = -math.log(len(table)) if decoder.metric == "dot" else _TRANSE_MARGIN
+        bias = -math.log(len(table)) if METRICS[decoder.metric].is_product else _MARGIN
         answers = self.answers.tails(batch[:, 0], batch[:, 1])
         total = decoder.bce_loss(
             heads, relations, table, answers, label_smoothing=smoothing, reduction="sum", bias=bias
@@ -136,7 +140,7 @@ class Trainer:
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
 
     def _cubed_moduli(self, vectors: Tensor) -> Tensor:
-        if not isinstance(self.model.decoder, ComplEx):
+        if not isinstance(self.model.decoder, ComplexDecoder):
             return vectors.abs().pow(3).sum()
         real, imaginary = self.model.decoder.parts(vectors.square())
         # The tiny term keeps the root's gradient finite at 0; pow(1.5) would be several times slower.

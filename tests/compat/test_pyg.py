@@ -21,7 +21,14 @@ def twins(name, *arguments, **options):
     return ours, theirs
 
 
-MODELS = [("DistMult", {}), ("ComplEx", {}), ("TransE", {}), ("TransE", {"p_norm": 2.0}), ("TransE", {"p_norm": 3.0})]
+MODELS = [
+    ("RotatE", {"margin": 3.0}),
+    ("DistMult", {}),
+    ("ComplEx", {}),
+    ("TransE", {}),
+    ("TransE", {"p_norm": 2.0}),
+    ("TransE", {"p_norm": 3.0}),
+]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -37,7 +44,7 @@ def test_test_gives_pygs_own_numbers(name, options, tied, calls):
     assert ("rank" in calls) == (options.get("p_norm") != 3)
 
 
-@pytest.mark.parametrize(("name", "options"), MODELS[:4])
+@pytest.mark.parametrize(("name", "options"), MODELS[:5])
 def test_evaluate_gives_filtered_metrics(name, options, calls):
     model, _ = twins(name, 20, 2, 8, **options)
     triples = torch.stack([torch.randint(size, (80,)) for size in (20, 2, 20)], 1)
@@ -93,7 +100,7 @@ def some_triples():
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("name", ["DistMult", "ComplEx", "TransE"])
+@pytest.mark.parametrize("name", ["DistMult", "ComplEx", "TransE", "RotatE"])
 def test_test_on_a_changed_model_is_pygs(name, change, calls):
     triples, results = some_triples(), []
     for model in twins(name, 48, 4, 8):

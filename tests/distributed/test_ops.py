@@ -115,7 +115,7 @@ def test_lookups_and_shared_parameters_get_their_gradient_once(processes, sparse
 
 
 def check_a_decoder(decoder):
-    entities, relations = torch.randn(N, 8), torch.randn(3, 8)
+    entities, relations = torch.randn(N, 8), torch.randn(3, decoder.relation_width(8))
     triples = torch.stack([torch.randint(size, (40,)) for size in (N, 3, N)], 1)
     (heads, kinds, tails), known = triples.unbind(1), kgscore.AnswerIndex(triples)
     table, answers = ShardedEntities(entities[own_spans()[0]]), known.heads(kinds, tails)
@@ -138,7 +138,9 @@ def check_a_decoder(decoder):
             kgscore.evaluate(decoder, table, relations, triples[dist.get_rank() :], known=known)
 
 
-@pytest.mark.parametrize("decoder", [kgscore.ComplEx("halves"), kgscore.TransE(margin=2.0)], ids=str)
+@pytest.mark.parametrize(
+    "decoder", [kgscore.ComplEx("halves"), kgscore.TransE(margin=2.0), kgscore.RotatE(layout="halves")], ids=str
+)
 def test_a_decoder_and_evaluate_take_a_sharded_table(processes, decoder):
     processes.run(check_a_decoder, decoder)
 

@@ -105,6 +105,15 @@ def test_a_pair_of_equal_complex_numbers_adds_nothing(copies):
     assert_near(d_queries[0], torch.tensor([0, 0, 0.6, -0.8]), 3e-7)
 
 
+def test_the_modulus_keeps_its_accuracy_over_the_range_of_floats():
+    sizes = torch.cat([torch.logspace(-15, 18, 3000), torch.tensor([1e30, torch.inf, torch.nan])])
+    entities = torch.stack([0.6 * sizes, -0.8 * sizes], 1)
+    expected = -entities.square().double().sum(1).sqrt()
+    for copies in (1, 7):
+        scores = kgscore.score(torch.zeros(copies, 2), entities, metric="modulus")[-1]
+        torch.testing.assert_close(scores.double(), expected, rtol=4e-7, atol=0, equal_nan=True)
+
+
 def test_a_metric_of_pairs_refuses_an_odd_width():
     with pytest.raises(ValueError, match="'modulus' takes pairs of reals, so the width must be even, got 3"):
         kgscore.score(torch.ones(1, 3), torch.ones(1, 3), metric="modulus")

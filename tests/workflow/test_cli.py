@@ -31,7 +31,7 @@ def metric(output):
 
 
 @pytest.mark.parametrize("options", [(), ("--loss", "bce"), ("--encoder", "gcn")], ids=str)
-@pytest.mark.parametrize("model", ["distmult", "complex", "transe"])
+@pytest.mark.parametrize("model", ["distmult", "complex", "transe", "rotate"])
 def test_every_model_learns_and_reloads(run, umls, tmp_path, model, options):
     output = run("train", umls, "--model", model, "--dim", 128, "--epochs", 6, "--out", tmp_path / "m.pt", *options).out
     assert metric(output) > 0.35

@@ -85,6 +85,7 @@ class FloatEngine::Puller {
         width_(table_.cols),
         few_(0 < most_rows && most_rows <= kFewQueries),
         expands_(traits_of(engine.slice.metric).form == Form::expanded),
+        splits_(!few_ && traits_of(engine.slice.metric).reals == 2),
         queries_(most_rows, width_),
         query_gradient_(most_rows, width_),
         entities_(few_ ? 0 : engine.capacity, width_),
@@ -97,6 +98,7 @@ class FloatEngine::Puller {
     rows_ = task.rows, out_ = out, accumulate_ = accumulate;
     query_gradient_.clear(rows_.size());
     for (int64_t i = 0; i < rows_.size(); ++i) queries_.set_row(i, engine_.slice.queries + (rows_.begin + i) * width_);
+    if (splits_) queries_.rearrange_pairs<true>(rows_.size());
   }
 
   void begin_block(Range entities) {
@@ -104,6 +106,7 @@ class FloatEngine::Puller {
     if (few_) return;
     for (int64_t i = 0; i < entities.size(); ++i)
       entities_.set_row(i, float_row(table_, entities.begin + i, row_.get()));
+    if (splits_) entities_.rearrange_pairs<true>(entities.size());
     entity_gradient_.clear(entities.size());
     std::fill_n(column_sums_, engine_.capacity, 0.0f);
     ahead_ = Prefetcher(out_.entities, entities, ceil_div(rows_.size(), kTileRows) * ceil_div(width_ + 1, kTileWidth));
@@ -128,6 +131,7 @@ class FloatEngine::Puller {
 
   void end_block() {
     if (!out_.entities.data || few_) return;
+    if (splits_) entity_gradient_.rearrange_pairs<false>(block_.size());
     for (int64_t i = 0, entity = block_.begin; entity < block_.end; ++i, ++entity) {
       if (expands_) entity_gradient_.add_scaled_row(i, entities_, i, -column_sums_[i]);
       if (has_float_rows(out_.entities)) {
@@ -137,6 +141,10 @@ class FloatEngine::Puller {
         write_row(out_.entities, entity, {0, width_}, row_.get());
       }
     }
+  }
+
+  void end() {
+    if (splits_) query_gradient_.rearrange_pairs<false>(rows_.size());
   }
 
   void query_gradient(int64_t row, float* to, bool add) const { query_gradient_.get_row(row - rows_.begin, to, add); }
@@ -179,7 +187,7 @@ class FloatEngine::Puller {
   const FloatEngine& engine_;
   Matrix table_;
   int64_t width_;
-  bool few_, expands_, accumulate_ = false;
+  bool few_, expands_, splits_, accumulate_ = false;
   Range rows_{0, 0}, block_{0, 0};
   Gradients out_;
   Strips queries_, query_gradient_, entities_, entity_gradient_;

@@ -6,11 +6,11 @@
 //
 // Beyond what sweep.h needs, the engine's Scorer has select(task, entities) and skip(), which stand in for `load` and
 // `measure` where no score has to be computed. The engine also has a Puller for each task:
-//   begin(task, out, accumulate)       starts on the task's queries
-//   begin_block(entities), end_block()  the second writes the block's rows of the table's gradient
-//   take_row(query, weights, values)   sees each row of G once it is filled; `values` only if it needs_values()
-//   pull(rows, weights)                adds a chunk of G, with kChunkStride between rows, to both sides
-//   query_gradient(query, to, add)     gives the task's sum for one query
+//   begin(task, out, accumulate), end()  stand round all of a task's work
+//   begin_block(entities), end_block()   the second writes the block's rows of the table's gradient
+//   take_row(query, weights, values)     sees each row of G once it is filled; `values` only if it needs_values()
+//   pull(rows, weights)                  adds a chunk of G, with kChunkStride between rows, to both sides
+//   query_gradient(query, to, add)       gives the task's sum for one query
 #pragma once
 
 #include "sweep.h"
@@ -72,6 +72,7 @@ template <class Engine> class GradientTask {
         out.bias[entity] = bias_gradient_[i] + (options_.accumulate ? out.bias[entity] : 0.0f);
       }
     });
+    puller_.end();
   }
 
  private:

@@ -27,25 +27,37 @@ inline void pull_back_products(const Chunk& chunk, Prefetcher& ahead) {
   if (e.wanted) add_product(e.gradient, e.count, {chunk.weights, 1, kChunkStride}, q.values, q.count, ahead);
 }
 
-// A step's share of both gradients, for the tile below: adds it to `query_sum` and takes it from `entity_sum`.
+// One step's share of both gradients, for the tile below: adds it to `query_sum` and takes it from `entity_sum`. Each
+// pointer is to a vector for each real of the step.
 template <class Metric> struct BothSides {
   static constexpr float kWeight = 1;  // what G must be multiplied by beforehand
-  KG_INLINE static void pull(Vec& query_sum, Vec& entity_sum, Vec weight, Vec query, Vec entity) {
-    const Vec term = pull_lanes<Metric>(Vec{}, weight, query, entity);
-    query_sum += term, entity_sum -= term;
+  KG_INLINE static void pull(Vec* query_sum, Vec* entity_sum, Vec weight, const Vec* query, const Vec* entity) {
+    Vec terms[2] = {};
+    store_step(terms, Metric::pull(step_at<Metric>(terms), weight, step_at<Metric>(query), step_at<Metric>(entity)));
+    KG_UNROLL for (int i = 0; i < kReals<Metric>; ++i) query_sum[i] += terms[i], entity_sum[i] -= terms[i];
   }
 };
 
 // One integer instruction gives twice the sign, and two multiply-adds use it.
 template <> struct BothSides<L1> {
   static constexpr float kWeight = 0.5f;
-  KG_INLINE static void pull(Vec& query_sum, Vec& entity_sum, Vec weight, Vec query, Vec entity) {
-    const Vec sign = twice_sign(entity - query);
-    query_sum = fma(weight, sign, query_sum), entity_sum = fma(weight, -sign, entity_sum);
+  KG_INLINE static void pull(Vec* query_sum, Vec* entity_sum, Vec weight, const Vec* query, const Vec* entity) {
+    const Vec sign = twice_sign(*entity - *query);
+    *query_sum = fma(weight, sign, *query_sum), *entity_sum = fma(weight, -sign, *entity_sum);
   }
 };
 
-// Each term serves both gradients, whether or not both are wanted.
+// The same as the general one, with the halving of the weight taken out of the loop.
+template <> struct BothSides<Modulus> {
+  static constexpr float kWeight = 0.5f;
+  KG_INLINE static void pull(Vec* query_sum, Vec* entity_sum, Vec weight, const Vec* query, const Vec* entity) {
+    const Pair<Vec> term =
+        Modulus::pull_twice(Pair<Vec>{Vec{}, Vec{}}, weight, step_at<Modulus>(query), step_at<Modulus>(entity));
+    query_sum[0] += term.first, query_sum[1] += term.second, entity_sum[0] -= term.first, entity_sum[1] -= term.second;
+  }
+};
+
+// Each term serves both gradients, whether or not both are wanted. For a metric of pairs the strips have been split.
 template <class Metric, int kRows, int kVectors>
 KG_INLINE void pull_tile(const Chunk& chunk, int64_t row, int64_t col) {
   const float *queries = chunk.queries.values.at(row, col), *entity = chunk.entities.values.at(0, col);
@@ -53,13 +65,16 @@ KG_INLINE void pull_tile(const Chunk& chunk, int64_t row, int64_t col) {
   float* entity_gradient = chunk.entities.gradient.at(0, col);
   Vec sums[kRows][kVectors] = {};
   for (; weights != end; ++weights, entity += kTileWidth, entity_gradient += kTileWidth) {
-    Vec values[kVectors], column[kVectors] = {};
-    KG_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(entity + v * kLanes);
+    Vec values[kVectors], column[kVectors];
+    KG_UNROLL for (int v = 0; v < kVectors; ++v) {
+      values[v] = load(entity + v * kLanes), column[v] = load(entity_gradient + v * kLanes);
+    }
     KG_UNROLL for (int r = 0; r < kRows; ++r) {
       const Vec weight = broadcast(weights[r * kChunkStride]);
-      KG_UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (r == 0) column[v] = load(entity_gradient + v * kLanes);
-        BothSides<Metric>::pull(sums[r][v], column[v], weight, load(queries + r * kTileWidth + v * kLanes), values[v]);
+      KG_UNROLL for (int v = 0; v < kVectors; v += kReals<Metric>) {
+        Vec query[kReals<Metric>];
+        KG_UNROLL for (int i = 0; i < kReals<Metric>; ++i) query[i] = load(queries + r * kTileWidth + (v + i) * kLanes);
+        BothSides<Metric>::pull(sums[r] + v, column + v, weight, query, values + v);
       }
     }
     KG_UNROLL for (int v = 0; v < kVectors; ++v) store(entity_gradient + v * kLanes, column[v]);
@@ -83,7 +98,7 @@ template <class Metric> __attribute__((noinline)) void pull_back_elements(const 
     for (int64_t row = 0; row < chunk.queries.count; row += kRows) {
       ahead.step();
       with_tile<kRows>(chunk.queries.count - row, width - col, [&](auto tile_rows, auto vectors) KG_LAMBDA {
-        pull_tile<Metric, tile_rows, vectors>(chunk, row, col);
+        pull_tile<Metric, tile_rows, round_up(vectors, kReals<Metric>)>(chunk, row, col);
       });
     }
   }

@@ -36,6 +36,19 @@ class Strips {
     if (rest) store_first(to + col, rest, load(at(row, col)) + (add ? load_first(to + col, rest) : Vec{}));
   }
 
+  // For a metric of pairs: rearranges each two vectors of the first rows with split_pairs or join_pairs. A row that
+  // ends in an odd vector is first padded with another.
+  template <bool kSplits> void rearrange_pairs(int64_t rows) {
+    for (int64_t col = 0; col < width_; col += 2 * kLanes) {
+      for (int64_t row = 0; row < rows; ++row) {
+        float* pair = at(row, col);
+        Vec a = load(pair), b = !kSplits || col + kLanes < width_ ? load(pair + kLanes) : Vec{};
+        kSplits ? split_pairs(a, b) : join_pairs(a, b);
+        store(pair, a), store(pair + kLanes, b);
+      }
+    }
+  }
+
   // row += scale * source's row.
   void add_scaled_row(int64_t row, const Strips& source, int64_t source_row, float scale) {
     for (int64_t col = 0; col < width_; col += kLanes) {

@@ -13,6 +13,7 @@ namespace kgscore::KG_TARGET {
 KG_INLINE Vec broadcast(float x) { return _mm256_set1_ps(x); }
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 KG_INLINE Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
+KG_INLINE Vec estimate_inverse_root(Vec x) { return _mm256_rsqrt_ps(x); }
 KG_INLINE uint32_t lanes_of(Mask mask) { return _mm256_movemask_ps((Vec)mask); }
 
 // The bits of -2.0f are the integer negation of the bits of 2.0f, so one integer instruction does it.

@@ -13,6 +13,7 @@ namespace kgscore::KG_TARGET {
 KG_INLINE Vec broadcast(float x) { return _mm512_set1_ps(x); }
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 KG_INLINE Vec sqrt(Vec x) { return _mm512_sqrt_ps(x); }
+KG_INLINE Vec estimate_inverse_root(Vec x) { return _mm512_rsqrt14_ps(x); }
 KG_INLINE uint32_t lanes_of(Mask mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
 KG_INLINE Vec twice_sign(Vec x) {

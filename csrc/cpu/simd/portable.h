@@ -26,6 +26,9 @@ KG_INLINE Vec sqrt(Vec x) {
   return from_lanes([&](int i) { return std::sqrt(x[i]); });
 }
 
+// 1 / sqrt(x), to eleven bits or better.
+KG_INLINE Vec estimate_inverse_root(Vec x) { return 1.0f / sqrt(x); }
+
 // Bit i is lane i.
 KG_INLINE uint32_t lanes_of(Mask mask) {
   uint32_t lanes = 0;

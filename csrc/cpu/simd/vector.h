@@ -8,6 +8,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using cpu::as_bits;
 using cpu::as_floats;
 KG_INLINE float sqrt(float x) { return std::sqrt(x); }
+KG_INLINE float abs(float x) { return std::abs(x); }
 KG_INLINE Bits as_bits(Vec x) { return (Bits)x; }
 KG_INLINE Vec as_floats(Bits x) { return (Vec)x; }
 
@@ -20,8 +21,32 @@ KG_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned
 KG_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 KG_INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
 
+// An estimate and one Newton step take less time than the square-root instruction. The first tiny term keeps
+// the estimate finite for 0, which then adds exactly 0. The second keeps it above 0 for infinity, which then adds minus
+// infinity and not NaN, so take the final sum's magnitude.
+KG_INLINE Vec add_twice_root(Vec sum, Vec x) {
+  const Vec inverse = estimate_inverse_root(x + FLT_MIN) + FLT_MIN, root = x * inverse;
+  return fma(root, fma(-root, inverse, broadcast(3)), sum);
+}
+
+// For finite x above 0.
+KG_INLINE Vec twice_inverse_root(Vec x) {
+  const Vec inverse = estimate_inverse_root(x);
+  return inverse * fma(-(x * inverse), inverse, broadcast(3));
+}
+
 // Exchanges lanes 0 and 1, 2 and 3, and so on.
-KG_INLINE Vec swap_pairs(Vec x) { return (Vec)((Wide)x << 32 | (Wide)x >> 32); }
+template <int... kLane> KG_INLINE Vec swap_pairs(Vec x, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(x, x, (kLane ^ 1)...);
+}
+KG_INLINE Vec swap_pairs(Vec x) { return swap_pairs(x, std::make_integer_sequence<int, kLanes>()); }
+
+// From two vectors of pairs to one of their first halves and one of their second, and back.
+KG_INLINE void join_pairs(Vec& a, Vec& b) {
+  const Vec low = zip_low(a, b);
+  b = zip_high(a, b), a = low;
+}
+KG_INLINE void split_pairs(Vec& a, Vec& b) { join_pairs(a, b), join_pairs(a, b); }
 
 // Folds the lanes pairwise, in a fixed order.
 template <int kCount = kLanes, int kFirst = 0, class V, class Combine> KG_INLINE auto fold(V x, Combine combine) {
