@@ -12,7 +12,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 import kgscore
-from kgscore.workflow import Dataset, Recipe, Trainer, load_dataset
+from kgscore.workflow import Recipe, Trainer, load_dataset
+
+from .harness.data import generated_graph
 
 SAMPLED_STEPS = 20
 
@@ -23,22 +25,6 @@ class EagerTrainer(Trainer):
     def data_loss(self, heads: Tensor, relations: Tensor, table: Tensor, batch: Tensor) -> Tensor:
         scores = self.model.decoder.tail_query(heads, relations) @ table.T
         return torch.nn.functional.cross_entropy(scores, batch[:, 2])
-
-
-def generated_graph(side: int = 100, num_relations: int = 12) -> Dataset:
-    """Entities are the cells of a grid that wraps round, and each relation is a fixed step across it.
-
-    A held-out triple follows from the others, because steps compose.
-    """
-    generator = torch.Generator().manual_seed(0)
-    steps = torch.randperm(24, generator=generator)[:num_relations]
-    steps += steps >= 12  # of the 5 x 5 cells round a cell, all but the middle one
-    heads, relations = torch.cartesian_prod(torch.arange(side * side), torch.arange(num_relations)).unbind(1)
-    rows, columns = heads // side + steps[relations] // 5 - 2, heads % side + steps[relations] % 5 - 2
-    triples = torch.stack([heads, relations, rows % side * side + columns % side], 1)
-    triples = triples[torch.randperm(len(triples), generator=generator)]
-    names = [f"cell {i // side},{i % side}" for i in range(side * side)]
-    return Dataset(names, [f"step {i}" for i in range(num_relations)], triples[4000:64000], *triples[:4000].chunk(2))
 
 
 def step_seconds(trainer: Trainer, rivals: list[Trainer]) -> list[float]:

@@ -1,15 +1,16 @@
 """Times the sizes that the CUDA path leaves to a choice: python -m bench.sweep_sizes cuda
 
-The chunk is set by the workspace limit. The tile is set by the batch: 32 queries up to a batch of 64, and 128 beyond.
+The chunk is set by the workspace limit. The tile is set by the batch: none for up to 4 queries, 32 of them up to
+64, and 128 beyond.
 """
 
 import sys
 
 import torch
-from torch.utils.benchmark import Timer
 
 import kgscore
 
+from .gpu_timings import seconds_of
 from .harness.job import OURS, Setting
 from .harness.markdown import markdown
 from .jobs import JOBS
@@ -17,13 +18,12 @@ from .jobs import JOBS
 
 def milliseconds(job: str, shape: tuple[int, int, int], device: str) -> str:
     call = JOBS[job].contenders[OURS](JOBS[job].inputs(Setting(shape, torch.float32, device)))
-    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())  # it synchronises CUDA
-    return f"{timer.timeit(5).median * 1e3:.3f}"
+    return f"{seconds_of(call, device) * 1e3:.3f}"
 
 
 def main(device: str) -> None:
     queries, entities, width = (1024, 123182, 200) if device == "cuda" else (64, 2000, 32)
-    batches = (1, 16, 32, 64, 65, 128, 256, 1024)
+    batches = (1, 4, 5, 16, 32, 64, 65, 128, 256, 1024)
     lines = [
         [str(size), *(milliseconds(job, (size, entities, width), device) for job in ("rank", "topk"))]
         for size in batches

@@ -1,5 +1,5 @@
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import kgscore
 from kgscore.runtime.backends import INSTRUCTION_SETS
+
+from .support import drawing_on_the_cpu
 
 settings.register_profile(
     "kgscore",
@@ -35,14 +37,17 @@ def pytest_report_header():
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    torch.manual_seed(int(os.environ.get("KGSCORE_SEED", 0)))
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Runs a test on each backend. New tensors land on that backend's device."""
     name = request.param
-    with kgscore.use_backend(name), torch.device("cuda") if name == "cuda" else nullcontext():
+    with kgscore.use_backend(name), ExitStack() as stack:
+        if name == "cuda":
+            stack.enter_context(torch.device("cuda"))
+            stack.enter_context(drawing_on_the_cpu("cuda"))
         yield name
 
 

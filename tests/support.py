@@ -1,6 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 
@@ -101,6 +102,24 @@ def workspace(num_bytes):
         yield
     finally:
         kgscore.set_workspace_limit(before)
+
+
+@contextmanager
+def drawing_on_the_cpu(device):
+    """Random tensors land on the device, with the values that they would have on the CPU. A GPU's own generator would
+    give a test inputs that it has never been run on."""
+
+    def moved(draw):
+        def wrapper(*arguments, requires_grad=False, **options):
+            target = options.pop("device", None) or device
+            return draw(*arguments, device="cpu", **options).to(target).requires_grad_(requires_grad)
+
+        return wrapper
+
+    with patch.multiple(
+        torch, **{name: moved(getattr(torch, name)) for name in ("rand", "randn", "randint", "randperm")}
+    ):
+        yield
 
 
 @contextmanager

@@ -18,6 +18,10 @@ def test_a_folder_example_learns(name, epochs, umls):
     assert main_of(name)(umls, epochs).mrr > 0.5
 
 
+def test_rotate_learns_from_sampled_negatives(umls):
+    assert main_of("rotate_sampled")(umls, 300, 32).mrr > 0.5
+
+
 def test_transe_learns_from_a_csv(umls, tmp_path):
     path = tmp_path / "triples.csv"
     path.write_text("Entity1,Relation,Entity2\n" + (umls / "train.txt").read_text().replace("\t", ","))

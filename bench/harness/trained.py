@@ -1,14 +1,16 @@
 """Trained embeddings, on which the screen's gain depends. A model is trained on first use and kept in build/models."""
 
+import os
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import kgscore
-from kgscore.workflow import Recipe, Trainer
+from kgscore.workflow import Dataset, Recipe, Trainer, load_dataset
 
-from .data import dataset
+from .data import dataset, generated_graph
 
 FOLDER = Path(__file__).resolve().parents[2] / "build/models"
 MODELS = {
@@ -19,20 +21,32 @@ MODELS = {
 }
 
 
-@torch.no_grad()
-def test_queries(name: str, count: int) -> tuple[Tensor, Tensor, Tensor, kgscore.Answers]:
-    """The queries, the table, the targets and the filter, for a random sample of the test set's two sides."""
+def _best_weights(data: Dataset, recipe: Recipe, device: str) -> dict[str, Tensor]:
+    trainer = Trainer(data, recipe, device)
+    while not trainer.finished:
+        trainer.run_epoch()
+        trainer.validate()
+    return trainer.best_weights
+
+
+@cache
+def _model(name: str, device: str) -> tuple[Dataset, Recipe, dict[str, Tensor]]:
+    if name == "any":  # for a machine without the benchmark graphs: the folder in KGSCORE_GRAPH, or a generated graph
+        folder = os.environ.get("KGSCORE_GRAPH")
+        data = load_dataset(folder) if folder else generated_graph(100 if device == "cuda" else 30)
+        recipe = Recipe.of(dim=200, n3=0.05 if folder else 0.005, epochs=3)
+        return data, recipe, _best_weights(data, recipe, device)
     (graph, recipe), path = MODELS[name], FOLDER / f"{name}.pt"
-    data = dataset(graph)
     if not path.exists():
-        trainer = Trainer(data, recipe)
-        with torch.enable_grad():
-            while not trainer.finished:
-                trainer.run_epoch()
-                trainer.validate()
+        weights = _best_weights(dataset(graph), recipe, device)
         FOLDER.mkdir(parents=True, exist_ok=True)
-        torch.save(trainer.best_weights, path)
-    weights = torch.load(path)
+        torch.save(weights, path)
+    return dataset(graph), recipe, torch.load(path)
+
+
+def test_queries(name: str, count: int, device: str) -> tuple[Tensor, Tensor, Tensor, kgscore.Answers]:
+    """The queries, the table, the targets and the filter, for a random sample of the test set's two sides."""
+    data, recipe, weights = _model(name, device)
     entities, relations = weights["entities.weight"], weights["relations.weight"]
 
     def both_ways(triples: Tensor) -> Tensor:

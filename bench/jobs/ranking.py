@@ -78,7 +78,7 @@ def topk_contenders(metric: str) -> dict[str, Contender]:
 class TrainedInputs(Inputs):
     def __init__(self, setting: Setting) -> None:
         (name, count), self.dtype, self.device = setting
-        queries, entities, target, answers = trained.test_queries(name, count)
+        queries, entities, target, answers = trained.test_queries(name, count, self.device)
         self.queries, self.entities = (rows.to(self.device, self.dtype) for rows in (queries, entities))
         self.target, self.answers = target.to(self.device), answers.to(self.device)
         (self.b, self.d), self.n = queries.shape, len(entities)

@@ -19,8 +19,8 @@ SOURCE = ROOT / "csrc/cuda/pullback.cu"
 # name: (sanitizer, correct text, faulty text, what the run must report)
 FAULTS = {
     "a removed barrier": ("thread", "__syncthreads();  // the previous", "// the previous", "data race"),
-    "a removed tail guard": ("address", "if (out_row < in.own.rows) ", "", "heap-buffer-overflow"),
-    "a wrong index": ("none", "weights.at[r], own[r]", "weights.at[c], own[r]", "Tensor-likes are not close"),
+    "a removed tail guard": ("address", "if (exists) side.partials", "side.partials", "heap-buffer-overflow"),
+    "a wrong index": ("none", "weight.at[r], own[r]", "weight.at[3 - r], own[r]", "Tensor-likes are not close"),
 }
 
 

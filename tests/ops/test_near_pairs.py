@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 def scattered(queries, entities):
     entities[torch.arange(0, len(queries), 3) * 7 % len(entities)] = queries[::3] * (
-        1 + 1e-4 * torch.randn_like(queries[::3])
+        1 + 1e-4 * torch.randn(queries[::3].shape)
     )
 
 

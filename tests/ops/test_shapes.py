@@ -56,7 +56,9 @@ def assert_same_rankings(queries, entities, bias, metric, k=5, ties="realistic")
 
 
 def small_integers(shape, metric):
-    queries, entities, bias = (torch.randint_like(tensor, -3, 4) for tensor in random_operands(*shape, metric=metric))
+    queries, entities, bias = (
+        torch.randint(-3, 4, tensor.shape).float() for tensor in random_operands(*shape, metric=metric)
+    )
     if metric == "modulus":  # its roots are inexact, so each is made 0 or the same one
         for rows in (queries, entities):
             rows[:, ::2] = rows[:, ::2] > 0
@@ -96,10 +98,10 @@ def test_rankings(shape, metric, dtypes, layouts, num_threads, seed, k, ties):
 )
 def test_awkward_shapes(shape, metric):
     inputs = [LAYOUTS["offset"](tensor) for tensor in random_operands(*shape, metric=metric)]
+    # These metrics' gradients add up terms of size 1 that mostly cancel, so a long sum shows float32's rounding.
+    long_sums = metric in ("l1", "modulus") and (shape[2] > 200 or max(shape) > 10_000)
     for call in differentiable_calls(*shape[:2], metric).values():
-        assert_matches_reference(
-            call, inputs, tolerance=2e-4 if shape[2] > 200 and metric in ("l1", "modulus") else 2e-5
-        )
+        assert_matches_reference(call, inputs, tolerance=2e-4 if long_sums else 2e-5)
     assert_same_rankings(*small_integers(shape, metric), metric)
 
 
