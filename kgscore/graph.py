@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .runtime.checks import as_ids, check_choice, check_count, check_range
+from .runtime.modes import can_be_kept
 
 NORMS = ("both", "right", "none", "weighted")
 
@@ -91,7 +92,8 @@ class Graph:
         graph = self._with(self.targets, self.sources, self.outgoing, self.incoming)
         if self.norm in ("right", "weighted"):  # the other norms treat both ends alike
             graph._normalise()
-        if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
+        factors = graph.incoming.factors
+        if can_be_kept(graph.sources if factors is None else factors) and not torch.is_inference_mode_enabled():
             self._reversed = graph
         return graph
 

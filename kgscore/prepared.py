@@ -30,11 +30,11 @@ class Prepared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the rows are stored, so another machine or version can load them."""
-        return Prepared, (self.entities, self.metric)
+        return type(self), (self.entities, self.metric)
 
     def to(self, device: torch.device | str) -> "Prepared":
         moved = self.entities.to(torch.device(device))
-        return self if moved is self.entities else Prepared(moved, self.metric)
+        return self if moved is self.entities else type(self)(moved, self.metric)
 
 
 torch.serialization.add_safe_globals([Prepared])

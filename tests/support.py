@@ -116,6 +116,8 @@ def drawing_on_the_cpu(device):
 
         return wrapper
 
+    with torch.device(device):
+        torch.empty(0)  # on first use, torch lists the functions that follow a default device: it must list its own
     with patch.multiple(
         torch, **{name: moved(getattr(torch, name)) for name in ("rand", "randn", "randint", "randperm")}
     ):

@@ -14,15 +14,16 @@ from .peers import Peers
 
 _MOST_ARGUMENTS = 12
 # Processes on different hardware round their queries differently, by under this share of a row's largest element.
+# Rounding to 16 bits may then move an element to its neighbour.
 _ROUNDING = 1e-4
 
 
 def _digest(value: Any) -> int:
     content = hashlib.sha256()
     if isinstance(value, Tensor):
-        content.update(
-            value.detach().flatten().contiguous().view(torch.uint8).cpu().numpy().data if value.numel() else b""
-        )
+        # A copy, because `contiguous` leaves a single element its stride, and the view as bytes refuses that.
+        elements = value.detach().flatten().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        content.update(elements.view(torch.uint8).numpy().data if value.numel() else b"")
         value = value.shape, value.dtype
     content.update(repr(value).encode())
     return int.from_bytes(content.digest()[:8], "little", signed=True)
@@ -89,8 +90,8 @@ def _gather(peers: Peers, call: Call, failed: bool) -> list[list[int]]:
 def _first_queries(peers: Peers, name: str, queries: Tensor) -> Tensor:
     """The first process's queries, if every other's differ from them by no more than rounding."""
     first = peers.sum(queries if peers.rank == 0 else torch.zeros_like(queries))
-    share = max(_ROUNDING, 2 * torch.finfo(queries.dtype).eps)
-    slack = share * first.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    sizes = first.nan_to_num(0, 0, 0).abs()
+    slack = _ROUNDING * sizes.amax(1, keepdim=True) + torch.finfo(queries.dtype).eps * sizes
     close = ((queries - first).abs() <= slack) | (queries == first) | (queries.isnan() & first.isnan())
     verdicts = peers.gather(close.all().long().view(1)).flatten().tolist()
     if not all(verdicts):

@@ -89,9 +89,9 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        refuse_second_derivative(upstream := dense(upstream))
         call, sums = saved_call(ctx)
         shard, labels = slice_and_labels(call)
         out = Gradients.allocate(shard.queries, shard.entities, ctx.needs_input_grad[2:], shard.entities.dtype)
-        kernels_of(sums).cross_entropy(shard, Loss(labels, upstream=dense(upstream).float(), sums=sums), out)
+        kernels_of(sums).cross_entropy(shard, Loss(labels, upstream=upstream.float(), sums=sums), out)
         return None, None, *out

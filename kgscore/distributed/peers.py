@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..runtime.modes import is_transformed
 from ..runtime.registration import dense
 
 
@@ -37,10 +38,12 @@ class Peers:
         return _Shared.apply(tensor, tensor if values is None else values, self)
 
 
-def refuse_second_derivative() -> None:
+def refuse_second_derivative(upstream: Tensor) -> None:
     """For a backward pass. Every process raises here, before any has begun to wait for the others."""
     if torch.is_grad_enabled():
         raise RuntimeError("the ops on a sharded table have no second derivative, so they refuse create_graph=True")
+    if is_transformed([upstream]):
+        raise RuntimeError("the ops on a sharded table take no upstream gradient that has a tangent or a batch")
 
 
 def _added(part: Tensor, peers: Peers) -> Tensor:
@@ -57,8 +60,8 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        refuse_second_derivative()
-        return dense(upstream), None
+        refuse_second_derivative(upstream := dense(upstream))
+        return upstream, None
 
 
 class _Shared(torch.autograd.Function):

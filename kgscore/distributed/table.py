@@ -91,9 +91,9 @@ def shard_call(
             bias = peers.shared(bias.to(peers.device))
         operands = Operands(queries, entities.local_rows, metric, bias, among, placement=placement)
         call.same_to_rounding(queries)
-        # A vector is each shard's own. A number is the same everywhere, and so is whether it is trained.
+        # Each shard has its own vector, or none. A number is the same everywhere, and so is whether it is trained.
         if isinstance(bias, Tensor):
-            call.same(bias=(bias.item(), bias.requires_grad) if is_number else "a vector")
+            call.same(bias=(bias.item(), bias.requires_grad) if is_number else None)
         else:
             call.same(bias=bias if bias is None else (float(bias), False))
         call.same(metric=metric, table=(len(entities), operands.dtype), among=operands.among)

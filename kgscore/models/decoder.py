@@ -49,7 +49,7 @@ class Decoder(nn.Module):
         )
 
     def as_real(self, vectors: Vectors) -> Tensor:
-        """The vectors as one real tensor, in the layout of this decoder's queries."""
+        """The vectors as one real tensor, in this decoder's layout."""
         if not isinstance(vectors, Tensor):
             raise TypeError(f"{type(self).__name__} takes tensors of vectors, got {type(vectors).__name__}")
         return vectors
@@ -72,7 +72,7 @@ class Decoder(nn.Module):
     def score_triples(self, head: Vectors, relation: Vectors, tail: Vectors, side: str = "tail") -> Tensor:
         """One score per triple: that of its `side` as the answer to the other two. Leading axes broadcast."""
         anchor, answer = (head, tail) if side == "tail" else (tail, head)
-        queries, answer = self._for_metric(self.query(anchor, relation, side)), self._for_metric(answer)
+        queries, answer = self.query(anchor, relation, side), self._for_metric(answer)
         check_metric(self.metric, answer.shape[-1])
         dtype = torch.promote_types(queries.dtype, answer.dtype)
         scores = pair_scores(queries.to(torch.promote_types(dtype, torch.float32)), answer, self.metric)
@@ -158,7 +158,7 @@ class Decoder(nn.Module):
         return self.as_real(relation)
 
     def _for_metric(self, vectors: Vectors) -> Tensor:
-        """Queries or entities as one real tensor, in the layout that the metric reads."""
+        """Entities as one real tensor, in the layout that the metric reads."""
         return self.as_real(vectors)
 
     def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
@@ -168,7 +168,7 @@ class Decoder(nn.Module):
     def _operands(
         self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
     ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
-        queries = self._for_metric(self.query(anchor, relation, side))
+        queries = self.query(anchor, relation, side)
         if isinstance(entities, ShardedEntities):
             entities = copy.copy(entities)
             entities.local_rows = self._for_metric(entities.local_rows)

@@ -89,7 +89,7 @@ class ComplexDecoder(Decoder):
             return _real_view(vectors)
         return _join(*self.parts(vectors), "interleaved")
 
-    def _product(self, entity: Vectors, relation: Vectors, conjugate: bool) -> Tensor:
+    def _product(self, entity: Vectors, relation: Vectors, conjugate: bool, layout: str) -> Tensor:
         if (
             isinstance(entity, Tensor)
             and isinstance(relation, Tensor)
@@ -97,11 +97,12 @@ class ComplexDecoder(Decoder):
             and relation.is_complex()
         ):
             _check_widths(entity, relation)
-            return self.as_real(entity * (relation.conj() if conjugate else relation))
+            product = entity * (relation.conj() if conjugate else relation)
+            return _real_view(product) if layout == "interleaved" else self.as_real(product)
         (a, b), (c, d) = self.parts(entity), self.parts(relation)
         _check_widths(a, c)
         d = -d if conjugate else d
-        return _join(a * c - b * d, a * d + b * c, self.layout)
+        return _join(a * c - b * d, a * d + b * c, layout)
 
     def extra_repr(self) -> str:
         return f"layout={self.layout!r}"
@@ -115,10 +116,10 @@ class ComplEx(ComplexDecoder):
     """
 
     def tail_query(self, head: Vectors, relation: Vectors) -> Tensor:
-        return self._product(head, relation, conjugate=False)
+        return self._product(head, relation, conjugate=False, layout=self.layout)
 
     def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
-        return self._product(tail, relation, conjugate=True)
+        return self._product(tail, relation, conjugate=True, layout=self.layout)
 
     def _is_read_interleaved(self, entities: Table | Prepared) -> TypeGuard[Tensor]:
         """A complex table is interleaved in memory. The queries then change their layout, so that it need not."""

@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from ..arguments.metrics import check_metric
 from ..kernels import kernels_of
 from ..prepared import Codes, Prepared
 from ..runtime.backends import backend
 from ..runtime.checks import check_floats
-from ..runtime.modes import is_transformed
+from ..runtime.modes import can_be_kept
 
 
 def prepare(entities: Tensor, *, metric: str = "dot") -> Prepared:
@@ -31,8 +30,7 @@ def codes_of(entities: Tensor | Prepared, among: Tensor | None = None) -> tuple[
     table = entities.entities
     name = backend(table.device)
     codes = entities.codes.get(name)
-    can_make = name != "reference" and table.dtype != torch.float64 and not torch.compiler.is_compiling()
-    if codes is None and can_make and type(table) in (Tensor, Parameter) and not is_transformed([table]):
+    if codes is None and name != "reference" and table.dtype != torch.float64 and can_be_kept(table):
         codes = kernels_of(table).prepare(table, entities.metric)
         # If another thread has just switched backends, these are not the named one's.
         if codes is not None and codes.maker.startswith(name):

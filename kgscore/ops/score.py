@@ -12,7 +12,7 @@ from ..kernels.views import Gradients
 from ..reference.piecewise import gradients_of
 from ..reference.scoring import all_scores
 from ..runtime.checks import check_choice
-from ..runtime.registration import Op, dense
+from ..runtime.registration import Op, dense, savable
 
 
 def score(
@@ -65,7 +65,7 @@ class FusedScore(torch.autograd.Function):
     def forward(ctx: Any, call: ScoreCall, run: Callable[[ScoreCall], Tensor], *_: Tensor | None) -> Tensor:
         scores, ctx.metric, ctx.activation = run(call), call.metric, call.activation
         # Without an activation the scores are not saved, so the caller may mask them in place.
-        ctx.save_for_backward(call.queries, call.entities, scores if call.activation else None)
+        ctx.save_for_backward(*savable((call.queries, call.entities)), scores if call.activation else None)
         return scores
 
     @staticmethod

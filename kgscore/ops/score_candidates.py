@@ -15,7 +15,7 @@ from ..kernels import kernels_of
 from ..kernels.views import Gradients, dense_rows
 from ..reference.piecewise import gradients_of
 from ..reference.scoring import candidate_scores
-from ..runtime.registration import Op, dense
+from ..runtime.registration import Op, dense, savable
 
 
 def score_candidates(
@@ -77,7 +77,7 @@ class FusedCandidates(torch.autograd.Function):
         scores, ctx.metric = run(call), call.metric
         # A copy, so that the caller may mask the scores in place.
         values = scores.clone() if METRICS[call.metric].expands else None
-        ctx.save_for_backward(call.queries, call.entities, call.candidates, values)
+        ctx.save_for_backward(*savable((call.queries, call.entities, call.candidates)), values)
         return scores
 
     @staticmethod

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.modes import is_transformed
-from ..runtime.registration import dense
+from ..runtime.registration import dense, savable
 from ..runtime.workspace import workspace_limit
 
 # A formula and its backward pass hold up to 20 temporaries of a piece's size, and malloc keeps as many again.
@@ -18,7 +20,7 @@ WHOLE = slice(None)
 
 
 class Piece(NamedTuple):
-    """``result[region] += formula(*(input[rows] for each input))``"""
+    """``result[region] += formula(*(input[rows] for each input))``. Pieces are listed in the order of their regions."""
 
     formula: Callable[..., Tensor]
     rows: tuple[slice, ...]
@@ -54,14 +56,19 @@ def arguments_of(piece: Piece, inputs: Sequence[Tensor], precision: torch.dtype)
 
 
 def _summed(pieces: list[Piece], shape: Any, dtype: torch.dtype, precision: torch.dtype, *inputs: Tensor) -> Tensor:
-    result = None
+    result = inputs[0].new_zeros(shape, dtype=dtype)
     for piece in pieces:
-        part = piece.formula(*arguments_of(piece, inputs, precision))
-        # Made from a part, so that under `vmap` it has the parts' batch.
-        result = part.new_zeros(shape, dtype=dtype) if result is None else result
-        _region(result, piece.region).add_(part.to(dtype))
-    assert result is not None
+        _region(result, piece.region).add_(piece.formula(*arguments_of(piece, inputs, precision)).to(dtype))
     return result
+
+
+def _joined(pieces: list[Piece], dtype: torch.dtype, precision: torch.dtype, inputs: Sequence[Tensor]) -> Tensor:
+    """The same as `_summed` with nothing done in place, for transforms: `torch.func.linearize` loses such writes."""
+    rows = []
+    for _, same_rows in groupby(pieces, lambda piece: piece.region[0]):
+        parts = (piece.formula(*arguments_of(piece, inputs, precision)).to(dtype) for piece in same_rows)
+        rows.append(torch.cat(list(parts), 1) if len(pieces[0].region) == 2 else reduce(torch.add, parts))
+    return torch.cat(rows)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -71,7 +78,7 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pieces: list[Piece], shape: Any, dtype: Any, precision: Any, *inputs: Tensor) -> Tensor:
         ctx.pieces, ctx.precision = pieces, precision
-        ctx.save_for_backward(*inputs)
+        ctx.save_for_backward(*savable(inputs))
         return _summed(pieces, shape, dtype, precision, *inputs)
 
     @staticmethod
@@ -116,8 +123,9 @@ def piecewise(
     with without_autocast(inputs[0].device):
         if len(pieces) == 1:
             return pieces[0].formula(*arguments_of(pieces[0], inputs, precision)).to(dtype)
-        run = _Recomputed.apply if _is_recorded_plainly(inputs) else _summed
-        return run(pieces, shape, dtype, precision, *inputs)
+        if _is_recorded_plainly(inputs):
+            return _Recomputed.apply(pieces, shape, dtype, precision, *inputs)
+        return _joined(pieces, dtype, precision, inputs)
 
 
 def gathering_spans(num_rows: int, floats_per_row: int, table: Tensor, precision: torch.dtype) -> list[slice]:

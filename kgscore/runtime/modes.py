@@ -37,6 +37,13 @@ def is_transformed(tensors: Sequence[Tensor]) -> bool:
     return in_forward_mode and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
+def can_be_kept(tensor: Tensor) -> bool:
+    """Whether what is computed from this tensor now may be cached, and will not belong to a trace or a transform."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return type(tensor) in _PLAIN and not is_transformed([tensor])
+
+
 def is_watched(tensors: Sequence[Tensor]) -> bool:
     """Whether a tracer, the profiler, a mode or a tensor subclass expects to see the op pass through the dispatcher."""
     for tensor in tensors:

@@ -3,7 +3,7 @@
 `torch.library.custom_op` registers too, but imports the compiler stack on first use and costs more on every call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -103,13 +103,18 @@ class Op(Generic[Call]):
         return run(call)
 
 
+def savable(tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """Autograd refuses to save a tensor that was made in inference mode, as one that served an evaluation may be."""
+    if torch.compiler.is_dynamo_compiling():
+        return tensors
+    return [tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in tensors]
+
+
 def save_call(ctx: Any, call: Any, tensors: int, *extra: Tensor | None) -> None:
     """Keeps a call, whose first so many fields are tensors, for the backward pass. Those go through
     `save_for_backward`, so that autograd sees a later change to one, frees them, and lets checkpointing drop them."""
     ctx.call_type, ctx.tensors, ctx.options = type(call), tensors, call[tensors:]
-    # Autograd refuses to save a tensor that was made in inference mode, as ids that served an evaluation may be.
-    own = [tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in call[:tensors]]
-    ctx.save_for_backward(*own, *extra)
+    ctx.save_for_backward(*savable(call[:tensors]), *extra)
 
 
 def saved_call(ctx: Any) -> tuple[Any, ...]:

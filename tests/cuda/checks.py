@@ -57,6 +57,7 @@ def assert_every_op(shape, dtype, metric, tolerance=2e-5):
     inputs[1][-1] = inputs[0][-1]  # a pair at distance 0
     for call in differentiable_calls(*shape[:2], metric, label_smoothing=0.1).values():
         assert_matches_reference(call, inputs, tolerance, floor=1e-2 / shape[0])
+    assert_matches_reference(lambda ops, q, e: ops.score(q, e, metric=metric), inputs[:2], tolerance)
     assert_ranks_as_in_float64(*inputs[:2], metric)
 
 

@@ -5,7 +5,11 @@ import torch
 
 
 def pytest_configure(config):
-    config.option.no_summary = True
+    config.option.no_summary = config.option.continue_on_collection_errors = True
+
+
+def pytest_collectreport(report):
+    pytest_runtest_logreport(report)
 
 
 def pytest_runtest_logreport(report):

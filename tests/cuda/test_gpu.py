@@ -31,38 +31,45 @@ def test_the_workload_of_the_stream_tests_repeats():
     assert all(map(torch.equal, run(*inputs), run(*inputs)))
 
 
-@needs_gpu
-@pytest.mark.parametrize("metric", METRICS)
-def test_streams_a_side_stream_is_followed(metric):
+@pytest.fixture(
+    params=[*((metric, torch.float32) for metric in METRICS), ("dot", torch.float16), ("dot", torch.bfloat16)], ids=str
+)
+def workload(request):
+    """The default device is set only while it is made. Under such a mode, ops do not take the route that users get."""
+    metric, dtype = request.param
     with torch.device("cuda"):
         run, inputs = everything(metric)
-        expected, late = run(*inputs), [torch.zeros_like(tensor) for tensor in inputs]
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            # A kernel on any other stream would run during this wait, and read zeros.
-            torch.cuda._sleep(200_000_000)
-            for copy, tensor in zip(late, inputs, strict=True):
-                copy.copy_(tensor)
-            actual = run(*late)
-        torch.cuda.synchronize()
+    return run, [tensor.to(dtype) for tensor in inputs]
+
+
+@needs_gpu
+def test_streams_a_side_stream_is_followed(workload):
+    run, inputs = workload
+    expected, late = run(*inputs), [torch.zeros_like(tensor) for tensor in inputs]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # A kernel on any other stream would run during this wait, and read zeros.
+        torch.cuda._sleep(200_000_000)
+        for copy, tensor in zip(late, inputs, strict=True):
+            copy.copy_(tensor)
+        actual = run(*late)
+    torch.cuda.synchronize()
     assert all(map(torch.equal, actual, expected))
 
 
 @needs_gpu
-@pytest.mark.parametrize("metric", METRICS)
-def test_streams_a_captured_graph_replays_on_new_values(metric):
-    with torch.device("cuda"):
-        run, inputs = everything(metric)
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            run(*inputs)
-        with torch.cuda.graph(graph, stream=stream):
-            captured = run(*inputs)
-        for tensor in inputs:
-            tensor.mul_(0.5)
-        graph.replay()
-        assert all(map(torch.equal, captured, run(*inputs)))
+def test_streams_a_captured_graph_replays_on_new_values(workload):
+    run, inputs = workload
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        run(*inputs)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = run(*inputs)
+    for tensor in inputs:
+        tensor.mul_(0.5)
+    graph.replay()
+    assert all(map(torch.equal, captured, run(*inputs)))
 
 
 @needs_gpu

@@ -79,6 +79,7 @@ def check_the_content_is_compared():
         ("candidates", lambda: distributed.score_candidates(queries, table, target.roll(odd)[:, None])),
         ("queries", lambda: distributed.topk(normed, table, 2)),
         ("queries", lambda: distributed.topk(one_element, table, 2)),
+        ("queries", lambda: distributed.topk(torch.tensor([[100.0, odd, 0, 0]]).bfloat16(), table, 2)),
         ("metric", lambda: distributed.topk(queries, table, 2, metric=["l1", "l2"][odd])),
         ("reduction", lambda: distributed.cross_entropy(queries, table, target, reduction=["mean", "sum"][odd])),
         ("label_smoothing", lambda: distributed.bce_loss(queries, table, same, label_smoothing=0.1 * odd)),
@@ -114,6 +115,8 @@ def check_higher_derivatives_raise(backend):
                     torch.autograd.grad(call(queries), source, create_graph=True)
             with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
                 call(forward_ad.make_dual(queries, queries))
+            with forward_ad.dual_level(), pytest.raises(RuntimeError, match="has a tangent"):
+                torch.autograd.grad(call(queries), table.local_rows, forward_ad.make_dual(*torch.ones(2)))
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])

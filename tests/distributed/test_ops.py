@@ -152,6 +152,10 @@ def check_a_masked_shard_and_no_queries():
     actual = value_and_gradients(lambda q: distributed.cross_entropy(q, table, target, bias=bias[span]), [queries])
     expected = value_and_gradients(lambda q: kgscore.cross_entropy(q, entities, target, bias=bias), [queries])
     torch.testing.assert_close(actual, expected)
+    # One triple, whose columns are strided though they have a single element, and a bias on one shard only.
+    triple, first_only = torch.tensor([[1, 2, 3]]), None if dist.get_rank() else torch.zeros(len(table.local_rows))
+    ranks = distributed.rank(table.lookup(triple[:, 0]), table, triple[:, 2], bias=first_only)
+    assert torch.equal(ranks, kgscore.rank(entities[1:2], entities, triple[:, 2]))
     assert distributed.rank(queries[:0], table, target[:0]).shape == (0,)
     assert distributed.topk(queries[:0], table, 3)[1].shape == (0, 3)
     assert distributed.cross_entropy(queries[:0], table, target[:0], reduction="sum") == 0

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -81,6 +82,22 @@ def test_a_model_has_one_phase_for_each_number_and_the_formula_s_gradients(layou
         *(torch.autograd.grad(loss, leaves) for loss in (model.cross_entropy(ids, kinds, kinds), expected)), strict=True
     ):
         assert_near(ours, theirs)
+
+
+def test_queries_and_tables_in_halves_are_never_read_as_pairs():
+    decoder, entities, phases = RotatE(1, 0.0, "halves"), torch.randn(40, 10), torch.randn(4, 5)
+    expected = decoder(entities[:4], phases, entities).topk(3).indices
+    table = copy.deepcopy(decoder.prepare(entities))
+    assert torch.equal(kgscore.topk(decoder.query(entities[:4], phases), table, 3)[1], expected)
+    assert torch.equal(decoder.topk(entities[:4], phases, table, 3)[1], expected)
+    with pytest.raises(ValueError, match="the decoder's own `prepare`"):
+        decoder.topk(entities[:4], phases, kgscore.prepare(entities, metric="modulus"), 3)
+
+
+def test_masked_scores_add_nothing_to_the_self_adversarial_loss():
+    positive, negatives = torch.tensor([0.0, -math.inf]), torch.full((2, 3), torch.finfo().min)
+    loss = self_adversarial_loss(positive, negatives, temperature=1.5, weights=torch.tensor([1.0, 0]))
+    assert loss.item() == pytest.approx(math.log(2) / 2)
 
 
 def test_bad_widths():

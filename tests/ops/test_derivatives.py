@@ -1,5 +1,6 @@
 """Every way of differentiating an op gives what it gives on the plain formula."""
 
+import copy
 import io
 
 import pytest
@@ -32,7 +33,7 @@ def functions(op, metric):
         return PLAIN_SCORES[metric](q[:, None], e) + b
 
     def convolution(q, e, b):
-        matrix = torch.einsum("k,kv,ku->vu", b.exp(), *(F.one_hot(ends, N).double() for ends in edges.flip(0)))
+        matrix = torch.einsum("k,kv,ku->vu", b.exp(), *(torch.eye(N).double()[ends] for ends in edges.flip(0)))
         if op == "weighted":
             scales = (matrix.sum(1) + (matrix.sum(1) == 0)).rsqrt() * (matrix.sum(1) > 0)
             matrix = scales[:, None] * matrix * scales
@@ -178,6 +179,40 @@ def test_a_transform(name, op):
 @pytest.mark.parametrize("op", OPS)
 def test_a_saved_trace(op):
     assert_transform_agrees(saved_trace, op, "dot")
+
+
+@pytest.mark.tracing
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+@pytest.mark.parametrize("op", ["score", "score_candidates", "bce_loss", "cross_entropy", "weighted"])
+def test_linearize(op):
+    assert_transform_agrees(lambda f, xs: [func.linearize(scalar(f), *xs)[1](*(x.cos() for x in xs))], op, "l2")
+
+
+@pytest.mark.tracing
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("metric", ["dot", "modulus"])
+def test_a_trace_of_a_prepared_table_that_has_no_codes(metric):
+    queries, entities, _ = random_operands(B, N, D)
+    table = copy.deepcopy(kgscore.prepare(entities, metric=metric))
+    traced = torch.jit.trace(lambda q: kgscore.topk(q, table, 2)[1], queries, check_trace=False)
+    assert torch.equal(traced(-queries), kgscore.topk(-queries, entities, 2, metric=metric)[1])
+
+
+@pytest.mark.parametrize("norm", ["right", "weighted"])
+def test_a_transform_leaves_nothing_in_a_graph(norm):
+    graph, x = kgscore.Graph(torch.randint(N, (2, 30)), N, norm=norm), torch.randn(N, 2)
+    hessian = func.hessian(scalar(lambda x: kgscore.aggregate(graph.reversed(), x)))
+    assert torch.equal(hessian(x), hessian(x))
+    assert torch.equal(*(kgscore.aggregate(each.reversed(), x) for each in (copy.deepcopy(graph), graph)))
+
+
+@pytest.mark.parametrize("op", OPS[:6])
+def test_constants_made_in_inference_mode_work_where_they_do_in_the_formula(op):
+    (fused, plain), (queries, *constants) = functions(op, "dot"), random_operands(B, N, D)
+    with torch.inference_mode():
+        made_there = constants[0].clone() if op == "score_candidates" else constants[0], constants[1].clone()
+    (gradient,) = torch.autograd.grad(scalar(fused)(queries.requires_grad_(), *made_there), queries)
+    assert_near(gradient, func.grad(scalar(plain))(queries.double(), *(x.double() for x in constants)).detach())
 
 
 @pytest.mark.tracing

@@ -38,6 +38,12 @@ class Chunk(NamedTuple):
     def columns_of(self, matrix: Tensor) -> Tensor:
         return matrix if self.span is None else matrix[:, self.span]
 
+    def suited_to(self, matrix: Tensor) -> "Chunk":
+        """Left whole if the rows of its scores or their gradient are not aligned, since a cut then gains nothing."""
+        if self.sizes is None or matrix.stride(0) % ALIGNMENT == 0:
+            return self
+        return Chunk(self.span, self.operands, None, (self.operands.entities,))
+
     def cut(self, tensor: Tensor, axis: int) -> tuple[Tensor, ...]:
         """A tensor with an axis along this chunk's entities, as one view for each of the `pieces`."""
         return (tensor,) if self.sizes is None else tensor.split_with_sizes(self.sizes, axis)
@@ -66,8 +72,10 @@ class Chunks:
         self._converts = self._multiplies and (entities.dtype != dtype or column_stride != 1 or row_stride < self.width)
         # A converted chunk still lives while the next is made.
         self.row_bytes = row_bytes + (2 * dtype.itemsize * self.width if self._converts else 0)
-        # The rest is for sums along the queries, which a distance's gradient has more of.
-        self.budget = int((workspace or workspace_limit()) * (0.96 if self.metric.is_product else 0.9))
+        # The rest is for sums along the queries, and for the partial sums of a distance's gradient.
+        workspace = workspace or workspace_limit()
+        self.partial_bytes = 0 if self.metric.is_product else int(workspace * 0.04)  # for each side
+        self.budget = int(workspace * 0.96) - 2 * self.partial_bytes
         most = int(self.budget // max(self.num_queries * pair_bytes + self.row_bytes, 1e-3))
         self.columns = even_piece(self.num_entities, most, ALIGNMENT)
         self.count = max(ceil_div(self.num_entities, self.columns), 1)
@@ -100,6 +108,7 @@ class Chunks:
     def measure(self, chunk: Chunk, values: Tensor) -> Tensor:
         """Fills the float32 `values` with the metric, without the bias."""
         if self.metric.is_product:
+            chunk = chunk.suited_to(values)
             for rows, out in zip(chunk.pieces, chunk.cut(values, 1), strict=True):
                 multiply(out, chunk.operands.queries, rows.t())
         else:

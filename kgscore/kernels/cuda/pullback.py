@@ -107,6 +107,7 @@ class Pullback:
         d_entities: Tensor | None,
         add_entities: bool,
     ) -> None:
+        chunk = chunk.suited_to(weights)
         pieces = chunk.cut(weights, 1)
         if d_queries is not None:
             for piece, rows in zip(pieces, chunk.pieces, strict=True):
@@ -123,8 +124,9 @@ class Pullback:
         if self.out.queries is None and d_entities is None:
             return
         queries, entities, metric = chunk.operands.queries, chunk.operands.entities, chunk.operands.metric
-        query_parts, add_queries = _partials(self.out.queries, entities.shape[0], self.started, jobs)
-        entity_parts, add_entities = _partials(d_entities, queries.shape[0], self.accumulate, jobs)
+        room = self.chunks.partial_bytes
+        query_parts, add_queries = _partials(self.out.queries, entities.shape[0], room, self.started, jobs)
+        entity_parts, add_entities = _partials(d_entities, queries.shape[0], room, self.accumulate, jobs)
         near: tuple[Tensor | None, ...] = (None, None, None, None)
         if METRICS[metric].expands:
             rows, columns = gradient.shape
@@ -141,14 +143,16 @@ class Pullback:
         launch(native.pull_back, gradient, METRIC_CODES[metric], queries, entities, gradient, *near, *sides)
 
 
-def _partials(out: Tensor | None, other_rows: int, add: bool, jobs: list[Deposit]) -> tuple[Tensor | None, bool]:
+def _partials(
+    out: Tensor | None, other_rows: int, most_bytes: int, add: bool, jobs: list[Deposit]
+) -> tuple[Tensor | None, bool]:
     """Room for one side's partial sums, and whether the first is to be added to. A side with few rows is split along
     the other's, to give the card enough blocks. Unless the room is `out` itself, a job is added that fills `out`."""
     if out is None:
         return None, False
     rows, width = out.shape
     tiles = max(ceil_div(rows, _PULL_ROWS) * ceil_div(width, _PULL_COLUMNS), 1)
-    splits = max(min(ENOUGH_PULL_BLOCKS // tiles, other_rows // _PULL_ROWS), 1)
+    splits = max(min(ENOUGH_PULL_BLOCKS // tiles, other_rows // _PULL_ROWS, most_bytes // max(4 * rows * width, 1)), 1)
     if splits == 1 and out.dtype == torch.float32:
         return out[None], add
     parts = out.new_empty((splits, rows, width), dtype=torch.float32)

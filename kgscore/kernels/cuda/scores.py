@@ -17,10 +17,10 @@ def score(operands: Slice, activation: str | None, scores: Tensor) -> None:
     if not METRICS[operands.metric].is_product:
         return launch(native.score, scores, *flat_slice(operands), code, scores)
     if activation is None and queries.dtype == entities.dtype == scores.dtype:
-        if bias is None:
+        if bias is None and product_dtype(operands) == scores.dtype:
             torch.mm(queries, entities.t(), out=scores)
             return
-        if wide:
+        if bias is not None and wide:
             torch.addmm(bias, queries, entities.t(), out=scores)
             return
     # The bias and the activation see the float32 sum, so a 16-bit score is rounded only once.
