@@ -227,7 +227,9 @@ def line(op: str, metric: str, dtype: torch.dtype, size: str) -> list[str]:
     limit, unit = kgscore.workspace_limit(), math.prod(shape[op == "single_topk" :])
     kgscore.set_workspace_limit(tiny_limit)
     # Eager PyTorch makes the same calls at any size.
-    stand_ins = calls(op, metric, dtype, tiny)[0], calls(op, metric, dtype, SHAPES["small"][1])[1]
+    stand_ins = calls(op, metric, dtype, SHAPES["small"][1])
+    if count(stand_ins[0]).launches != ours.launches:
+        stand_ins = calls(op, metric, dtype, tiny)[0], stand_ins[1]
     stands_in = abs(count(stand_ins[0]).launches - ours.launches) <= max(ours.launches / 8, 1)
     own_time, eager_time = host_microseconds(*stand_ins)
     kgscore.set_workspace_limit(limit)

@@ -53,10 +53,15 @@ template <class T> class RowParts {
   std::vector<T> values_;
 };
 
+// Tasks write to their scratch in every tile. If two shared a cache line, or a pair of lines that are fetched together,
+// their cores would keep taking it from each other.
+template <class Scratch> struct alignas(2 * cpu::kCacheLine) OnItsOwnLines : Scratch {
+  using Scratch::Scratch;
+};
+
 // One Scratch for each task, made before any task starts.
-template <class Scratch, class... Arguments>
-std::vector<Scratch> scratch_per_task(int64_t tasks, const Arguments&... arguments) {
-  std::vector<Scratch> scratch;
+template <class Scratch, class... Arguments> auto scratch_per_task(int64_t tasks, const Arguments&... arguments) {
+  std::vector<OnItsOwnLines<Scratch>> scratch;
   scratch.reserve(tasks);
   for (int64_t i = 0; i < tasks; ++i) scratch.emplace_back(arguments...);
   return scratch;
