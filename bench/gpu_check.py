@@ -63,7 +63,7 @@ def test_steps(device: str) -> list[Step]:
         suite(
             "streams, graph replay and sizes past 2^31",
             5,
-            "tests/cuda",
+            "tests/cuda/test_gpu.py",
             "tests/test_large.py",
             "-k",
             "streams or limits or two_to",
