@@ -112,7 +112,10 @@ def test_many_threads_queries_or_answers_stay_within_the_workspace(case, threads
 
 
 @pytest.mark.parametrize("op", ["bce_loss", "cross_entropy", "rank", "topk"])
-def test_a_signal_ends_a_call_that_would_take_hours(op):
+def test_a_signal_ends_a_call_that_would_take_hours(op, request):
+    # A process that was started in the background ignores Ctrl-C's signal, and this test would then never end.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     queries, entities = torch.ones(20_000, 64, requires_grad=True), torch.ones(1, 64).expand(2**32 - 1, 64)
     target = torch.zeros(20_000, dtype=torch.int64)
     argument = {"bce_loss": kgscore.Answers(target, target, target), "topk": 3}.get(op, target)

@@ -17,7 +17,7 @@ MODELS = ("distmult", "complex", "transe", "rotate")
 ENCODERS = ("none", "gcn")
 LOSSES = ("ce", "bce")
 
-_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1, "lr": 0.03}}
+_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}
 _GCN_LAYERS = 2
 # Each option must be below its limit, which is the most that torch, the kernels or the model file can take.
 _LIMITS = {
@@ -49,6 +49,8 @@ class Recipe:
     @staticmethod
     def of(model: str = "complex", **options: Any) -> "Recipe":
         defaults = _DEFAULTS.get(model, {})
+        if model == "rotate" and options.get("loss", "ce") == "ce":
+            defaults = {**defaults, "lr": 0.03}
         return Recipe(model, **{**defaults, **options})
 
     def __post_init__(self) -> None:
