@@ -1,4 +1,5 @@
-// Independent multiply-adds on registers: this processor's float32 limit. bench/harness/limits.py compiles it for the host.
+// Independent multiply-adds on registers: this processor's float32 limit. bench/harness/limits.py compiles it for the
+// host.
 #include <cstdint>
 
 #if defined(__AVX512F__)

@@ -26,7 +26,7 @@ _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
     "epochs": ("the most epochs", None),
     "patience": ("stop after so many epochs without a better validation MRR", None),
     "batch_size": ("queries in each step", None),
-    "lr": ("Adagrad's learning rate", None),
+    "lr": ("Adagrad's learning rate; with --loss bce, every model's default is 0.1", None),
     "n3": ("the weight of the N3 penalty", None),
     "label_smoothing": ("the share of the label that is spread over all entities", None),
     "p": ("the norm of TransE or RotatE", (1, 2)),

@@ -33,7 +33,9 @@ def faulty_library(sanitizer, correct, faulty, folder):
     (command,) = (shlex.split(entry["command"]) for entry in commands if Path(entry["file"]) == SOURCE)
     flags = command[: command.index("-o")]
     subprocess.run([*flags, "-w", f"-I{SOURCE.parent}", "-c", "faulty.cu"], cwd=folder, check=True)
-    others = [path for path in build.glob("CMakeFiles/kgscore_cuda_host.dir/**/*.o") if path.stem != SOURCE.name]
+    # Not every object in the folder, which keeps those of sources that have since moved.
+    objects = [build / words[words.index("-o") + 1] for words in (shlex.split(entry["command"]) for entry in commands)]
+    others = [path for path in objects if "kgscore_cuda_host.dir" in path.parts and path.stem != SOURCE.name]
     link = [flags[0], "-shared", *(flag for flag in flags if flag.startswith("-fsanitize="))]
     subprocess.run(
         [*link, "faulty.o", *others, f"-L{torch.__path__[0]}/lib", "-ltorch_cpu", "-o", "faulty.so"],
