@@ -7,7 +7,7 @@ import torch
 
 import kgscore
 from bench import cuda_costs
-from kgscore.kernels.cuda import products
+from kgscore.kernels.cuda import products, pullback
 
 from ..support import LOSSES, assert_matches_reference, differentiable_calls, random_operands, workspace
 
@@ -96,3 +96,19 @@ def test_products_that_torch_would_refuse_run_in_float32(op, dtype, multiplied, 
         flags.allow_fp16_accumulation = True
     assert_matches_reference(differentiable_calls(9, 70)[op], random_operands(9, 70, 8, dtype))
     assert {kind for kind, *_ in multiplied} == {torch.float32}
+
+
+def test_plain_scores_are_not_summed_in_float16(multiplied, flags):
+    flags.allow_fp16_accumulation = True
+    kgscore.score(*random_operands(9, 40, 8, torch.float16)[:2])
+    assert {kind for kind, *_ in multiplied} == {torch.float32}
+
+
+def test_a_distance_s_partial_sums_shrink_with_the_workspace(monkeypatch):
+    sizes, deposit, limit = [], pullback.deposit, 1_000_000
+    monkeypatch.setattr(
+        pullback, "deposit", lambda jobs, *rest: (sizes.extend(job.parts.nbytes for job in jobs), deposit(jobs, *rest))
+    )
+    with workspace(limit):
+        assert_matches_reference(differentiable_calls(32, 2000, "l1")["bce_loss"], random_operands(32, 2000, 64)[:2])
+    assert 0 < max(sizes) <= 0.04 * limit
