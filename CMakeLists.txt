@@ -5,6 +5,7 @@ project(kgscore LANGUAGES CXX)
 
 set(KGSCORE_SANITIZE "" CACHE STRING "address (with undefined), thread, or empty")
 option(KGSCORE_EMULATE_AVX512 "Run AVX-512's vector width and tiles on AVX2 instructions" OFF)
+option(KGSCORE_EMULATE_BFLOAT16 "Give the AVX2 kernels the bfloat16 engine, on an emulation of its instructions" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -30,6 +31,10 @@ file(GLOB_RECURSE CPU_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 add_library(cpu_kernels OBJECT ${CPU_SOURCES})
 if(KGSCORE_EMULATE_AVX512)
   target_compile_definitions(cpu_kernels PRIVATE KG_EMULATE_AVX512)
+endif()
+
+if(KGSCORE_EMULATE_BFLOAT16)
+  target_compile_definitions(cpu_kernels PRIVATE KG_EMULATE_BFLOAT16)
 endif()
 
 add_library(torch_abi INTERFACE)

@@ -53,7 +53,7 @@ figures:
 	$(RUN) bench.figures build/figures.json
 
 test-sanitize: $(VENV)/.linked
-	$(call cmake_build,asan,kgscore kgscore_kernels,-DKGSCORE_SANITIZE=address \
+	$(call cmake_build,asan,kgscore kgscore_kernels,-DKGSCORE_SANITIZE=address -DKGSCORE_EMULATE_BFLOAT16=ON \
 		-DKGSCORE_EMULATE_AVX512=$$(grep -qs avx512bw /proc/cpuinfo && echo OFF || echo ON))
 	PYTHONPATH=build/asan tests/on_library.sh address build/asan/libkgscore.so tests/test_raw_kernels.py -k "not reference" $(ARGS)
 

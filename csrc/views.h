@@ -42,6 +42,7 @@ struct Slice {
   Floats bias;  // optional
   MetricKind metric;
   int64_t first_id;
+  bool may_round = false;  // whether the CPU may round both sides, and the scores' gradient, to bfloat16
 };
 
 // Ascending, distinct ids for each query: ids[starts[row]:ends[row]]. Without `starts` a query has the one id

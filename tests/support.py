@@ -7,6 +7,7 @@ import torch
 
 import kgscore
 from kgscore import Answers
+from kgscore.kernels.cpu import CpuKernels
 
 # Each metric along the last axis, written without kgscore.
 PLAIN_SCORES = {
@@ -74,9 +75,16 @@ def value_and_gradients(function, inputs, upstream=None):
 
 
 def product_rounding(queries, entities=None):
-    """On CUDA, when both sides have one 16-bit dtype, the scores' gradient is rounded to it for the tensor cores."""
-    on_cuda = kgscore.backend(queries.device).startswith("cuda")
-    return torch.finfo(queries.dtype).eps if on_cuda and entities is not None and queries.dtype == entities.dtype else 0
+    """When both sides have a 16-bit dtype that the backend multiplies in, the scores' gradient is rounded to it."""
+    rounds = entities is not None and queries.dtype == entities.dtype and multiplies_in(queries.dtype, queries.device)
+    return torch.finfo(queries.dtype).eps if rounds else 0
+
+
+def multiplies_in(dtype, device):
+    name = kgscore.backend(device)
+    if name == "reference" or name.startswith("cuda"):
+        return name != "reference"
+    return dtype == torch.bfloat16 and CpuKernels(name).has_bfloat16_products()
 
 
 def assert_matches_reference(call, inputs, tolerance=2e-5, floor=0.0):

@@ -51,9 +51,16 @@ Gradients gradients(Arguments& in) { return {in.data_or_none<float>(), in.matrix
 // int screening, Tensor? codes
 Screen screen(Arguments& in) { return {Screening(in.integer()), in.data_or_none<float>()}; }
 
+// A slice, then: bool may_round
+Slice roundable_slice(Arguments& in) {
+  Slice slice = in.slice();
+  slice.may_round = in.flag();
+  return slice;
+}
+
 template <class Kernel> int64_t run_loss(Kernel kernel, Arguments& in) {
   const Call call(in);
-  const Slice slice = in.slice();
+  const Slice slice = roundable_slice(in);
   const Loss loss = in.loss();
   const Gradients out = gradients(in);
   return call.accepts(loss.labels.answers, slice) ? call.run(kernel, slice, loss, out) : Status::bad_ids;
@@ -66,34 +73,40 @@ template <class Op> void list_ops(Op op) {
 
   op("supports(int isa) -> bool", [](Arguments& in) { return kernels_for(Isa(in.integer())) != nullptr; });
 
+  op("has_bfloat16_products(int isa) -> bool",
+     [](Arguments& in) { return kernels_for(Isa(in.integer()))->has_bfloat16_products(); });
+
   op("screened_queries() -> int", [](Arguments&) { return screened_queries.load(); });
 
   op("score(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
-     "int first_id, int activation, Tensor(s!) scores) -> int",
+     "int first_id, bool may_round, int activation, Tensor(s!) scores) -> int",
      [](Arguments& in) {
        const Call call(in);
-       const Slice slice = in.slice();
+       const Slice slice = roundable_slice(in);
        return call.run(&Kernels::score, slice, Score{Activation(in.integer()), in.matrix()});
      });
 
   op("score_backward(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
-     "int metric, int first_id, int activation, Tensor? scores, Tensor upstream, Tensor(q!)? d_queries, "
+     "int metric, int first_id, bool may_round, int activation, Tensor? scores, Tensor upstream, Tensor(q!)? "
+     "d_queries, "
      "Tensor(e!)? d_entities, Tensor(b!)? d_bias) -> int",
      [](Arguments& in) {
        const Call call(in);
-       const Slice slice = in.slice();
+       const Slice slice = roundable_slice(in);
        const ScoreBackward backward{Activation(in.integer()), in.matrix_or_none(), in.matrix(), gradients(in)};
        return call.run(&Kernels::score_backward, slice, backward);
      });
 
   op("bce_loss(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
-     "int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, float floor, float scale, "
+     "int first_id, bool may_round, Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, float floor, "
+     "float scale, "
      "Tensor? upstream, Tensor(s!)? sums, Tensor(v!)? value, Tensor(q!)? d_queries, Tensor(e!)? d_entities, "
      "Tensor(b!)? d_bias) -> int",
      [](Arguments& in) { return run_loss(&Kernels::bce_loss, in); });
 
   op("cross_entropy(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
-     "int metric, int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, float floor, "
+     "int metric, int first_id, bool may_round, Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, "
+     "float floor, "
      "float scale, Tensor? upstream, Tensor(s!)? sums, Tensor(v!)? value, Tensor(q!)? d_queries, "
      "Tensor(e!)? d_entities, Tensor(b!)? d_bias) -> int",
      [](Arguments& in) { return run_loss(&Kernels::cross_entropy, in); });

@@ -23,13 +23,11 @@ inline void bce_loss(const Slice& slice, const Loss& op, const Gradients& out, c
       parts.at(task, row).sum += sum_lanes(sum);
     };
 
-    const FloatEngine engine(slice, plan);
-    if (any_wanted(out)) {
-      gradient_sweep(engine, plan, resources, options, terms);
-    } else {
+    with_engine(slice, plan, [&](const auto& engine) {
+      if (any_wanted(out)) return gradient_sweep(engine, plan, resources, options, terms);
       sweep(engine, plan, resources,
             [&](const Task& task, int64_t row, const ScoreRow& scores) { terms(task, row, scores, nullptr); });
-    }
+    });
     for (int64_t row = plan.rows().begin; row < plan.rows().end; ++row) writer.add(row, parts.total(row).loss());
   });
   writer.finish();

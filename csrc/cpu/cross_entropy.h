@@ -9,8 +9,9 @@
 namespace kgscore::KG_TARGET {
 
 // Fills the sums of the plan's rows, from its first row on.
-inline void softmax_sums(const FloatEngine& engine, const Labels& labels, const Plan& plan, const Resources& resources,
-                         Panel* keep, SoftmaxSums* out) {
+template <class Engine>
+void softmax_sums(const Engine& engine, const Labels& labels, const Plan& plan, const Resources& resources, Panel* keep,
+                  SoftmaxSums* out) {
   RowParts<SoftmaxSums> parts(plan);
   auto reduce = [&](const Task& task, int64_t row, const ScoreRow scores) {
     SoftmaxSums& sums = parts.at(task, row);
@@ -44,8 +45,9 @@ inline void softmax_sums(const FloatEngine& engine, const Labels& labels, const 
   for (int64_t row = plan.rows().begin; row < plan.rows().end; ++row) *out++ = parts.total(row);
 }
 
-inline void softmax_gradients(const FloatEngine& engine, const Loss& op, const SoftmaxSums* sums, const Plan& plan,
-                              const Resources& resources, const GradientOptions& options) {
+template <class Engine>
+void softmax_gradients(const Engine& engine, const Loss& op, const SoftmaxSums* sums, const Plan& plan,
+                       const Resources& resources, const GradientOptions& options) {
   auto source = [&](const Task&, int64_t row, const ScoreRow scores, float* weights) {
     const int64_t answers = ids_of(op.labels.answers, row).size();
     if (answers == 0) return void(std::fill_n(weights, round_up(scores.count, kLanes), 0.0f));
@@ -82,14 +84,15 @@ inline void cross_entropy(const Slice& slice, const Loss& op, const Gradients& o
   LossWriter writer(op);
   auto run = [&](const Plan& plan, GradientOptions options) {
     const Range rows = plan.rows();
-    const FloatEngine engine(slice, plan);
     std::vector<SoftmaxSums> own_sums(op.sums ? 0 : rows.size());
     SoftmaxSums* sums = op.sums ? reinterpret_cast<SoftmaxSums*>(op.sums) + rows.begin : own_sums.data();
     panel.hold(rows);
-    if (forward) softmax_sums(engine, op.labels, plan, resources, keep, sums);
-    for (int64_t i = 0; op.value.data && i < rows.size(); ++i) writer.add(rows.begin + i, sums[i].loss());
     options.kept = keep;
-    if (any_wanted(out)) softmax_gradients(engine, op, sums, plan, resources, options);
+    with_engine(slice, plan, [&](const auto& engine) {
+      if (forward) softmax_sums(engine, op.labels, plan, resources, keep, sums);
+      if (any_wanted(out)) softmax_gradients(engine, op, sums, plan, resources, options);
+    });
+    for (int64_t i = 0; op.value.data && i < rows.size(); ++i) writer.add(rows.begin + i, sums[i].loss());
   };
   for_each_group(slice, out, kept_rows ? kept_rows : slice.num_queries, resources, run);
   writer.finish();

@@ -28,6 +28,7 @@ struct Resources {
 
 // Kernels allocate their scratch before they start any task, and throw only std::bad_alloc and Cancelled.
 struct Kernels {
+  bool (*has_bfloat16_products)();
   bool (*ids_are_valid)(const IdSets&, int64_t rows);
   void (*score)(const Slice&, const Score&, const Resources&);
   void (*score_backward)(const Slice&, const ScoreBackward&, const Resources&);

@@ -2,7 +2,7 @@
 // Nothing of size B x N exists but the scores and their upstream gradient.
 #pragma once
 
-#include "engine/float_engine.h"
+#include "engine/bfloat16_engine.h"
 #include "engine/gradient_sweep.h"
 
 #include "../math/losses.h"
@@ -12,7 +12,7 @@ namespace kgscore::KG_TARGET {
 inline void score(const Slice& slice, const Score& op, const Resources& resources) {
   prefer_huge_pages(op.scores);
   const Plan plan(slice, {0, slice.num_queries}, kLanes, resources);
-  sweep(FloatEngine(slice, plan), plan, resources, [&](const Task& task, int64_t row, const ScoreRow& scores) {
+  auto write = [&](const Task& task, int64_t row, const ScoreRow& scores) {
     // Ask for the lines that the next tile's row will write.
     if (row + kTileRows < task.rows.end) {
       const char* next = address<char>(op.scores, row + kTileRows, scores.first);
@@ -26,7 +26,8 @@ inline void score(const Slice& slice, const Score& op, const Resources& resource
     const Activation activation = op.activation;
     for (int64_t i = 0; i < scores.count; i += kLanes) store(out + i, activate(activation, scores.vector(i)));
     if (!direct) write_row(op.scores, row, {scores.first, scores.first + scores.count}, staged);
-  });
+  };
+  with_engine(slice, plan, [&](const auto& engine) { sweep(engine, plan, resources, write); });
 }
 
 inline void score_backward(const Slice& slice, const ScoreBackward& op, const Resources& resources) {
@@ -45,7 +46,7 @@ inline void score_backward(const Slice& slice, const ScoreBackward& op, const Re
   };
   for_each_group(slice, op.gradients, slice.num_queries, resources, [&](const Plan& plan, GradientOptions options) {
     options.reads_scores = false;
-    gradient_sweep(FloatEngine(slice, plan), plan, resources, options, source);
+    with_engine(slice, plan, [&](const auto& engine) { gradient_sweep(engine, plan, resources, options, source); });
   });
 }
 

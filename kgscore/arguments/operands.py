@@ -10,7 +10,8 @@ from torch.nn.functional import embedding, pad
 from ..answers import Answers
 from ..graph import MOST_EDGES
 from ..runtime.checks import as_ids, check_floats, check_length, check_same_device, ids_in_range
-from .metrics import check_metric
+from ..runtime.modes import autocast_dtype
+from .metrics import METRICS, check_metric
 from .subsets import answers_among, subset_ids, targets_among
 from .views import IdSets, Slice
 
@@ -71,6 +72,13 @@ class Operands:
             entities = embedding(ids, entities)
             vector = None if vector is None else embedding(ids, vector[:, None])[:, 0]
         self.slice = Slice(queries, entities, vector, metric, first_id, whole_table)
+
+    def following_autocast(self) -> "Operands":
+        """For the ops that follow autocast as `torch.mm` does. Its dtype becomes that of the scores."""
+        dtype = autocast_dtype(self._queries)
+        if dtype is not None and self.dtype != torch.float64 and METRICS[self.slice.metric].is_product:
+            self.dtype, self.slice = dtype, self.slice._replace(autocast=dtype)
+        return self
 
     def _bias_vector(self, bias: Tensor | float, rows: int) -> Tensor:
         """A bias vector takes part in `dtype`, and a single number does not."""

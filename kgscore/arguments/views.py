@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..answers import Answers
 from ..runtime.checks import check_range
+from .metrics import METRICS
 
 
 class Slice(NamedTuple):
@@ -18,6 +19,15 @@ class Slice(NamedTuple):
     metric: str
     first_id: int = 0
     whole_table: int | None = None  # its number of rows, unless these are all of them
+    autocast: torch.dtype | None = None  # the dtype of the autocast that the call follows
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """What both sides, and the scores' gradient, may be rounded to for their products. Sums stay float32."""
+        if self.autocast is not None:
+            return self.autocast
+        dtype = self.entities.dtype
+        return dtype if dtype == self.queries.dtype and METRICS[self.metric].is_product else torch.float32
 
     @property
     def total_entities(self) -> int:
@@ -35,16 +45,15 @@ class Slice(NamedTuple):
         return self.queries.new_empty((self.queries.shape[0], *trailing), dtype=dtype)
 
     def detached(self) -> "Slice":
-        queries, entities, bias, metric, first_id, whole_table = self
-        return Slice(
-            queries.detach(), entities.detach(), None if bias is None else bias.detach(), metric, first_id, whole_table
-        )
+        bias = None if self.bias is None else self.bias.detach()
+        return Slice(self.queries.detach(), self.entities.detach(), bias, self.metric, self.first_id, self.whole_table)
 
     def part(self, span: slice) -> "Slice":
         """The same queries against some of these rows."""
         bias = None if self.bias is None else self.bias[span]
-        return Slice(
-            self.queries, self.entities[span], bias, self.metric, self.first_id + span.start, self.total_entities
+        first_id = self.first_id + span.start
+        return self._replace(
+            entities=self.entities[span], bias=bias, first_id=first_id, whole_table=self.total_entities
         )
 
 

@@ -15,7 +15,8 @@ from ..workflow import Recipe, TrainedModel, Trainer, load_dataset
 from ..workflow.checkpoint import load_checkpoint
 from ..workflow.dataset import split_files
 from ..workflow.destination import Destination, reserve
-from ..workflow.recipe import ENCODERS, LOSSES, MODELS
+from ..workflow.encoders import ENCODERS
+from ..workflow.recipe import LOSSES, MODELS, PRECISIONS
 from .common import add_columns, add_device, print_report
 
 _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
@@ -30,6 +31,7 @@ _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
     "n3": ("the weight of the N3 penalty", None),
     "label_smoothing": ("the share of the label that is spread over all entities", None),
     "p": ("the norm of TransE or RotatE", (1, 2)),
+    "precision": ("what the loss's dot products may round their inputs to; the weights stay float32", PRECISIONS),
     "seed": ("for the split of a single file, the weights and the batches", None),
 }
 # These only say when to stop, so a resumed run may change them.

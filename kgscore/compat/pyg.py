@@ -18,8 +18,9 @@ from tqdm import tqdm
 from .. import aggregate, models
 from ..answer_index import AnswerIndex
 from ..graph import Graph
+from ..runtime.modes import without_autocast
 from .edge_memory import EdgeMemory, Form
-from .stock import agree, are_ids, is_dense, is_lookup, is_stock, without_autocast
+from .stock import agree, are_ids, is_dense, is_lookup, is_stock
 
 _QUERIES_AT_ONCE = 4096
 # With fewer edges times columns than this, PyG's gather and scatter finish before a kernel call has been checked.

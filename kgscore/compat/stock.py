@@ -6,7 +6,6 @@ too many ways of doing so to list. So these functions look for proof that a thin
 
 import inspect
 from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -84,12 +83,6 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
     scale = float(theirs.nan_to_num(0, 0, 0).abs().max())
     same_form = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     return same_form and torch.allclose(ours, theirs, rtol=0, atol=1e-4 * scale, equal_nan=True)
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """For a fused product whose host multiplies and sums element by element, which autocast leaves in float32."""
-    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if active else nullcontext()
 
 
 def _is_hooked(module: nn.Module) -> bool:

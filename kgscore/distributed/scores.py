@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import ops
 from ..arguments import ACTIVATIONS, Bias, Operands
-from ..ops.score import SCORE, ScoreCall
+from ..ops.score import scores_of_slice
 from ..runtime.checks import as_ids, check_choice, check_range, check_same_device
 from .table import ShardedEntities, shard_call
 
@@ -27,14 +27,14 @@ def score(
             among = as_ids("among", among, ("M",))
             check_same_device("among", among, "queries", queries)
             check_range("among", among, len(entities))
-        call.same(activation=activation, columns=among)
+        dtype = call.operands.following_autocast().dtype
+        call.same(activation=activation, columns=among, scores_dtype=str(dtype))
     shard = call.operands.slice
     rows = entities.own_rows(torch.arange(len(entities), device=queries.device) if among is None else among)
     (columns,) = (rows >= 0).nonzero(as_tuple=True)
-    part = Operands(
-        shard.queries, shard.entities, metric, shard.bias, None if among is None else rows[columns], keep_order=True
-    ).slice
-    own = SCORE(ScoreCall(part.queries, part.entities, part.bias, metric, activation, call.operands.dtype))
+    chosen = None if among is None else rows[columns]
+    part = Operands(shard.queries, shard.entities, metric, shard.bias, chosen, keep_order=True).following_autocast()
+    own = scores_of_slice(part.slice, activation, dtype)
     return entities.peers.sum(own.new_zeros((len(queries), len(rows))).index_copy(1, columns, own))
 
 

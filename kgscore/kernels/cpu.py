@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import METRICS, IdSets, Slice
+from ..arguments import IdSets, Slice
 from ..graph import Adjacency
 from ..prepared import Codes
 from ..runtime.backends import INSTRUCTION_SETS
@@ -30,13 +30,10 @@ from .views import (
 _native = torch.ops.kgscore_cpu
 _STATUSES, _SCREENINGS = CPU.enum("statuses"), CPU.enum("screenings")
 
-# Torch 2.10 has no way to ask what the processor can do, so there the kernel is always used.
-_CAPABILITIES = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-_HAS_BFLOAT16_PRODUCTS = torch.backends.mkldnn.is_available() and _CAPABILITIES.get("avx512_bf16", False)
-# Up to this many, reading the table takes longer than the arithmetic.
-_FEW_QUERIES = 4
 # With fewer queries, writing and narrowing a float32 copy of a large table's gradient takes longer than scoring again.
 _LEAST_QUERIES_FOR_A_COPY = 32
+# Up to this many queries, a loss writes each row of the table's gradient once, and so needs no float32 sums of it.
+_QUERIES_IN_ONE_PASS = 384
 # A call with this many multiply-adds for each thread can take some tenths of a second, so Ctrl-C must reach it.
 _LONG_CALL = 2**31
 
@@ -44,6 +41,9 @@ _LONG_CALL = 2**31
 class CpuKernels:
     def __init__(self, name: str) -> None:
         self.name, self.isa = name, INSTRUCTION_SETS[name]
+
+    def has_bfloat16_products(self) -> bool:
+        return _native.has_bfloat16_products.default(self.isa)
 
     def _launch(self, op: Any, *arguments: Any, work: int = 0, workspace: int = 0) -> int:
         workspace = workspace or workspace_limit()
@@ -66,33 +66,18 @@ class CpuKernels:
             ids[1].check(ids[0], operands.total_entities)
             raise RuntimeError(f"{ids[0]} was changed while {op} read it")
 
-    def _is_a_bfloat16_product(self, operands: Slice, activation: str | None) -> bool:
-        """Whether the scores are a plain product that the processor's bfloat16 instructions make sooner than the
-        kernel. `torch.mm` uses them, and also sums in float32 and rounds once."""
-        return (
-            _HAS_BFLOAT16_PRODUCTS
-            and operands.queries.dtype == operands.entities.dtype == torch.bfloat16
-            and (operands.bias is None and activation is None and METRICS[operands.metric].is_product)
-            and operands.queries.shape[0] > _FEW_QUERIES
-            and self.name == "avx512"
-            and bool(torch.backends.mkldnn.enabled)
-        )
-
     def score(self, operands: Slice, activation: str | None, scores: Tensor) -> None:
-        if self._is_a_bfloat16_product(operands, activation):
-            torch.mm(operands.queries, operands.entities.T, out=scores)
-        else:
-            self._launch_on(_native.score, operands, ACTIVATION_CODES[activation or "none"], scores)
+        self._launch_on(_native.score, operands, _may_round(operands), ACTIVATION_CODES[activation or "none"], scores)
 
     def score_backward(
         self, operands: Slice, activation: str | None, scores: Tensor | None, upstream: Tensor, out: Gradients
     ) -> None:
         code = ACTIVATION_CODES[activation or "none"]
-        self._launch_on(_native.score_backward, operands, code, scores, upstream, *out)
+        self._launch_on(_native.score_backward, operands, _may_round(operands), code, scores, upstream, *out)
 
     def _loss(self, op: Any, ids_name: str, operands: Slice, loss: Loss, out: Gradients) -> None:
         ids, workspace = (ids_name, loss.labels.answers), out.spare_bytes(operands.entities)
-        self._launch_on(op, operands, *loss.flat(operands), *out, ids=ids, workspace=workspace)
+        self._launch_on(op, operands, _may_round(operands), *loss.flat(operands), *out, ids=ids, workspace=workspace)
 
     def bce_loss(self, operands: Slice, loss: Loss, out: Gradients) -> None:
         self._loss(_native.bce_loss, "answers", operands, loss, out)
@@ -100,11 +85,15 @@ class CpuKernels:
     def cross_entropy(self, operands: Slice, loss: Loss, out: Gradients) -> None:
         self._loss(_native.cross_entropy, "target", operands, loss, out)
 
-    def kept_dtype(self, queries: Tensor, entities: Tensor, metric: str) -> torch.dtype | None:
-        if entities.dtype == torch.float32:
-            return torch.float32
-        pays = queries.shape[0] >= _LEAST_QUERIES_FOR_A_COPY or 4 * entities.numel() <= 2**20
-        return torch.float32 if pays and float_copy_fits(entities) else None
+    def kept_dtype(self, operands: Slice) -> torch.dtype | None:
+        num_queries, entities = operands.queries.shape[0], operands.entities
+        pays = num_queries >= _LEAST_QUERIES_FOR_A_COPY or 4 * entities.numel() <= 2**20
+        copies = pays and float_copy_fits(entities)
+        # Bfloat16 has float32's range, so it can wait for a loss scale. Float16 would have underflowed by then.
+        if entities.dtype == operands.product_dtype == torch.bfloat16:
+            copies = copies and num_queries > _QUERIES_IN_ONE_PASS
+            return torch.float32 if copies else torch.bfloat16
+        return torch.float32 if copies else None
 
     def scale_gradients(self, kept: Tensors, upstream: Tensor, inputs: Tensors, reuse: bool) -> Tensors:
         """Autograd narrows the results to their inputs' dtypes."""
@@ -151,6 +140,10 @@ class CpuKernels:
 
     def edge_scores(self, adjacency: Adjacency, own: Tensor, other: Tensor, metric: str, out: Tensor) -> None:
         self._launch(_native.edge_scores, *adjacency, own, other, METRIC_CODES[metric], out)
+
+
+def _may_round(operands: Slice) -> bool:
+    return operands.product_dtype == torch.bfloat16
 
 
 def _interruptible(op: Any, isa: int, workspace: int, arguments: Sequence[Any]) -> int:

@@ -23,8 +23,8 @@ class Kernels(Protocol):
 
     def cross_entropy(self, operands: Slice, loss: Loss, out: Gradients) -> None: ...
 
-    def kept_dtype(self, queries: Tensor, entities: Tensor, metric: str) -> torch.dtype | None:
-        """The dtype in which a loss's forward pass keeps the table's gradient, or None to leave that for later."""
+    def kept_dtype(self, operands: Slice) -> torch.dtype | None:
+        """The dtype in which a loss's forward pass keeps a 16-bit table's gradient, or None to leave that for later."""
 
     def scale_gradients(self, kept: Tensors, upstream: Tensor, inputs: Tensors, reuse: bool) -> Tensors:
         """The kept gradients times a scalar, for these inputs. With `reuse` they may be overwritten."""

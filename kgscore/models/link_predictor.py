@@ -61,6 +61,10 @@ class LinkPredictor(nn.Module):
             self.graph = self.graph.to(table.device)
         return self.encoder(table, self.graph)
 
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """The entity and the relation vectors that the decoder sees."""
+        return self.entity_table(), self.relations.weight
+
     def forward(self, anchors: Tensor, relations: Tensor, side: str = "tail", **options: Any) -> Tensor:
         """The scores [B, N] of all entities. `anchors` are the heads when ``side="tail"``, and else the tails."""
         return self.decoder(**self._vectors(anchors, relations, side), **options)

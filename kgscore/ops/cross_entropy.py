@@ -8,8 +8,8 @@ from .loss import loss_call, loss_op
 
 CROSS_ENTROPY = loss_op(
     "cross_entropy(Tensor queries, Tensor entities, Tensor? bias, Tensor? starts, Tensor? ends, Tensor? ids, "
-    "bool softmax, str metric, SymInt first_id, SymInt? whole_table, float label_smoothing, str smoothing_rule, "
-    "str reduction) -> Tensor"
+    "bool softmax, str metric, SymInt first_id, SymInt? whole_table, ScalarType? autocast, "
+    "float label_smoothing, str smoothing_rule, str reduction) -> Tensor"
 )
 
 

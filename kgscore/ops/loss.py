@@ -31,6 +31,7 @@ class LossCall(NamedTuple):
     metric: str
     first_id: int
     whole_table: int | None
+    autocast: torch.dtype | None
     label_smoothing: float
     smoothing_rule: str
     reduction: str
@@ -54,6 +55,7 @@ class PassCall(NamedTuple):
     metric: str
     first_id: int
     whole_table: int | None
+    autocast: torch.dtype | None
     label_smoothing: float
     smoothing_rule: str
     reduction: str
@@ -65,13 +67,17 @@ def loss_call(
     softmax: bool, operands: Operands, sets: IdSets, label_smoothing: float, smoothing_rule: str, reduction: str
 ) -> LossCall:
     check_loss_options(label_smoothing, smoothing_rule, reduction)
-    queries, entities, bias, metric, first_id, whole_table = operands.slice
+    queries, entities, bias, metric, first_id, whole_table, autocast = operands.following_autocast().slice
     options = float(label_smoothing), smoothing_rule, reduction
-    return LossCall(queries, entities, bias, *sets, softmax, metric, first_id, whole_table, *options)
+    return LossCall(queries, entities, bias, *sets, softmax, metric, first_id, whole_table, autocast, *options)
+
+
+def _slice(call: LossCall | PassCall) -> Slice:
+    return Slice(call.queries, call.entities, call.bias, call.metric, call.first_id, call.whole_table, call.autocast)
 
 
 def slice_and_labels(call: LossCall | PassCall) -> tuple[Slice, Labels]:
-    operands = Slice(call.queries, call.entities, call.bias, call.metric, call.first_id, call.whole_table)
+    operands = _slice(call)
     answer, floor = smoothed_labels(call.label_smoothing, call.smoothing_rule, operands.total_entities)
     return operands, Labels(IdSets(call.starts, call.ends, call.ids), answer, floor)
 
@@ -138,7 +144,8 @@ def _pass_twin(call: PassCall) -> list[Tensor]:
 LOSS_PASS = Op(
     "loss_pass(Tensor queries, Tensor entities, Tensor? bias, Tensor? starts, Tensor? ends, Tensor? ids, "
     "Tensor? upstream, Tensor? sums, bool softmax, str metric, SymInt first_id, SymInt? whole_table, "
-    "float label_smoothing, str smoothing_rule, str reduction, bool[] wanted, ScalarType table_dtype) -> Tensor[]",
+    "ScalarType? autocast, float label_smoothing, str smoothing_rule, str reduction, "
+    "bool[] wanted, ScalarType table_dtype) -> Tensor[]",
     PassCall,
     operands=3,
     kernel=_pass,
@@ -157,11 +164,8 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: LossCall, run: Callable[[LossCall], Tensor], *_: Tensor | None) -> Tensor | None:
         wanted = ctx.needs_input_grad[2:]
-        dtype = (
-            kernels_of(call.queries).kept_dtype(call.queries, call.entities, call.metric)
-            if wanted[1]
-            else torch.float32
-        )
+        is_narrow = wanted[1] and call.entities.dtype != torch.float32
+        dtype = kernels_of(call.queries).kept_dtype(_slice(call)) if is_narrow else torch.float32
         ctx.keeps, ctx.traced = call.reduction != "none" and dtype is not None, run is not _loss
         kept, dtype = wanted if ctx.keeps else (False, False, False), dtype or torch.float32
         if ctx.traced:

@@ -26,15 +26,22 @@ def score(
 ) -> Tensor:
     """The scores [B, N] of queries [B, d] against entities [N, d], in the inputs' promoted dtype. Higher is better.
 
+    Under autocast, dot products have its dtype.
+
     Args:
         activation: None, ``"sigmoid"`` or ``"tanh"``, applied last.
         metric: ``"dot"``, or ``"l1"`` or ``"l2"`` for the negative distance.
         bias: a number or a tensor [N], added to every query's scores.
         among: the ids of the only entities to consider. The columns then follow it; other ops keep the table's ids.
     """
-    operands = Operands(queries, entities, metric, bias, among, keep_order=True)
+    operands = Operands(queries, entities, metric, bias, among, keep_order=True).following_autocast()
     check_choice("activation", activation, ACTIVATIONS)
-    return SCORE(ScoreCall(queries, operands.slice.entities, operands.slice.bias, metric, activation, operands.dtype))
+    return scores_of_slice(operands.slice, activation, operands.dtype)
+
+
+def scores_of_slice(operands: Slice, activation: str | None, dtype: torch.dtype) -> Tensor:
+    queries, entities, bias, metric, _, _, autocast = operands
+    return SCORE(ScoreCall(queries, entities, bias, metric, autocast, activation, dtype))
 
 
 class ScoreCall(NamedTuple):
@@ -42,12 +49,13 @@ class ScoreCall(NamedTuple):
     entities: Tensor
     bias: Tensor | None
     metric: str
+    autocast: torch.dtype | None
     activation: str | None
     dtype: torch.dtype
 
     @property
     def operands(self) -> Slice:
-        return Slice(self.queries, self.entities, self.bias, self.metric)
+        return Slice(self.queries, self.entities, self.bias, self.metric, autocast=self.autocast)
 
 
 def _empty_scores(call: ScoreCall) -> Tensor:
@@ -63,7 +71,7 @@ def _score(call: ScoreCall) -> Tensor:
 class FusedScore(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: ScoreCall, run: Callable[[ScoreCall], Tensor], *_: Tensor | None) -> Tensor:
-        scores, ctx.metric, ctx.activation = run(call), call.metric, call.activation
+        scores, ctx.options = run(call), (call.metric, call.autocast, call.activation)
         # Without an activation the scores are not saved, so the caller may mask them in place.
         ctx.save_for_backward(*savable((call.queries, call.entities)), scores if call.activation else None)
         return scores
@@ -71,12 +79,14 @@ class FusedScore(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (queries, entities, scores), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[2:])
-        call = BackwardCall(queries, entities, dense(upstream), scores, ctx.metric, ctx.activation, wanted)
+        metric, autocast, activation = ctx.options
+        call = BackwardCall(queries, entities, dense(upstream), scores, metric, autocast, activation, wanted)
         return None, None, *Gradients.placed(SCORE_BACKWARD(call), wanted)
 
 
 SCORE = Op(
-    "score(Tensor queries, Tensor entities, Tensor? bias, str metric, str? activation, ScalarType dtype) -> Tensor",
+    "score(Tensor queries, Tensor entities, Tensor? bias, str metric, ScalarType? autocast, str? activation, "
+    "ScalarType dtype) -> Tensor",
     ScoreCall,
     operands=3,
     kernel=_score,
@@ -92,12 +102,13 @@ class BackwardCall(NamedTuple):
     upstream: Tensor
     scores: Tensor | None  # the forward pass's result, under an activation
     metric: str
+    autocast: torch.dtype | None
     activation: str | None
     wanted: list[bool]  # which of the queries', the table's and the bias's gradients
 
     @property
     def operands(self) -> Slice:
-        return Slice(self.queries, self.entities, None, self.metric)
+        return Slice(self.queries, self.entities, None, self.metric, autocast=self.autocast)
 
     def empty_gradients(self) -> Gradients:
         return Gradients.allocate(self.queries, self.entities, self.wanted, self.entities.dtype)
@@ -121,8 +132,8 @@ def _backward_twin(call: BackwardCall) -> list[Tensor]:
 
 
 SCORE_BACKWARD = Op(
-    "score_backward(Tensor queries, Tensor entities, Tensor upstream, Tensor? scores, str metric, str? activation, "
-    "bool[] wanted) -> Tensor[]",
+    "score_backward(Tensor queries, Tensor entities, Tensor upstream, Tensor? scores, str metric, "
+    "ScalarType? autocast, str? activation, bool[] wanted) -> Tensor[]",
     BackwardCall,
     operands=3,
     kernel=_backward,

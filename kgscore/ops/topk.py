@@ -39,7 +39,7 @@ def topk(
 def best_of_slice(
     operands: Slice, exclude: IdSets, k: int, codes: Tensor | None = None, maker: str = ""
 ) -> tuple[Tensor, Tensor]:
-    queries, entities, bias, metric, first_id, whole_table = operands.detached()
+    queries, entities, bias, metric, first_id, whole_table, _ = operands.detached()
     return TOPK(TopKCall(queries, entities, bias, *exclude, codes, maker, metric, first_id, whole_table, k))
 
 

@@ -1,7 +1,6 @@
 """Runs a plain formula a piece at a time, forward and backward, so that memory stays within the workspace."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.modes import is_transformed
+from ..runtime.modes import is_transformed, without_autocast
 from ..runtime.registration import dense, savable
 from ..runtime.workspace import workspace_limit
 
@@ -34,10 +33,6 @@ def floats_per_piece(precision: torch.dtype) -> int:
 def spans(total: int, size: int) -> list[slice]:
     """At least one. Where one is enough it does not depend on `total`, so a compiled graph keeps its dynamic size."""
     return [slice(0, None)] if total <= size else [slice(first, first + size) for first in range(0, total, size)]
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if device.type != "meta" else nullcontext()
 
 
 def _rows(tensor: Tensor, rows: slice) -> Tensor:

@@ -60,7 +60,7 @@ def score(
     bias: Bias = None,
     among: Tensor | None = None,
 ) -> Tensor:
-    operands = Operands(queries, entities, metric, bias, among, keep_order=True)
+    operands = Operands(queries, entities, metric, bias, among, keep_order=True).following_autocast()
     check_choice("activation", activation, ACTIVATIONS)
     return all_scores(operands.slice, activation, operands.dtype)
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..answers import answer_mask, checked_ends
 from ..arguments import METRICS, IdSets, Slice
 from ..runtime.checks import ids_in_range
-from .piecewise import Piece, arguments_of, floats_per_piece, piecewise, spans, without_autocast
+from ..runtime.modes import without_autocast
+from .piecewise import Piece, arguments_of, floats_per_piece, piecewise, spans
 
 
 class Tile(NamedTuple):

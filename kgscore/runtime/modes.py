@@ -4,6 +4,8 @@ Torch has no public way to ask most of this. Each private name has a slower stan
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +37,18 @@ def is_transformed(tensors: Sequence[Tensor]) -> bool:
         return True
     in_forward_mode = getattr(forward_ad, "_current_level", 0) >= 0
     return in_forward_mode and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of autocast on this tensor's device, or None if it is off."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """For sums that must keep their inputs' precision, though they are written as a matrix product."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()
 
 
 def can_be_kept(tensor: Tensor) -> bool:

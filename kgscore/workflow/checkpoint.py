@@ -14,7 +14,7 @@ from .dataset import Dataset
 from .recipe import Recipe
 from .trainer import Trainer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Checkpoint(NamedTuple):
@@ -60,13 +60,13 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         raise ValueError(f"{path} is not a model written by `kgscore train`, or it is damaged")
     if type(content.get("kgscore_format")) is not int:
         raise ValueError(f"{path} is not a model written by `kgscore train`: it has no kgscore_format number")
-    if content["kgscore_format"] != FORMAT_VERSION:
+    if not 1 <= content["kgscore_format"] <= FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {content['kgscore_format']}, but this kgscore reads version {FORMAT_VERSION}; "
+            f"{path} has format version {content['kgscore_format']}, but this kgscore reads up to {FORMAT_VERSION}; "
             "upgrade kgscore"
         )
     try:
-        return _checked(content)
+        return _checked(_migrated(content))
     except (ValueError, IndexError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
 
@@ -83,6 +83,13 @@ def _verified_copy(file: BinaryIO) -> BinaryIO:
             copy.writestr(member.filename, archive.read(member))
     buffer.seek(0)
     return buffer
+
+
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """The content in the present format. What is malformed is left for `_checked` to name."""
+    if content["kgscore_format"] == 1 and isinstance(content.get("recipe"), dict):
+        content["recipe"] |= {"precision": "float32"}
+    return content
 
 
 def _checked(content: dict[str, Any]) -> Checkpoint:

@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..answers import sort_pairs
 from ..arguments.operands import MOST_COLUMNS
-from ..graph import Graph
-from ..models import GCN, ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
+from ..models import ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
 from ..runtime.checks import check_choice, check_count
 from .dataset import Dataset
+from .encoders import ENCODERS, build_encoder, encoder_shapes
 
 MODELS = ("distmult", "complex", "transe", "rotate")
-ENCODERS = ("none", "gcn")
 LOSSES = ("ce", "bce")
+PRECISIONS = ("float32", "bfloat16")
 
+_CHOICES = {"model": MODELS, "encoder": ENCODERS, "loss": LOSSES, "p": (1, 2), "precision": PRECISIONS}
 _DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}
-_GCN_LAYERS = 2
 # Each option must be below its limit, which is the most that torch, the kernels or the model file can take.
 _LIMITS = {
     "dim": MOST_COLUMNS + 1,
@@ -45,6 +44,7 @@ class Recipe:
     label_smoothing: float = 0.0
     p: int = 2
     seed: int = 0
+    precision: str = "float32"
 
     @staticmethod
     def of(model: str = "complex", **options: Any) -> "Recipe":
@@ -54,7 +54,7 @@ class Recipe:
         return Recipe(model, **{**defaults, **options})
 
     def __post_init__(self) -> None:
-        for name, choices in (("model", MODELS), ("encoder", ENCODERS), ("loss", LOSSES), ("p", (1, 2))):
+        for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
         for name in ("dim", "epochs", "patience", "batch_size"):
             check_count(name, getattr(self, name), least=1)
@@ -82,15 +82,10 @@ class Recipe:
             "entities.weight": (len(dataset.entities), self.dim),
             "relations.weight": (2 * len(dataset.relations), self.decoder().relation_width(self.dim)),
         }
-        for layer in range(_GCN_LAYERS if self.encoder == "gcn" else 0):
-            shapes[f"encoder.layers.{layer}.weights.0"] = (self.dim, self.dim)
-            shapes[f"encoder.layers.{layer}.biases.0"] = (self.dim,)
-        return shapes
+        return shapes | encoder_shapes(self.encoder, self.dim, self.decoder())
 
     def build(self, dataset: Dataset) -> LinkPredictor:
-        encoder, graph = None, None
-        if self.encoder == "gcn":
-            encoder, graph = GCN([self.dim] * (_GCN_LAYERS + 1), residual=True), training_graph(dataset)
+        encoder, graph = build_encoder(self.encoder, self.dim, self.decoder(), dataset)
         sizes = len(dataset.entities), len(dataset.relations), self.dim
         model = LinkPredictor(self.decoder(), *sizes, encoder, graph=graph, reciprocal=True)
         for table in (model.entities,) if self.model == "rotate" else (model.entities, model.relations):
@@ -99,10 +94,3 @@ class Recipe:
             # Entities start about 4 apart, beyond the margin; from a single point they hardly spread.
             nn.init.normal_(model.entities.weight, std=4 / self.dim if self.p == 1 else 4 / (2 * self.dim) ** 0.5)
         return model
-
-
-def training_graph(dataset: Dataset) -> Graph:
-    """One edge each way between entities that a training triple links. Held-out triples stay out of it."""
-    heads, _, tails = dataset.train.unbind(1)
-    edges = torch.stack(sort_pairs(torch.cat([heads, tails]), torch.cat([tails, heads])))
-    return Graph(edges, len(dataset.entities), self_loops=True)

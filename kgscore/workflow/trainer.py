@@ -87,11 +87,12 @@ class Trainer:
 
     def step(self, batch: Tensor) -> Tensor:
         self.optimizer.zero_grad()
-        table = self.model.entity_table()
+        table, relation_table = self.model.tables()
         # A sparse gradient is added into the loss's dense one, in place of a second table of mostly zeros.
         ends = embedding(batch[:, ::2].T, table, sparse=table.is_cpu and len(table) > 8 * len(batch))
-        relations = self.model.relations(batch[:, 1])
-        loss = self.data_loss(ends[0], relations, table, batch)
+        relations = embedding(batch[:, 1], relation_table)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
+            loss = self.data_loss(ends[0], relations, table, batch)
         if self.recipe.n3:
             # A rotation has no size to penalise.
             of_relations = 0 if isinstance(self.model.decoder, RotatE) else self._cubed_moduli(relations)

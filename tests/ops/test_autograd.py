@@ -83,17 +83,6 @@ def test_activation_checkpointing(op, reentrant):
     assert_gradients(leaves, expected, 3)
 
 
-@pytest.mark.parametrize("op", LOSSES)
-def test_autocast_changes_nothing(op):
-    function, (queries, entities, _), _ = setup(op)
-    queries = queries.detach().bfloat16().requires_grad_()
-    with torch.autocast(queries.device.type, torch.bfloat16):
-        loss = function(queries, entities)
-    loss.backward()
-    assert (loss.dtype, queries.grad.dtype, entities.grad.dtype) == (torch.float32, torch.bfloat16, torch.float32)
-    assert all(map(torch.equal, (loss, queries.grad, entities.grad), differentiate(function, [queries, entities])))
-
-
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_a_table_changed_behind_autograd_is_read_again(op):
     function, (queries, entities, _), _ = setup(op)

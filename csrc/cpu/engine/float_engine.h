@@ -36,24 +36,48 @@ struct FloatEngine {
   class Puller;
 };
 
-class FloatEngine::Scorer {
+// The part of a Scorer that does not depend on how its block is packed.
+class BlockScorer {
  public:
-  explicit Scorer(const FloatEngine& engine) : engine_(engine), block_(engine.slice, engine.capacity) {}
+  BlockScorer(const Slice& packed, const Matrix& table, int64_t capacity) : block_(packed, capacity), table_(table) {}
+
+  void select(const Task& task, Range entities) {
+    block_.select(entities);
+    fetch_next(task, entities);
+  }
+
+  int64_t stride() const { return Panel::stride(block_.entities()); }
+
+  void skip() {
+    for (int64_t i = 0; i < block_.entities().size(); i += kTileWidth) ahead_.step();
+  }
+
+  ScoreRow row(int64_t, const float* values) const { return block_.row(values); }
+
+ protected:
+  void fetch_next(const Task& task, Range entities) {
+    ahead_ = Prefetcher(table_, next_block(task, entities), tiles_of(task, entities));
+  }
+
+  Block block_;
+  Prefetcher ahead_;
+
+ private:
+  Matrix table_;
+};
+
+class FloatEngine::Scorer : public BlockScorer {
+ public:
+  explicit Scorer(const FloatEngine& engine)
+      : BlockScorer(engine.slice, engine.slice.entities, engine.capacity), engine_(engine) {}
 
   // A single query would not repay packing, and `measure` reads the table for it.
   void load(const Task& task, Range entities) {
     single_ = task.rows.size() == 1;
     if (single_) return block_.move_to(entities);
     block_.pack(entities);
-    ahead_ = Prefetcher(engine_.slice.entities, next_block(task, entities), tiles_of(task, entities));
+    fetch_next(task, entities);
   }
-
-  void select(const Task& task, Range entities) {
-    block_.select(entities);
-    ahead_ = Prefetcher(engine_.slice.entities, next_block(task, entities), tiles_of(task, entities));
-  }
-
-  int64_t stride() const { return Panel::stride(block_.entities()); }
 
   void measure(Range rows, float* values) {
     with_metric(engine_.slice.metric, [&](auto metric) {
@@ -63,18 +87,15 @@ class FloatEngine::Scorer {
     });
   }
 
-  void skip() {
-    for (int64_t i = 0; i < block_.entities().size(); i += kTileWidth) ahead_.step();
-  }
-
-  ScoreRow row(int64_t, const float* values) const { return block_.row(values); }
-
  private:
   const FloatEngine& engine_;
-  Block block_;
-  Prefetcher ahead_;
   bool single_ = false;
 };
+
+// Fetches the rows that a block's gradient will be written to, over the tiles that pull so many queries back to it.
+inline Prefetcher gradient_prefetcher(const Matrix& gradient, Range block, int64_t queries) {
+  return Prefetcher(gradient, block, ceil_div(queries, kTileRows) * ceil_div(gradient.cols + 1, kTileWidth));
+}
 
 // Holds a task's queries and one block of entities as Strips, with their gradients.
 class FloatEngine::Puller {
@@ -109,7 +130,7 @@ class FloatEngine::Puller {
     if (splits_) entities_.rearrange_pairs<true>(entities.size());
     entity_gradient_.clear(entities.size());
     std::fill_n(column_sums_, engine_.capacity, 0.0f);
-    ahead_ = Prefetcher(out_.entities, entities, ceil_div(rows_.size(), kTileRows) * ceil_div(width_ + 1, kTileWidth));
+    ahead_ = gradient_prefetcher(out_.entities, entities, rows_.size());
   }
 
   void take_row(int64_t row, float* weights, const float* values) {
@@ -132,15 +153,10 @@ class FloatEngine::Puller {
   void end_block() {
     if (!out_.entities.data || few_) return;
     if (splits_) entity_gradient_.rearrange_pairs<false>(block_.size());
-    for (int64_t i = 0, entity = block_.begin; entity < block_.end; ++i, ++entity) {
-      if (expands_) entity_gradient_.add_scaled_row(i, entities_, i, -column_sums_[i]);
-      if (has_float_rows(out_.entities)) {
-        entity_gradient_.get_row(i, address<float>(out_.entities, entity), accumulate_);
-      } else {
-        entity_gradient_.get_row(i, row_.get(), false);
-        write_row(out_.entities, entity, {0, width_}, row_.get());
-      }
+    for (int64_t i = 0; expands_ && i < block_.size(); ++i) {
+      entity_gradient_.add_scaled_row(i, entities_, i, -column_sums_[i]);
     }
+    entity_gradient_.write_rows(out_.entities, block_, accumulate_, row_.get());
   }
 
   void end() {

@@ -36,6 +36,14 @@ class Strips {
     if (rest) store_first(to + col, rest, load(at(row, col)) + (add ? load_first(to + col, rest) : Vec{}));
   }
 
+  // Writes the first rows to these rows of `out`, or adds them if it is float32. `scratch` has room for one row.
+  void write_rows(const Matrix& out, Range rows, bool add, float* scratch) const {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      get_row(row - rows.begin, has_float_rows(out) ? address<float>(out, row) : scratch, add);
+      if (!has_float_rows(out)) write_row(out, row, {0, width_}, scratch);
+    }
+  }
+
   // For a metric of pairs: rearranges each two vectors of the first rows with split_pairs or join_pairs. A row that
   // ends in an odd vector is first padded with another.
   template <bool kSplits> void rearrange_pairs(int64_t rows) {
@@ -74,8 +82,9 @@ struct Weights {
 };
 
 // sums[i] += sum over k of weights[i, k] * terms[k], for i below `rows` and k below `depth`.
-__attribute__((noinline)) inline void add_product(StripRows sums, int64_t rows, Weights weights, StripRows terms,
-                                                  int64_t depth, Prefetcher& ahead) {
+template <class Chain = Dot>
+__attribute__((noinline)) void add_product(StripRows sums, int64_t rows, Weights weights, StripRows terms,
+                                           int64_t depth, Prefetcher& ahead) {
   const int64_t width = sums.strips.width();
   for (int64_t row = 0; row < rows; row += kTileRows) {
     for (int64_t col = 0; col < width; col += kTileWidth) {
@@ -85,8 +94,8 @@ __attribute__((noinline)) inline void add_product(StripRows sums, int64_t rows, 
                             terms.at(0, col), depth};
       with_tile(rows - row, width - col, [&](auto tile_rows, auto vectors) KG_LAMBDA {
         for (int i = 0; i < tile_rows * kTileWidth; i += 16) __builtin_prefetch(out + i, 1);
-        Tile<Dot, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum)
-                                                       KG_LAMBDA { add_to(out + r * kTileWidth + lane, sum); });
+        Tile<Chain, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum)
+                                                         KG_LAMBDA { add_to(out + r * kTileWidth + lane, sum); });
       });
     }
   }

@@ -1,8 +1,8 @@
 // The forward loop of every op: for each block of entities, for each six queries, score them and hand each row to a
 // reduction while it is in L1. Nothing of size B x N is stored unless the caller asks for it.
 //
-// The arithmetic is an engine's: FloatEngine, or the screen's CodeEngine. An engine holds what a call's tasks share,
-// gives the `capacity` of a block, and has a Scorer for each task:
+// The arithmetic is an engine's: FloatEngine, Bfloat16Engine or the screen's CodeEngine. An engine holds what a call's
+// tasks share, gives the `capacity` of a block, and has a Scorer for each task:
 //   load(task, entities)     makes a block ready
 //   measure(rows, values)    writes the results of up to kTileRows queries, stride() floats apart
 //   row(query, values)       presents one query's results to the reduction

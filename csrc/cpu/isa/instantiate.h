@@ -17,7 +17,8 @@ inline bool ids_are_valid(const IdSets& sets, int64_t rows) {
 }
 
 extern const cpu::Kernels kKernels;
-const cpu::Kernels kKernels = {ids_are_valid, score, score_backward, bce_loss, cross_entropy, target_scores,
-                               rank,          topk,  prepared_size,  prepare,  aggregate,     edge_scores};
+const cpu::Kernels kKernels = {
+    has_bfloat16_products, ids_are_valid, score,     score_backward, bce_loss, cross_entropy, target_scores, rank, topk,
+    prepared_size,         prepare,       aggregate, edge_scores};
 
 }  // namespace kgscore::KG_TARGET

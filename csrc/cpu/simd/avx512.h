@@ -44,6 +44,26 @@ KG_INLINE void store_float16(uint16_t* to, Vec x) {
   _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Arithmetic on words, each of which is two bfloat16 numbers in the bits of a float. It is in assembly, so that the
+// compiler need not be allowed these instructions anywhere else.
+#define KG_BFLOAT16_PRODUCTS
+
+inline bool has_bfloat16_products() { return __builtin_cpu_supports("avx512bf16"); }
+
+// Lane i gets low[i] and high[i], rounded to nearest.
+KG_INLINE Vec round_to_words(Vec low, Vec high) {
+  __m512i halves;  // all of `low`, then all of `high`
+  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(high), "v"(low));
+  const Bits lane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Vec)_mm512_permutexvar_epi16((__m512i)(lane | (lane + 16) << 16), halves);
+}
+
+// Adds each lane's two products.
+KG_INLINE Vec add_word_products(Vec sum, Vec a, Vec b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 // Arithmetic on bytes; avx2.h says what each name means. The sums here are 32 bits wide and need no segments.
 #define KG_BYTE_ARITHMETIC
 constexpr int kProductLevels = 127;

@@ -12,7 +12,8 @@ from pykeen.utils import get_expected_norm
 from torch import Tensor, nn
 
 from ... import models
-from ..stock import are_ids, are_stock_functions, is_dense, is_lookup, is_stock, without_autocast
+from ...runtime.modes import without_autocast
+from ..stock import are_ids, are_stock_functions, is_dense, is_lookup, is_stock
 
 # With fewer multiply-adds than this, PyKEEN's broadcast is done before a kernel call has been checked.
 _LEAST_WORK = 400_000

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...models import Decoder
-from ..stock import agree, without_autocast
+from ...runtime.modes import without_autocast
+from ..stock import agree
 
 _CHECKED_QUERIES, _CHECKED_ENTITIES = 4, 16
 

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 
 from ...answers import Answers
 from ...models import Decoder
-from ..stock import is_stock, without_autocast
+from ...runtime.modes import without_autocast
+from ..stock import is_stock
 from .models import fused_decoder, only_looks_up
 from .queries import one_to_n_vectors, scores_agree
 

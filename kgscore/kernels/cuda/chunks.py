@@ -106,7 +106,7 @@ class Chunks:
         return buffer.as_strided((self.num_queries, chunk.operands.entities.shape[0]), (self.columns, 1))
 
     def measure(self, chunk: Chunk, values: Tensor) -> Tensor:
-        """Fills the float32 `values` with the metric, without the bias."""
+        """Fills `values` with the metric, without the bias. They are float32, or in the products' dtype."""
         if self.metric.is_product:
             chunk = chunk.suited_to(values)
             for rows, out in zip(chunk.pieces, chunk.cut(values, 1), strict=True):

@@ -29,14 +29,10 @@ _SLOT_SCORES = SEGMENTS_PER_SLOT * CUDA.number("segment_scores")
 _HALF_WEIGHT = 2.0**14
 
 
-def kept_dtype(queries: Tensor, entities: Tensor, metric: str) -> torch.dtype | None:
-    if entities.dtype == torch.float32:
-        return torch.float32
+def kept_dtype(operands: Slice) -> torch.dtype | None:
+    entities = operands.entities
     # Bfloat16 has float32's range, so it can wait for a loss scale. Float16 would have underflowed by then.
-    if (
-        product_dtype(Slice(queries, entities, None, metric)) == torch.bfloat16
-        and entities.shape[0] >= queries.shape[0]
-    ):
+    if entities.dtype == product_dtype(operands) == torch.bfloat16 and entities.shape[0] >= operands.queries.shape[0]:
         return torch.bfloat16
     return torch.float32 if float_copy_fits(entities) else None
 

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...arguments import METRICS, Slice
+from ...arguments import Slice
 from .tuning import ALIGNMENT
 
 
@@ -15,10 +15,10 @@ def _capability(device: int) -> tuple[int, int]:
 
 
 def product_dtype(operands: Slice) -> torch.dtype:
-    """The dtype of the products' inputs: 16 bits if both sides come so and torch can sum them into float32."""
-    dtype = operands.entities.dtype
-    if dtype == torch.float32 or operands.queries.dtype != dtype or not METRICS[operands.metric].is_product:
-        return torch.float32
+    """The dtype of the products' inputs: 16 bits if the call allows that and torch can sum them into float32."""
+    dtype = operands.product_dtype
+    if dtype == torch.float32:
+        return dtype
     if dtype == torch.bfloat16:
         refused = _capability(operands.entities.get_device()) < (8, 0)
     else:

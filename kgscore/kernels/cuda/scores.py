@@ -16,20 +16,23 @@ def score(operands: Slice, activation: str | None, scores: Tensor) -> None:
     code, wide = ACTIVATION_CODES[activation or "none"], scores.dtype == torch.float32
     if not METRICS[operands.metric].is_product:
         return launch(native.score, scores, *flat_slice(operands), code, scores)
+    dtype = product_dtype(operands)
+    is_plain = activation is None and bias is None and dtype == scores.dtype
     if activation is None and queries.dtype == entities.dtype == scores.dtype:
-        if bias is None and product_dtype(operands) == scores.dtype:
+        if is_plain:
             torch.mm(queries, entities.t(), out=scores)
             return
         if bias is not None and wide:
             torch.addmm(bias, queries, entities.t(), out=scores)
             return
     # The bias and the activation see the float32 sum, so a 16-bit score is rounded only once.
-    chunks = Chunks(operands, product_dtype(operands), pair_bytes=0 if wide else 4)
-    buffer = None if wide else chunks.buffer(torch.float32)
+    in_place = wide or is_plain
+    chunks = Chunks(operands, dtype, pair_bytes=0 if in_place else 4)
+    buffer = None if in_place else chunks.buffer(torch.float32)
     for chunk in chunks:
         out = chunk.columns_of(scores)
         values = chunks.measure(chunk, out if buffer is None else chunks.view(buffer, chunk))
-        if bias is not None or activation or not wide:
+        if bias is not None or activation or not in_place:
             launch(native.finish_scores, out, values, chunk.operands.bias, chunk.operands.first_id, code, out)
 
 
@@ -37,7 +40,7 @@ def score_backward(
     operands: Slice, activation: str | None, scores: Tensor | None, upstream: Tensor, out: Gradients
 ) -> None:
     metric = METRICS[operands.metric]
-    dtype = product_dtype(operands) if upstream.dtype == operands.entities.dtype else torch.float32
+    dtype = product_dtype(operands) if upstream.dtype == operands.product_dtype else torch.float32
     # The upstream gradient is read in place unless it has to be changed, or has a layout that cuBLAS would copy.
     in_rows = upstream.stride(1) == 1 and upstream.stride(0) >= upstream.shape[1]
     copies = bool(activation) or metric.expands or upstream.dtype != dtype or not in_rows

@@ -1,0 +1,36 @@
+"""The encoders that `kgscore train` offers: how each is built, and which weights it has."""
+
+import torch
+from torch import nn
+
+from ..answers import sort_pairs
+from ..graph import Graph
+from ..models import GCN, Decoder
+from .dataset import Dataset
+
+ENCODERS = ("none", "gcn")
+
+_GCN_LAYERS = 2
+
+
+def build_encoder(name: str, dim: int, decoder: Decoder, dataset: Dataset) -> tuple[nn.Module | None, Graph | None]:
+    """The encoder and its graph. Held-out triples stay out of the graph."""
+    if name == "gcn":
+        return GCN([dim] * (_GCN_LAYERS + 1), residual=True), training_graph(dataset)
+    return None, None
+
+
+def encoder_shapes(name: str, dim: int, decoder: Decoder) -> dict[str, tuple[int, ...]]:
+    """The encoder's entries in the model's state, in the order of its parameters."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for layer in range(_GCN_LAYERS if name == "gcn" else 0):
+        shapes[f"encoder.layers.{layer}.weights.0"] = (dim, dim)
+        shapes[f"encoder.layers.{layer}.biases.0"] = (dim,)
+    return shapes
+
+
+def training_graph(dataset: Dataset) -> Graph:
+    """One edge each way between entities that a training triple links."""
+    heads, _, tails = dataset.train.unbind(1)
+    edges = torch.stack(sort_pairs(torch.cat([heads, tails]), torch.cat([tails, heads])))
+    return Graph(edges, len(dataset.entities), self_loops=True)
