@@ -38,10 +38,10 @@ def assert_opcheck_passes(dtype):
     trained = tuple(tensor.clone().requires_grad_() for tensor in frozen)
     answers, target, wanted = random_answers(5, 20), torch.randint(20, (5,)), [True, True, False]
     sets, whole = (answers.starts, answers.ends, answers.ids), ("l2", 0, None)
-    opcheck(ops.score, (*trained, "l2", "tanh", dtype))
-    opcheck(ops.score_backward, (*frozen[:2], torch.randn(5, 20), None, "l2", None, wanted))
+    opcheck(ops.score, (*trained, "l2", None, "tanh", dtype))
+    opcheck(ops.score_backward, (*frozen[:2], torch.randn(5, 20), None, "l2", None, None, wanted))
     for softmax, op in enumerate((ops.bce_loss, ops.cross_entropy)):
-        mean, each = ((bool(softmax), *whole, 0.1, "torch", reduction) for reduction in ("mean", "none"))
+        mean, each = ((bool(softmax), *whole, None, 0.1, "torch", reduction) for reduction in ("mean", "none"))
         opcheck(op, (*trained, *sets, *mean))
         opcheck(op, (*trained, None, None, target, *each))
         opcheck(ops.loss_pass, (*frozen, *sets, None, None, *mean, wanted, torch.float32))
