@@ -4,11 +4,12 @@ from typing import Any
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 import kgscore
 from kgscore.runtime.screening import screening
 
-from .harness.job import LIMIT, Job, Setting
+from .harness.job import DTYPES, LIMIT, Job, Setting, autocast_for
 from .harness.report import summary_table
 from .jobs import JOBS
 from .jobs.decoders import DECODERS, OPS, decoder_job
@@ -22,7 +23,7 @@ def pytest_addoption(parser: Any) -> None:
         "--decoder", action="append", choices=list(DECODERS), help="the decoder of --op (default: distmult)"
     )
     group.addoption("--shape", action="append", help="a shape such as 256,50000,128 (default: each job's own)")
-    group.addoption("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    group.addoption("--dtype", default="float32", choices=list(DTYPES))
     group.addoption("--device", default="cpu", choices=["cpu", "cuda"])
     group.addoption("--tf32", action="store_true", help="allow tf32 in float32 matrix products, for every contender")
     group.addoption("--screen", action="store_true", help="screen every ranking, also on CUDA")
@@ -35,13 +36,18 @@ def pytest_configure(config: Any) -> None:
         torch.set_float32_matmul_precision("high")
     if config.getoption("--threads"):
         torch.set_num_threads(config.getoption("--threads"))
+    threadpool_limits(torch.get_num_threads(), "blas")
     if kgscore.backend(config.getoption("--device")) == "reference":
         raise pytest.UsageError(f"kgscore has no kernels for {config.getoption('--device')} here; see `kgscore info`")
 
 
 @pytest.fixture(autouse=True)
-def _screening(request: Any) -> Any:
-    with screening("always" if request.config.getoption("--screen") else "automatic"):
+def _modes(request: Any) -> Any:
+    option = request.config.getoption
+    with (
+        screening("always" if option("--screen") else "automatic"),
+        autocast_for(option("--dtype"), option("--device")),
+    ):
         yield
 
 
@@ -64,7 +70,7 @@ def pytest_generate_tests(metafunc: Any) -> None:
         for shape in chosen or job.shapes:
             if list(map(type, shape)) != list(map(type, job.shapes[0])) or 0 in shape:
                 continue
-            setting = Setting(shape, getattr(torch, option("--dtype")), option("--device"))
+            setting = Setting(shape, DTYPES[option("--dtype")], option("--device"))
             label = f"{job.name}-{'x'.join(map(str, shape))}"
             cases += [
                 pytest.param(job, setting, name, id=f"{label}-{name}")

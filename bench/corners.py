@@ -15,19 +15,18 @@ from tqdm import trange
 
 import kgscore
 
-from .harness.job import OURS, Call, Setting, Unavailable
+from .harness.job import DTYPES, OURS, Call, Setting, Unavailable, autocast_for
 from .harness.markdown import markdown
 from .jobs.decoders import DECODERS, OPS, decoder_job
 
 # Beyond these the peers take seconds, or the table gigabytes.
 MOST_WORK, MOST_PAIRS, MOST_ELEMENTS = 6e9, 4e7, 2e8
-DTYPES = ("float32", "bfloat16", "float16")
 LEAST_SECONDS = 200e-6
 
 
 def best_seconds(call: Call) -> float:
     times: list[float] = []
-    while len(times) < 2 or (sum(times) < 0.1 and len(times) < 50):
+    while not times or (len(times) < 2 and times[0] < 0.5) or (sum(times) < 0.05 and len(times) < 50):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -47,18 +46,18 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="auto", choices=["auto", *kgscore.available_backends()])
-    parser.add_argument("--dtype", action="append", choices=DTYPES, help="default: all")
+    parser.add_argument("--dtype", action="append", choices=list(DTYPES), help="default: all")
     parser.add_argument("--show", type=int, default=10)
     options = parser.parse_args()
     draw, thread_counts, results = random.Random(options.seed), (1, torch.get_num_threads()), []
     for _ in trange(options.cases, disable=None):
         decoder, threads = draw.choice(list(DECODERS)), draw.choice(thread_counts)
-        job, dtype = decoder_job(decoder, draw.choice(OPS)), draw.choice(options.dtype or DTYPES)
+        job, dtype = decoder_job(decoder, draw.choice(OPS)), draw.choice(options.dtype or list(DTYPES))
         shape = draw_shape(draw, decoder)
         torch.set_num_threads(threads)
-        inputs = job.inputs(Setting(shape, getattr(torch, dtype), "cpu"))
+        inputs = job.inputs(Setting(shape, DTYPES[dtype], "cpu"))
         try:
-            with kgscore.use_backend(options.backend):
+            with kgscore.use_backend(options.backend), autocast_for(dtype, "cpu"):
                 eager, ours = (best_seconds(job.contenders[name](inputs)) for name in ("eager", OURS))
         except Unavailable:
             continue

@@ -15,8 +15,9 @@ import torch
 
 from kgscore.runtime.screening import screening
 
-from .harness.job import LIMIT, OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable
+from .harness.job import LIMIT, OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable, autocast_for
 from .harness.memory import peak_bytes
+from .harness.products import LIBRARIES
 from .jobs import JOBS
 
 PRECISIONS = ("float32", "tf32", "autocast", "bfloat16", "float16")
@@ -62,9 +63,8 @@ def cases(table: str, device: str) -> list[Case]:
 @contextmanager
 def at_precision(precision: str, device: str) -> Iterator[None]:
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    # Every call has to cast afresh, as it would after the optimiser's step.
     with (
-        torch.autocast(device, torch.bfloat16, enabled=precision == "autocast", cache_enabled=False),
+        autocast_for(precision, device),
         screening("always"),
     ):
         yield
@@ -87,9 +87,7 @@ def seconds_of(call: Call, device: str) -> float:
 def contenders(job: Job, case: Case) -> Iterator[tuple[str, Call]]:
     """The peers, then kgscore, then the bare arithmetic."""
     wanted = {name: make for name, make in job.contenders.items() if case.compiles or "compiled" not in name}
-    yield from (
-        (name, make) for name, make in wanted.items() if name not in ("FAISS", "compiled sparse", "sigmoid, BCELoss")
-    )
+    yield from ((name, make) for name, make in wanted.items() if name not in ("FAISS", "compiled sparse", *LIBRARIES))
     if job.limit:
         yield LIMIT, job.limit
 

@@ -47,7 +47,8 @@ def test_job(benchmark: Any, request: Any, job: Job, setting: Setting, contender
     # One that takes a few is timed once more. A compiled one spends its first call compiling.
     slow = once or (time.perf_counter() - start > 2 and "compiled" not in contender and contender != OURS)
     if contender != LIMIT:
-        job.check(result, _case.setdefault("expected", result), setting.dtype)
+        rounding = torch.bfloat16 if torch.is_autocast_enabled(setting.device) else setting.dtype
+        job.check(result, _case.setdefault("expected", result), rounding)
     del result
     row["peak_bytes"] = None if slow else peak_bytes(call, setting.device)
     rounds = 1 if slow else max(int(request.config.getoption("--seconds") / seconds_of(call)), 3)
@@ -55,3 +56,5 @@ def test_job(benchmark: Any, request: Any, job: Job, setting: Setting, contender
         benchmark.pedantic(call, rounds=min(rounds, 2000))
     row["seconds"] = benchmark.stats["min"] * (job.limit_count if contender == LIMIT else 1)
     benchmark.extra_info.update(row)
+    if contender == "OpenBLAS":
+        time.sleep(0.2)  # its threads spin for a while, and would slow the next contender

@@ -52,6 +52,15 @@ class Job:
     slow_shapes: tuple[Shape, ...] = ()  # where the peers take many seconds
 
 
+# `autocast` has float32 inputs, under bfloat16 autocast.
+DTYPES = {"float32": torch.float32, "autocast": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def autocast_for(dtype: str, device: str) -> torch.autocast:
+    """Without autocast's cache: in training the table changes at every step, and so is cast again."""
+    return torch.autocast(device, torch.bfloat16, enabled=dtype == "autocast", cache_enabled=False)
+
+
 def optional(module: str) -> Any:
     try:
         return importlib.import_module(module)

@@ -10,7 +10,17 @@ import kgscore
 
 from ..harness.job import OURS, Job, Setting, Unavailable, assert_same, compiled
 from . import one_to_n
-from .one_to_n import COMPILED_SCORES, EAGER_SCORES, PRODUCTS, SMOOTHING, Formula, forward, step, with_labels
+from .one_to_n import (
+    COMPILED_SCORES,
+    EAGER_SCORES,
+    PRODUCTS,
+    SMOOTHING,
+    Formula,
+    forward,
+    on_other_products,
+    step,
+    with_labels,
+)
 from .ranking import K, best_scores, faiss_topk, filtered_rank
 
 DECODERS = {
@@ -54,8 +64,7 @@ def decoder_job(name: str, op: str) -> Job:
         def contender(x: Inputs) -> Any:
             # L1's backward pass holds B x N x d under the compiler, and on CUDA.
             broadcasts = is_loss and decoder.metric == "l1" and (wrap or x.device == "cuda")
-            formula = reduce(lambda x, q, e: scores_of(x, decoder.query(q, x.relations), e))
-            return kind(formula, matrices + (x.d if broadcasts else 0), *wrap)(x)
+            return kind(on_queries(scores_of), matrices + (x.d if broadcasts else 0), *wrap)(x)
 
         return with_labels(contender) if op == "bce_loss" else contender
 
@@ -64,9 +73,14 @@ def decoder_job(name: str, op: str) -> Job:
             raise Unavailable("d counts reals, so it must be even")
         return Inputs(setting)
 
+    def on_queries(scores_of: Formula) -> Formula:
+        return reduce(lambda x, q, e: scores_of(x, decoder.query(q, x.relations), e))
+
+    libraries = on_other_products(kind, on_queries, matrices, compiled) if decoder.metric == "dot" else {}
     contenders = {
         "eager": peer(EAGER_SCORES[decoder.metric]),
         "compiled": peer(COMPILED_SCORES[decoder.metric], compiled),
+        **{name: with_labels(peer) if op == "bce_loss" else peer for name, peer in libraries.items()},
         **(
             {"FAISS": faiss_topk(decoder.metric, lambda x: decoder.query(x.queries, x.relations))}
             if op == "topk"

@@ -14,6 +14,7 @@ import kgscore
 from ..harness.job import OURS, Call, Job, Setting, Unavailable, assert_same, compiled
 from ..harness.limits import bare_product
 from ..harness.memory import require_bytes
+from ..harness.products import product_by
 
 # The first four are FB15k-237's, WN18RR's and YAGO3-10's tables. The kernels were not tuned on the last two.
 SHAPES = [
@@ -84,8 +85,8 @@ def product(x: Inputs) -> Call:
     return bare_product(x.queries, x.entities)
 
 
-def dense_bce(x: Inputs, q: Tensor, e: Tensor) -> Tensor:
-    return F.binary_cross_entropy_with_logits(q @ e.T, x.labels)
+def dense_bce(scores: Formula) -> Formula:
+    return lambda x, q, e: F.binary_cross_entropy_with_logits(scores(x, q, e), x.labels)
 
 
 def sparse_bce(x: Inputs, q: Tensor, e: Tensor) -> Tensor:
@@ -152,6 +153,10 @@ COMPILED_SCORES = {**EAGER_SCORES, "l1": broadcast_l1}
 PRODUCTS = {"dot": 1, "l1": 2, "l2": 1, "modulus": 3}
 
 
+def sigmoid(scores: Formula) -> Formula:
+    return lambda x, q, e: scores(x, q, e).sigmoid_()
+
+
 def softmax_loss(scores: Formula) -> Formula:
     return lambda x, q, e: F.cross_entropy(scores(x, q, e), x.target)
 
@@ -198,10 +203,29 @@ def eager_and_compiled(kind: Callable[..., Any], formula: Formula, matrices: flo
     return {"eager": kind(formula, matrices), "compiled": kind(formula, matrices, compiled)}
 
 
+def on_other_products(
+    kind: Callable[..., Any], reduce: Callable[[Formula], Formula], matrices: float, *wrap: Any
+) -> dict[str, Callable[[Inputs], Call]]:
+    """Peers that take their dot products from another library. `reduce` makes the job's formula from the scores'."""
+
+    def peer(library: str, *wrap: Any) -> Callable[[Inputs], Call]:
+        def contender(x: Inputs) -> Call:
+            multiply = product_by(library, x.entities)
+            return kind(reduce(lambda x, q, e: multiply(q, e)), matrices, *wrap)(x)
+
+        return contender
+
+    # OpenBLAS has threads of its own, which contend with torch's, so a compiler would gain it little.
+    return {"oneDNN": peer("oneDNN", *wrap), "OpenBLAS": peer("OpenBLAS")}
+
+
 JOBS = [
-    scores_job("dot_scores", 1, {"eager": forward(dot, 1)}),
+    scores_job("dot_scores", 1, {"eager": forward(dot, 1), **on_other_products(forward, lambda scores: scores, 1)}),
     scores_job(
-        "sigmoid_scores", 1, eager_and_compiled(forward, lambda x, q, e: (q @ e.T).sigmoid(), 2), activation="sigmoid"
+        "sigmoid_scores",
+        1,
+        {"eager": forward(sigmoid(dot), 1)} | on_other_products(forward, sigmoid, 1),
+        activation="sigmoid",
     ),
     scores_job("l2_scores", 1, {"eager": forward(distances(2), 3)}, metric="l2"),
     scores_job(
@@ -214,12 +238,10 @@ JOBS = [
         "bce_step",
         3,
         {
-            "eager": with_labels(step(dense_bce, 6)),
-            "compiled": with_labels(step(dense_bce, 4, compiled)),
+            "eager": with_labels(step(dense_bce(dot), 6)),
+            "compiled": with_labels(step(dense_bce(dot), 4, compiled)),
             "compiled sparse": step(sparse_bce, 3, compiled),
-            "sigmoid, BCELoss": with_labels(
-                step(lambda x, q, e: F.binary_cross_entropy((q @ e.T).sigmoid(), x.labels), 6)
-            ),
+            **{name: with_labels(peer) for name, peer in on_other_products(step, dense_bce, 6, compiled).items()},
             OURS: step(lambda x, q, e: kgscore.bce_loss(q, e, x.answers, label_smoothing=SMOOTHING)),
         },
     ),
@@ -227,7 +249,11 @@ JOBS = [
         "cross_entropy_step",
         3,
         "dot",
-        {**eager_and_compiled(step, softmax_loss(dot), 4), "linear_cross_entropy": linear_cross_entropy},
+        {
+            **eager_and_compiled(step, softmax_loss(dot), 4),
+            "linear_cross_entropy": linear_cross_entropy,
+            **on_other_products(step, softmax_loss, 4, compiled),
+        },
     ),
     softmax_job("l2_step", 3, "l2", {"eager": step(softmax_loss(distances(2)), 8)}),
     softmax_job(

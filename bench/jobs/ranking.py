@@ -12,7 +12,17 @@ from kgscore.runtime.screening import screening
 from ..harness import trained
 from ..harness.job import OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable, compiled, optional
 from ..harness.limits import fastest_read
-from .one_to_n import COMPILED_SCORES, EAGER_SCORES, PRODUCTS, SHAPES, Formula, Inputs, forward, product
+from .one_to_n import (
+    COMPILED_SCORES,
+    EAGER_SCORES,
+    PRODUCTS,
+    SHAPES,
+    Formula,
+    Inputs,
+    forward,
+    on_other_products,
+    product,
+)
 
 K = 10
 Contender = Callable[[Inputs], Call]
@@ -63,6 +73,7 @@ def rank_contenders(metric: str) -> dict[str, Contender]:
     return {
         "eager": forward(filtered_rank(EAGER_SCORES[metric]), 4),
         "compiled": forward(filtered_rank(COMPILED_SCORES[metric]), 4, compiled),
+        **(on_other_products(forward, filtered_rank, 4, compiled) if metric == "dot" else {}),
         **with_and_without_screen(lambda x, q, e: kgscore.rank(q, e, x.target, exclude=x.answers, metric=metric)),
     }
 
@@ -71,6 +82,7 @@ def topk_contenders(metric: str) -> dict[str, Contender]:
     return {
         "eager": forward(best_scores(EAGER_SCORES[metric]), 1),
         "FAISS": faiss_topk(metric),
+        **(on_other_products(forward, best_scores, 1) if metric == "dot" else {}),
         **with_and_without_screen(lambda x, q, e: kgscore.topk(q, e, min(K, x.n), metric=metric)[0]),
     }
 
@@ -97,7 +109,7 @@ def prepared_topk(x: Inputs) -> Call:
 
 
 def serving_job(name: str, ours: Contender) -> Job:
-    contenders = {peer: topk_contenders("dot")[peer] for peer in ("eager", "FAISS")} | {OURS: ours}
+    contenders = {peer: topk_contenders("dot")[peer] for peer in ("eager", "FAISS", "OpenBLAS")} | {OURS: ours}
     shapes = [(1, 14541, 200), (1, 1_000_000, 200), (1, 5_000_000, 77)]
     return Job(name, "B,N,d", shapes, Inputs, contenders, lambda x: fastest_read(x.entities))
 

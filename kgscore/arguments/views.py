@@ -44,10 +44,6 @@ class Slice(NamedTuple):
     def per_query(self, *trailing: int, dtype: torch.dtype) -> Tensor:
         return self.queries.new_empty((self.queries.shape[0], *trailing), dtype=dtype)
 
-    def detached(self) -> "Slice":
-        bias = None if self.bias is None else self.bias.detach()
-        return Slice(self.queries.detach(), self.entities.detach(), bias, self.metric, self.first_id, self.whole_table)
-
     def part(self, span: slice) -> "Slice":
         """The same queries against some of these rows."""
         bias = None if self.bias is None else self.bias[span]

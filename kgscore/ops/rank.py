@@ -37,7 +37,7 @@ def rank(
     """
     operands = Operands(queries, *table_and_metric(entities, metric), bias, among)
     check_choice("ties", ties, TIES)
-    queries, table, bias, metric, *_ = operands.slice.detached()
+    queries, table, bias, metric, *_ = operands.slice
     (codes, maker), sets = codes_of(entities, among), operands.exclusions(exclude)
     return RANK(RankCall(queries, table, bias, *sets, operands.target("target", target), codes, maker, metric, ties))
 

@@ -39,7 +39,7 @@ def topk(
 def best_of_slice(
     operands: Slice, exclude: IdSets, k: int, codes: Tensor | None = None, maker: str = ""
 ) -> tuple[Tensor, Tensor]:
-    queries, entities, bias, metric, first_id, whole_table, _ = operands.detached()
+    queries, entities, bias, metric, first_id, whole_table, _ = operands
     return TOPK(TopKCall(queries, entities, bias, *exclude, codes, maker, metric, first_id, whole_table, k))
 
 
@@ -63,8 +63,8 @@ class TopKCall(NamedTuple):
 
 
 def _empty_lists(call: TopKCall) -> tuple[Tensor, Tensor]:
-    shape = (call.queries.shape[0], call.k)
-    return call.queries.new_empty(shape, dtype=torch.float32), call.queries.new_empty(shape, dtype=torch.int64)
+    scores = call.queries.new_empty((call.queries.shape[0], call.k), dtype=torch.float32)
+    return scores, torch.empty_like(scores, dtype=torch.int64)
 
 
 def _topk(call: TopKCall) -> tuple[Tensor, Tensor]:

@@ -28,9 +28,9 @@ def check_count(name: str, value: Any, least: int = 0) -> None:
 def check_tensor(name: str, value: Any, axes: Sequence[str]) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided:
+    if value.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
-    if value.dim() != len(axes):
+    if value.ndim != len(axes):
         raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(value.shape)}")
 
 
@@ -56,7 +56,7 @@ def as_triples(name: str, value: Any) -> Tensor:
 
 
 def check_same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
-    if value.device != other.device:
+    if not (value.is_cpu and other.is_cpu) and value.device != other.device:
         raise ValueError(f"{name} must be on the device of {other_name}, {other.device}, got {value.device}")
 
 

@@ -17,6 +17,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 # Without this, a transformed tensor still gives itself away below by having no storage.
 _in_torch_func: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
 _dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+_is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 
 # Whether the running backward pass may be run again. If not, its saved buffers may be overwritten.
 graph_is_retained: Callable[[], bool] = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
@@ -68,5 +69,5 @@ def is_watched(tensors: Sequence[Tensor]) -> bool:
         or has_torch_function(tensors)
         or _dispatch_modes() > 0
         or getattr(profiler, "_is_profiler_enabled", True)
-        or torch.jit.is_tracing()
+        or _is_tracing()
     )

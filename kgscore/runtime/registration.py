@@ -74,14 +74,21 @@ class Op(Generic[Call]):
         if not has_kernels(call[: self.operands]):
             return self.twin(call)
         if torch.compiler.is_compiling():
-            return self.registered(*call)
+            return self.registered(*self._for_dispatch(call))
         tensors = [tensor for tensor in call[: self.tensors] if tensor is not None]
         if is_transformed(tensors):
-            return self.twin(call) if self.differentiable else self.registered(*call)
+            return self.twin(call) if self.differentiable else self.registered(*self._for_dispatch(call))
         if is_watched(tensors):
-            return self.registered(*call)
+            return self.registered(*self._for_dispatch(call))
         # Two trips through the dispatcher and back into Python would double the cost of a small call.
         return self._recorded(call, tensors, self.kernel)
+
+    def _for_dispatch(self, call: Call) -> Call:
+        """The call, detached if the op has no derivative."""
+        if self.differentiable:
+            return call
+        operands = [None if operand is None else operand.detach() for operand in call[: self.operands]]
+        return self.call_type(*operands, *call[self.operands :])
 
     def _under_autograd(self, keys: Any, *arguments: Any) -> Any:
         """What the dispatcher runs first, also in a compiled or exported graph."""
@@ -96,9 +103,11 @@ class Op(Generic[Call]):
 
     def _recorded(self, call: Call, tensors: list[Tensor], run: Callable[[Call], Any]) -> Any:
         """The results, with their derivatives recorded if autograd asks for that."""
-        if self.differentiable and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             for tensor in tensors:
                 if tensor.requires_grad:
+                    if not self.differentiable:
+                        return run(self._for_dispatch(call))
                     return self.twin(call) if self.rule is None else self.rule.apply(call, run, *call[: self.operands])
         return run(call)
 

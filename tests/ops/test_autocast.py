@@ -74,7 +74,9 @@ def test_errors_are_no_larger_than_those_of_eager_pytorch(op, dtype):
         "score": (lambda q, e, b: kgscore.score(q, e, bias=b), F.linear),
         "bce_loss": (
             lambda q, e, b: kgscore.bce_loss(q, e, answers, bias=b, reduction="none"),
-            lambda q, e, b: F.binary_cross_entropy_with_logits(F.linear(q, e, b), labels.to(q), reduction="none").sum(1),
+            lambda q, e, b: F.binary_cross_entropy_with_logits(F.linear(q, e, b), labels.to(q), reduction="none").sum(
+                1
+            ),
         ),
         "cross_entropy": (
             lambda q, e, b: kgscore.cross_entropy(q, e, target, bias=b, reduction="none"),
@@ -108,7 +110,9 @@ def test_small_integers_are_multiplied_exactly(shape, layout):
 
 
 @pytest.mark.parametrize("op", FOLLOWING)
-@pytest.mark.parametrize(("shape", "limit"), [((801, 21, 9), 1 << 28), ((803, 70, 9), 1 << 16), ((9, 900, 33), 1 << 16)])
+@pytest.mark.parametrize(
+    ("shape", "limit"), [((801, 21, 9), 1 << 28), ((803, 70, 9), 1 << 16), ((9, 900, 33), 1 << 16)]
+)
 def test_groups_panels_and_threads_agree_with_float64(op, shape, limit):
     call = differentiable_calls(*shape[:2], label_smoothing=0.1)[op]
     inputs = [tensor.bfloat16().float() for tensor in random_operands(*shape)]
