@@ -20,7 +20,7 @@ from .harness.markdown import markdown
 from .jobs.decoders import DECODERS, OPS, decoder_job
 
 # Beyond these the peers take seconds, or the table gigabytes.
-MOST_WORK, MOST_PAIRS, MOST_ELEMENTS = 6e9, 4e7, 2e8
+MOST_PAIRS, MOST_ELEMENTS = 4e7, 2e8
 LEAST_SECONDS = 200e-6
 
 
@@ -33,11 +33,11 @@ def best_seconds(call: Call) -> float:
     return min(times)
 
 
-def draw_shape(draw: random.Random, decoder: str) -> tuple[int, int, int]:
+def draw_shape(draw: random.Random, decoder: str, most_work: float) -> tuple[int, int, int]:
     while True:
         b, n, d = (round(math.exp(draw.uniform(*map(math.log, span)))) for span in ((1, 8192), (104, 5e6), (16, 2000)))
         work = b * n * d * (10 if decoder == "transe-l1" else 1)
-        if work < MOST_WORK and b * n < MOST_PAIRS and n * d < MOST_ELEMENTS:
+        if work < most_work and b * n < MOST_PAIRS and n * d < min(MOST_ELEMENTS, most_work / 30):
             return b, n, d + d % 2 * (decoder == "complex")
 
 
@@ -47,13 +47,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="auto", choices=["auto", *kgscore.available_backends()])
     parser.add_argument("--dtype", action="append", choices=list(DTYPES), help="default: all")
+    parser.add_argument("--most-work", type=float, default=6e9, help="the largest B * N * d")
     parser.add_argument("--show", type=int, default=10)
     options = parser.parse_args()
     draw, thread_counts, results = random.Random(options.seed), (1, torch.get_num_threads()), []
     for _ in trange(options.cases, disable=None):
         decoder, threads = draw.choice(list(DECODERS)), draw.choice(thread_counts)
         job, dtype = decoder_job(decoder, draw.choice(OPS)), draw.choice(options.dtype or list(DTYPES))
-        shape = draw_shape(draw, decoder)
+        shape = draw_shape(draw, decoder, options.most_work)
         torch.set_num_threads(threads)
         inputs = job.inputs(Setting(shape, DTYPES[dtype], "cpu"))
         try:

@@ -39,7 +39,10 @@ struct Dot {
 // Negative L1 distance.
 struct L1 {
   static constexpr Traits kTraits{1, Form::elementwise, Coarse::l1_distance};
-  template <class T> KG_INLINE static T accumulate(T sum, T query, T entity) { return sum + abs(query - entity); }
+  // The same bits as an addition. AMD's processors add and multiply-add in separate units, and this uses both.
+  template <class T> KG_INLINE static T accumulate(T sum, T query, T entity) {
+    return fma(abs(query - entity), splat<T>(1.0f), sum);
+  }
   template <class T> KG_INLINE static T finish(T sum) { return -sum; }
   template <class T> KG_INLINE static T pull(T sum, T weight, T own, T other) {
     const T difference = other - own;

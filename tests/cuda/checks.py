@@ -87,7 +87,15 @@ def precisions(device):
         )
         yield (
             f"{metric}, autocast",
-            partial(under, torch.autocast(device, torch.bfloat16), assert_every_op, shape, torch.float32, metric),
+            partial(
+                under,
+                torch.autocast(device, torch.bfloat16),
+                assert_every_op,
+                shape,
+                torch.float32,
+                metric,
+                2e-2 if metric == "dot" else 2e-5,
+            ),
         )
     yield (
         "float16 sums allowed",

@@ -59,7 +59,7 @@ class Bfloat16Engine::Scorer : public BlockScorer {
     reader_.consecutive(entities, [&](int64_t first, const auto& columns) KG_LAMBDA {
       float* to = block_.lanes(first);
       Vec even{};
-      columns.for_each([&](int64_t k, Vec column) KG_LAMBDA {
+      columns.for_each([&](int64_t k, Vec column, int) KG_LAMBDA {
         if (k & 1) store(to + k / 2 * kTileWidth, round_to_words(even, column));
         even = column;
       });

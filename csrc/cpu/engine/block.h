@@ -73,9 +73,12 @@ class Block {
   // `pack` and `measure` for one query, to the same bits. With nothing to reuse, the columns stay in registers.
   template <class Metric>
   __attribute__((noinline)) void measure_one(int64_t row, const float* query_norms, Range entities, float* out) {
+    // Each step of a chain waits for the one before. On narrow vectors one chain is slower than memory, and two are
+    // not.
+    constexpr int kGroups = kLanes <= 8 && !kExpands<Metric> ? 2 : 1;
     select(entities);
-    reader_.consecutive(entities, [&](int64_t first, const auto& columns) KG_LAMBDA {
-      store(out + first, measure_lanes<Metric>(row, query_norms, columns));
+    reader_.consecutive<kGroups>(entities, [&](int64_t first, const auto& columns) KG_LAMBDA {
+      measure_lanes<Metric>(row, query_norms, columns, out + first);
     });
   }
 
@@ -85,7 +88,7 @@ class Block {
     entities_ = {0, count};
     read_bias(row_of);
     reader_.scattered(entities_, row_of, [&](int64_t first, const auto& columns) KG_LAMBDA {
-      store(out + first, measure_lanes<Metric>(row, query_norms, columns));
+      measure_lanes<Metric>(row, query_norms, columns, out + first);
     });
   }
 
@@ -95,16 +98,20 @@ class Block {
                                          Prefetcher& ahead) const {
     for (int64_t first = 0; first < entities_.size(); first += kTileWidth) {
       ahead.step();
-      const TileOperands in{slice_.queries + rows.begin * width_, width_, 1, panels_.get() + first * width_, width_};
-      with_tile(rows.size(), entities_.size() - first, [&](auto tile_rows, auto vectors) KG_LAMBDA {
-        if constexpr (kExpands<Metric>) {
-          measure_l2<tile_rows, vectors>(in, query_norms + rows.begin, norms_ + first, out + first, out_stride);
-        } else {
-          Tile<Metric, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum) KG_LAMBDA {
-            store(out + first + r * out_stride + lane, Metric::finish(sum));
-          });
-        }
-      });
+      for (int64_t row = rows.begin; row < rows.end; row += kChainRows<Metric>) {
+        const TileOperands in{slice_.queries + row * width_, width_, 1, panels_.get() + first * width_, width_};
+        float* to = out + (row - rows.begin) * out_stride + first;
+        with_tile<kChainRows<Metric>>(
+            rows.end - row, entities_.size() - first, [&](auto tile_rows, auto vectors) KG_LAMBDA {
+              if constexpr (kExpands<Metric>) {
+                measure_l2<tile_rows, vectors>(in, query_norms + row, norms_ + first, to, out_stride);
+              } else {
+                Tile<Metric, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum) KG_LAMBDA {
+                  store(to + r * out_stride + lane, Metric::finish(sum));
+                });
+              }
+            });
+      }
     }
   }
 
@@ -135,38 +142,45 @@ class Block {
   // For L2 the reader gives only floats.
   template <class Source> KG_INLINE static void read_norms(const Source& columns, float* norms) {
     if constexpr (Source::kFloats) {
-      for (int i = 0; i < kLanes; ++i) norms[i] = squared_norm(columns.row(i), columns.width);
+      for (int i = 0; i < Source::kGroups * kLanes; ++i) norms[i] = squared_norm(columns.row(i), columns.width);
     }
   }
 
   template <class Source> KG_INLINE void pack_lanes(int64_t first, const Source& columns) {
     float* to = lanes(first);
-    columns.for_each([to](int64_t k, Vec column) KG_LAMBDA { store(to + k * kTileWidth, column); });
+    columns.for_each([to](int64_t k, Vec column, int) KG_LAMBDA { store(to + k * kTileWidth, column); });
     if (expands_) read_norms(columns, norms_ + first);
   }
 
+  // Runs one query's chain on each group of the columns.
+  template <class Chain, class Source> KG_INLINE auto chains(int64_t row, const Source& columns) const {
+    const float* query = slice_.queries + row * width_;
+    std::array<Vec, Source::kGroups> sums{};
+    Vec entities[Source::kGroups][kReals<Chain>] = {};
+    columns.for_each([&](int64_t k, Vec column, int group) KG_LAMBDA {
+      const bool completes_step = kReals<Chain> == 1 || k & 1;
+      if (!completes_step) return void(entities[group][0] = column);
+      entities[group][kReals<Chain> - 1] = column;
+      const Vec queries[] = {broadcast(query[k + 1 - kReals<Chain>]), broadcast(query[k])};
+      sums[group] = Chain::accumulate(sums[group], step_at<Chain>(queries), step_at<Chain>(entities[group]));
+    });
+    return sums;
+  }
+
   template <class Metric, class Source>
-  KG_INLINE Vec measure_lanes(int64_t row, const float* query_norms, const Source& columns) {
-    auto chain = [&, query = slice_.queries + row * width_](auto metric) KG_LAMBDA {
-      using Chain = decltype(metric);
-      Vec sum{}, queries[kReals<Chain>] = {}, entities[kReals<Chain>] = {};
-      columns.for_each([&](int64_t k, Vec column) KG_LAMBDA {
-        const bool completes_step = kReals<Chain> == 1 || k & 1;
-        if (!completes_step) {
-          queries[0] = broadcast(query[k]), entities[0] = column;
-          return;
-        }
-        queries[kReals<Chain> - 1] = broadcast(query[k]), entities[kReals<Chain> - 1] = column;
-        sum = Chain::accumulate(sum, step_at<Chain>(queries), step_at<Chain>(entities));
-      });
-      return metric.finish(sum);
-    };
-    if constexpr (!kExpands<Metric>) return chain(Metric());
-    const Vec dot = chain(Dot());
-    read_norms(columns, norms_);
-    const Vec norms = query_norms[row] + load(norms_), squared = L2::expand(dot, norms);
-    const Mask holds = L2::expansion_holds(squared, norms);
-    return lanes_of(~holds) ? (holds ? L2::finish(squared) : chain(L2())) : L2::finish(squared);
+  KG_INLINE void measure_lanes(int64_t row, const float* query_norms, const Source& columns, float* out) {
+    const auto sums = chains<ChainOf<Metric>>(row, columns);
+    if constexpr (kExpands<Metric>) read_norms(columns, norms_);
+    KG_UNROLL for (int group = 0; group < Source::kGroups; ++group) {
+      if constexpr (kExpands<Metric>) {
+        const Vec norms = query_norms[row] + load(norms_ + group * kLanes), squared = L2::expand(sums[group], norms);
+        const Mask holds = L2::expansion_holds(squared, norms);
+        const Vec best = lanes_of(~holds) ? (holds ? squared : chains<L2>(row, columns)[group]) : squared;
+        store(out + group * kLanes, L2::finish(best));
+      } else {
+        store(out + group * kLanes, Metric::finish(sums[group]));
+      }
+    }
   }
 
   const Slice& slice_;

@@ -5,46 +5,54 @@
 
 namespace kgscore::KG_TARGET {
 
-// The rows row(0) to row(kLanes - 1), as pointers to their elements. 16-bit ones are transposed in pairs, and are at
-// least kStep wide.
-template <Dtype kDtype, class Row> struct Columns {
+// The rows row(0) to row(kLanes - 1), as pointers to their elements, or several such groups. 16-bit ones are transposed
+// in pairs, and are at least kStep wide.
+template <Dtype kDtype, class Row, int kGroupCount = 1> struct Columns {
   using Pointer = std::invoke_result_t<Row, int>;
   static constexpr bool kFloats = kDtype == Dtype::float32;
-  static constexpr int kStep = kFloats ? 4 : 8;
+  static constexpr int kStep = kFloats ? 4 : 8, kGroups = kGroupCount;
 
   Row row;
   int64_t width;
   Pointer ahead;  // optional: as many contiguous elements, to fetch meanwhile
 
-  // Calls visit(k, column) for ascending k.
+  // Calls visit(k, column, group), in ascending k for each group.
   template <class Visit> KG_INLINE void for_each(Visit visit) const {
     const Columns self = *this;  // which no store can alias
     Vec columns[kStep];
+    // Memory is fastest when read as several long runs at once. Short rows would make short runs, and do better as one.
+    const bool one_run = self.width < 32 * kStep;
+    const int64_t across = one_run ? kStep : self.width, along = one_run ? kGroups * kLanes : 4;
     int64_t k = 0;
     for (; k + kStep <= self.width; k += kStep) {
       if (self.ahead) {
-        KG_UNROLL for (int i = 0; i < kLanes; i += 4) __builtin_prefetch(self.ahead + i * self.width + 4 * k);
+        KG_UNROLL for (int i = 0; i < kGroups * kLanes; i += 4) __builtin_prefetch(self.ahead + i * across + k * along);
       }
-      self.read(k, columns);
-      KG_UNROLL for (int j = 0; j < kStep; ++j) visit(k + j, columns[j]);
+      KG_UNROLL for (int group = 0; group < kGroups; ++group) {
+        self.read(group, k, columns);
+        KG_UNROLL for (int j = 0; j < kStep; ++j) visit(k + j, columns[j], group);
+      }
     }
     if (k == width) return;
-    if (k > 0) {
-      read(width - kStep, columns);
-      KG_UNROLL for (int j = 1; j < kStep; ++j) {
-        if (width - kStep + j >= k) visit(width - kStep + j, columns[j]);
-      }
-    } else if constexpr (kFloats) {
-      for (Vec column{}; k < width; visit(k++, column)) {
-        for (int i = 0; i < kLanes; ++i) column[i] = row(i)[k];
+    KG_UNROLL for (int group = 0; group < kGroups; ++group) {
+      if (k > 0) {
+        read(group, width - kStep, columns);
+        KG_UNROLL for (int j = 1; j < kStep; ++j) {
+          if (width - kStep + j >= k) visit(width - kStep + j, columns[j], group);
+        }
+      } else if constexpr (kFloats) {
+        Vec column{};
+        for (int64_t j = 0; j < width; visit(j++, column, group)) {
+          for (int i = 0; i < kLanes; ++i) column[i] = row(group * kLanes + i)[j];
+        }
       }
     }
   }
 
-  KG_INLINE void read(int64_t k, Vec (&columns)[kStep]) const {
+  KG_INLINE void read(int group, int64_t k, Vec (&columns)[kStep]) const {
     Vec quads[4];
     KG_UNROLL for (int i = 0; i < 4; ++i) {
-      quads[i] = load_quads([&](int quad) KG_LAMBDA { return row(4 * quad + i) + k; });
+      quads[i] = load_quads([&](int quad) KG_LAMBDA { return row(group * kLanes + 4 * quad + i) + k; });
     }
     const Vec even_low = zip_low(quads[0], quads[2]), even_high = zip_high(quads[0], quads[2]);
     const Vec odd_low = zip_low(quads[1], quads[3]), odd_high = zip_high(quads[1], quads[3]);
@@ -73,17 +81,18 @@ class ColumnReader {
         rows_ahead_(std::max<int64_t>(2 * kLanes, kFloatsAhead / std::max<int64_t>(table.cols, 1))),
         staging_(kLanes * table.cols) {}
 
-  template <class Visit> KG_INLINE void consecutive(Range rows, Visit visit) {
+  // As many as it can come kGroups at a time.
+  template <int kGroups = 1, class Visit> KG_INLINE void consecutive(Range rows, Visit visit) {
     int64_t at = rows.begin;
     auto in_place = [&]<Dtype kDtype>() KG_LAMBDA {
       using T = std::conditional_t<kDtype == Dtype::float32, float, uint16_t>;
-      for (const int64_t stride = table_.row_stride; at + kLanes <= rows.end; at += kLanes) {
+      for (const int64_t stride = table_.row_stride; at + kGroups * kLanes <= rows.end; at += kGroups * kLanes) {
         const T* first = address<T>(table_, at);
         auto row = [first, stride](int i) KG_LAMBDA { return first + i * stride; };
         // Rows read side by side defeat the processor's own prefetcher.
-        const bool ahead = stride == table_.cols && at + kLanes + rows_ahead_ <= table_.rows;
-        visit(at - rows.begin,
-              Columns<kDtype, decltype(row)>{row, table_.cols, ahead ? first + rows_ahead_ * stride : nullptr});
+        const bool ahead = stride == table_.cols && at + kGroups * kLanes + rows_ahead_ <= table_.rows;
+        visit(at - rows.begin, Columns<kDtype, decltype(row), kGroups>{row, table_.cols,
+                                                                       ahead ? first + rows_ahead_ * stride : nullptr});
       }
     };
     if (has_float_rows(table_)) in_place.template operator()<Dtype::float32>();

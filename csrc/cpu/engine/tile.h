@@ -11,6 +11,9 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 constexpr int kTileWidth = kTileVectors * kLanes;
 
+// L1's chain also needs two constants and a temporary in registers, so it takes those rows in two halves.
+template <class Metric> constexpr int kChainRows = std::is_same_v<Metric, L1> ? kTileRows / 2 : kTileRows;
+
 struct TileOperands {
   const float* scalars;
   int64_t row_stride, k_stride;
