@@ -66,11 +66,13 @@ build-cuda-host: $(VENV)/.linked
 test-cuda-host: export KGSCORE_BACKEND = cuda-host
 test-cuda-host: build-cuda-host
 	KGSCORE_SHUFFLE=1 tests/on_library.sh none build/host/libkgscore_cuda_host.so $(ARGS)
+	KGSCORE_SHUFFLE=4 KGSCORE_TENSOR_CORES=1 tests/on_library.sh none build/host/libkgscore_cuda_host.so \
+		-k "autocast or masks or slices or test_bce_loss or test_cross_entropy or test_autograd"
 	KGSCORE_SHUFFLE=2 tests/on_library.sh address build/host-address/libkgscore_cuda_host.so -m edges
 	KGSCORE_SHUFFLE=3 tests/on_library.sh thread build/host-thread/libkgscore_cuda_host.so -m edges
 
 test-cuda-faults: build-cuda-host
-	$(VENV)/bin/python tests/cuda/plant_faults.py
+	$(VENV)/bin/python tests/cuda/plant_faults.py $(ARGS)
 
 cuda-costs: $(VENV)/.linked
 	$(call cmake_build,host,kgscore_cuda_host)

@@ -7,7 +7,6 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import kgscore
-from kgscore.runtime.screening import screening
 
 from .harness.job import DTYPES, LIMIT, Job, Setting, autocast_for
 from .harness.report import summary_table
@@ -26,7 +25,6 @@ def pytest_addoption(parser: Any) -> None:
     group.addoption("--dtype", default="float32", choices=list(DTYPES))
     group.addoption("--device", default="cpu", choices=["cpu", "cuda"])
     group.addoption("--tf32", action="store_true", help="allow tf32 in float32 matrix products, for every contender")
-    group.addoption("--screen", action="store_true", help="screen every ranking, also on CUDA")
     group.addoption("--threads", type=int, help="default: torch's")
     group.addoption("--seconds", type=float, default=1.0, help="time spent on each contender")
 
@@ -42,12 +40,9 @@ def pytest_configure(config: Any) -> None:
 
 
 @pytest.fixture(autouse=True)
-def _modes(request: Any) -> Any:
+def _autocast(request: Any) -> Any:
     option = request.config.getoption
-    with (
-        screening("always" if option("--screen") else "automatic"),
-        autocast_for(option("--dtype"), option("--device")),
-    ):
+    with autocast_for(option("--dtype"), option("--device")):
         yield
 
 

@@ -30,6 +30,7 @@ import kgscore
 from kgscore.kernels.cuda import products
 from kgscore.runtime import backends, library, modes
 
+from .harness.job import autocast_for
 from .harness.markdown import markdown
 
 Shape = tuple[int, int, int]
@@ -117,6 +118,14 @@ class Counter(TorchDispatchMode):
         if name == "deposit":  # it leaves at once a gradient that is to be scaled in place by 1
             jobs = [(named.get(f"out_{job}"), named.get(f"parts_{job}")) for job in "abc"]
             return [job for job in jobs if job[0] is not job[1]]
+        if name == "fused_loss":
+            # Two passes read the table. Unless it is read in place, each first writes a rounded copy, and reads that.
+            table, split = named["entities"], named["format"] == library.CUDA.enum("formats")["split"]
+            copy = torch.empty(table.shape, dtype=torch.float32 if split else torch.float16, device="meta")
+            # Each block of the first pass writes partial gradients of its queries, which are then read.
+            partial_sums = torch.empty(2, named["blocks"] * named["warps"] * 16, table.shape[1], device="meta")
+            del named["scratch"]
+            return [named, table, partial_sums, [copy] * (4 if table.dtype == torch.float32 else 0)]
         if name == "pull_back":  # each side reads the weights, unless only near pairs are left to it
             weights = named.pop("weights")
             return [named, [weights] * 2] if named.pop("near_weights") is None else [named]
@@ -248,13 +257,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--op", action="append", choices=OPS, help="default: all")
     parser.add_argument("--size", action="append", choices=list(SHAPES), help="default: both")
+    parser.add_argument("--autocast", action="store_true", help="run the float32 cases under bfloat16 autocast")
     options = parser.parse_args()
     if not backends.CUDA_ON_HOST:
         parser.exit(1, "this needs the host build of the CUDA kernels; `make cuda-costs` builds and loads it\n")
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # its set-up would be most of a tiny 16-bit product's time
     cases = [case for case in CASES if case[0] in (options.op or OPS)]
-    lines = [line(*case, size) for size in options.size or SHAPES for case in cases]
+    with autocast_for("autocast" if options.autocast else "", "cpu"):
+        lines = [line(*case, size) for size in options.size or SHAPES for case in cases]
     print("Counted without a GPU. Eager PyTorch's figures are in brackets.\n")
     print(markdown(["Op", "dtype", "Shape", "Launches", "Products", "GB moved", "Host time, µs"], lines))
 

@@ -1,6 +1,6 @@
 """Builds kgscore for this machine's GPU and checks all that only a GPU can show.
 
-python -m bench.gpu_check --part tests|timings|sanitizers --report FILE
+python -m bench.gpu_check --part tests|timings|routes|sanitizers --report FILE
 
 It needs torch, NumPy and nvcc, uses no network and installs nothing. A step that needs more says so and is left out.
 Every line goes to the screen and to the report as it comes, and each step has its own process and its own share of
@@ -26,7 +26,7 @@ from typing import NamedTuple
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("tests", "timings", "sanitizers")
+PARTS = ("tests", "timings", "routes", "sanitizers")
 # Nine minutes, less the time to start and to stop.
 PART_SECONDS, BUILD_SECONDS = 515, 400
 # Its line for each file is the whole command.
@@ -84,6 +84,18 @@ def timing_steps(device: str) -> list[Step]:
     return [*steps, Step("chunk and tile sizes", 1, module("bench.sweep_sizes", device))]
 
 
+def route_steps(device: str) -> list[Step]:
+    """Each tensor-core route's verdict, and then the targets' timings with all of them on."""
+    steps = [Step(name, 3, module("bench.gpu_routes", device, name)) for name in ("fused", "split", "screen")]
+    switch = (("KGSCORE_TENSOR_CORES", "1"),)
+    tests = module("pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/cuda/test_routes.py")
+    return [
+        *steps,
+        Step("the routes' tests", 2, tests, ("pytest", "hypothesis")),
+        Step("the routes against compiled PyTorch", 6, module("bench.gpu_timings", device, "compiled"), (), switch),
+    ]
+
+
 def sanitizer_steps(device: str) -> list[Step]:
     folders = os.pathsep.join([f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin", os.environ["PATH"]])
     program = shutil.which("compute-sanitizer", path=folders) or "compute-sanitizer"
@@ -99,7 +111,7 @@ def sanitizer_steps(device: str) -> list[Step]:
     ]
 
 
-STEPS = {"tests": test_steps, "timings": timing_steps, "sanitizers": sanitizer_steps}
+STEPS = {"tests": test_steps, "timings": timing_steps, "routes": route_steps, "sanitizers": sanitizer_steps}
 
 
 def run(step: Step, seconds: float, environment: dict[str, str], say: Say, folder: Path = ROOT) -> str:
@@ -164,15 +176,23 @@ def check_part(part: str, device: str, options: argparse.Namespace, say: Say) ->
     environment["KGSCORE_BACKEND"] = "cuda" if device == "cuda" else _best_backend(environment)
     if options.data:
         environment["KGSCORE_GRAPH"] = str(options.data.resolve())
+    verdicts: list[str] = []
+
+    def say_and_note(line: str) -> None:
+        say(line)
+        verdicts.extend([line] * line.startswith("**Verdict"))
+
     plan, outcomes = [step for step in STEPS[part](device) if (options.only or "") in step.name], []
     for index, step in enumerate(plan):
         say(f"\n## {part}: {step.name}\n")
         seconds = (deadline - time.monotonic()) * step.share / sum(later.share for later in plan[index:])
-        outcomes.append(run(step, seconds, environment, say))
+        outcomes.append(run(step, seconds, environment, say_and_note))
         say(f"\n**{step.name}: {outcomes[-1]}**")
     say(f"\n## {part}: summary\n")
     for step, outcome in zip(plan, outcomes, strict=True):
         say(f"- {step.name}: {outcome}")
+    for verdict in verdicts:
+        say(f"- {verdict}")
     return all(outcome.startswith(("passed", "left out")) for outcome in outcomes)
 
 
@@ -184,7 +204,7 @@ def _best_backend(environment: dict[str, str]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--part", action="append", choices=PARTS, help="default: all three, in this order")
+    parser.add_argument("--part", action="append", choices=PARTS, help="default: all four, in this order")
     parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-report.md")
     parser.add_argument("--rehearse", action="store_true", help="run without a GPU, on the CPU and at small sizes")
     parser.add_argument("--only", help="run only the steps whose name contains this, with all the time")

@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import torch
 
-from kgscore.runtime.screening import screening
-
 from .harness.job import LIMIT, OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable, autocast_for
 from .harness.memory import peak_bytes
 from .harness.products import LIBRARIES
@@ -63,11 +61,11 @@ def cases(table: str, device: str) -> list[Case]:
 @contextmanager
 def at_precision(precision: str, device: str) -> Iterator[None]:
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    with (
-        autocast_for(precision, device),
-        screening("always"),
-    ):
-        yield
+    try:
+        with autocast_for(precision, device):
+            yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def seconds_of(call: Call, device: str) -> float:
@@ -87,7 +85,11 @@ def seconds_of(call: Call, device: str) -> float:
 def contenders(job: Job, case: Case) -> Iterator[tuple[str, Call]]:
     """The peers, then kgscore, then the bare arithmetic."""
     wanted = {name: make for name, make in job.contenders.items() if case.compiles or "compiled" not in name}
-    yield from ((name, make) for name, make in wanted.items() if name not in ("FAISS", "compiled sparse", *LIBRARIES))
+    yield from (
+        (name, make)
+        for name, make in wanted.items()
+        if name not in ("FAISS", "compiled sparse", UNSCREENED, *LIBRARIES)
+    )
     if job.limit:
         yield LIMIT, job.limit
 
@@ -107,24 +109,20 @@ def row(case: Case, device: str) -> list[str]:
                 times[name] = seconds_of(call, device) * (job.limit_count if name == LIMIT else 1)
                 peaks[name] = peak_bytes(call, device) or 0
         except Exception as error:
-            if name in (OURS, UNSCREENED):
+            if name == OURS:
                 raise
             # A peer's trouble must not cost kgscore its figure.
             notes.append(f"{name}: {error if isinstance(error, Unavailable) else type(error).__name__}")
         call = None
-    # By default CUDA does not screen, so the unscreened time is the one that users get.
-    screened = times.pop(OURS) if UNSCREENED in times else None
-    own = UNSCREENED if screened else OURS
-    ours, limit = times.pop(own), times.pop(LIMIT, None)
+    ours, limit = times.pop(OURS), times.pop(LIMIT, None)
     return [
         case.job,
         ", ".join(map(str, case.shape)),
         case.precision,
         f"{ours * 1e3:.3f}",
         "; ".join(f"{seconds / ours:.2f}x {name}" for name, seconds in times.items()),
-        f"{ours / screened:.2f}x" if screened else "",
         f"{limit / ours:.0%}" if limit else "",
-        f"{peaks[own] / 1e6:.0f}" + (f" ({peaks[min(times, key=times.get)] / 1e6:.0f})" if times else ""),
+        f"{peaks[OURS] / 1e6:.0f}" + (f" ({peaks[min(times, key=times.get)] / 1e6:.0f})" if times else ""),
         "; ".join(notes),
     ]
 
@@ -136,7 +134,6 @@ def main(device: str, table: str) -> int:
         "Precision",
         "ms",
         "Against each peer",
-        "Screen's gain",
         "Of limit",
         "Peak MB (peer)",
         "Not run",

@@ -133,6 +133,16 @@ def drawing_on_the_cpu(device):
 
 
 @contextmanager
+def matmul_flag(name, value):
+    before = getattr(torch.backends.cuda.matmul, name)
+    setattr(torch.backends.cuda.matmul, name, value)
+    try:
+        yield
+    finally:
+        setattr(torch.backends.cuda.matmul, name, before)
+
+
+@contextmanager
 def threads(count):
     before = torch.get_num_threads()
     torch.set_num_threads(count)

@@ -78,6 +78,9 @@ class Arguments {
     return op;
   }
 
+  // Tensor? d_queries, Tensor? d_entities, Tensor? d_bias
+  Gradients gradients() { return {data_or_none<float>(), matrix_or_none(), data_or_none<float>()}; }
+
   // The id sets, then: Tensor targets, Tensor target_scores, Tensor counts
   Rank rank() {
     const IdSets exclude = id_sets();

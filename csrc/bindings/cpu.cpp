@@ -45,9 +45,6 @@ class Call {
   Resources resources_;
 };
 
-// Tensor? d_queries, Tensor? d_entities, Tensor? d_bias
-Gradients gradients(Arguments& in) { return {in.data_or_none<float>(), in.matrix_or_none(), in.data_or_none<float>()}; }
-
 // int screening, Tensor? codes
 Screen screen(Arguments& in) { return {Screening(in.integer()), in.data_or_none<float>()}; }
 
@@ -62,7 +59,7 @@ template <class Kernel> int64_t run_loss(Kernel kernel, Arguments& in) {
   const Call call(in);
   const Slice slice = roundable_slice(in);
   const Loss loss = in.loss();
-  const Gradients out = gradients(in);
+  const Gradients out = in.gradients();
   return call.accepts(loss.labels.answers, slice) ? call.run(kernel, slice, loss, out) : Status::bad_ids;
 }
 
@@ -93,7 +90,7 @@ template <class Op> void list_ops(Op op) {
      [](Arguments& in) {
        const Call call(in);
        const Slice slice = roundable_slice(in);
-       const ScoreBackward backward{Activation(in.integer()), in.matrix_or_none(), in.matrix(), gradients(in)};
+       const ScoreBackward backward{Activation(in.integer()), in.matrix_or_none(), in.matrix(), in.gradients()};
        return call.run(&Kernels::score_backward, slice, backward);
      });
 

@@ -55,6 +55,18 @@ Deposit job(Arguments& in) {
           add};
 }
 
+// int format, int warps, int step; and for a `whole` one: int blocks, int workspace
+FusedShape fused_shape(Arguments& in, bool whole = true) {
+  return {Format(in.integer()), static_cast<int>(in.integer()), static_cast<int>(in.integer()),
+          whole ? in.integer() : 0, whole ? in.integer() : 0};
+}
+
+// Tensor parts, Tensor units
+RoundedRows split_rows(Arguments& in) {
+  const Matrix parts = in.matrix();
+  return {static_cast<uint16_t*>(parts.data), parts.rows, parts.cols / 2, parts.cols, in.data<float>()};
+}
+
 int64_t run_loss(int (*launcher)(const LossChunk&, Stream), Arguments& in) {
   const Call call(in);
   return call.run(launcher, LossChunk{chunk(in), in.loss(), in.data_or_none<double>(), in.integer(), in.flag(),
@@ -73,7 +85,8 @@ template <class Op> void list_ops(Op op) {
            constant("segment_edges", kSegmentEdges) + constant("screen_tile", kScreenTile) +
            constant("few_queries", kFewQueries) + constant("pull_rows", kPullRows) +
            constant("pull_columns", kPullColumns) + constant("patch_queries", kPatchQueries) +
-           constant("patch_entities", kPatchEntities);
+           constant("patch_entities", kPatchEntities) + constant("formats", kFormatNames) +
+           constant("most_fused_width", kMostFusedWidth) + constant("split_rows", kSplitRows);
   });
 
   op("describe(int error) -> str", [](Arguments& in) { return std::string(error_text(in.integer())); });
@@ -112,6 +125,45 @@ template <class Op> void list_ops(Op op) {
      "Tensor(v!)? value, Tensor(p!)? partial_sums, int slots, bool first, bool last, float weight, "
      "Tensor(g!)? gradient) -> int",
      [](Arguments& in) { return run_loss(cross_entropy, in); });
+
+  op("tensor_core_bytes(int device) -> int", [](Arguments& in) { return tensor_core_bytes(in.integer()); });
+
+  op("fused_shared_bytes(int width, int format, int warps, int step) -> int", [](Arguments& in) {
+    const int64_t width = in.integer();
+    return fused_shared_bytes(width, fused_shape(in, false));
+  });
+
+  op("fused_scratch_bytes(Tensor entities, int num_queries, int format, int warps, int step, int blocks, "
+     "int workspace) -> int",
+     [](Arguments& in) {
+       const Matrix entities = in.matrix();
+       const int64_t num_queries = in.integer();
+       return fused_scratch_bytes(entities, num_queries, fused_shape(in));
+     });
+
+  op("fused_loss(int device, int stream, bool softmax, Tensor queries, Tensor entities, Tensor? bias, int first_id, "
+     "Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, float floor, float scale, Tensor? upstream, "
+     "Tensor(s!)? sums, Tensor(v!)? value, Tensor(q!)? d_queries, Tensor(e!)? d_entities, Tensor(b!)? d_bias, "
+     "int format, int warps, int step, int blocks, int workspace, Tensor(w!) scratch) -> int",
+     [](Arguments& in) {
+       const Call call(in);
+       return call.run(fused_loss, FusedLoss{in.flag(), in.matrix(), in.matrix(), in.floats_or_none(), in.integer(),
+                                             in.loss(), in.gradients(), fused_shape(in), in.data<char>()});
+     });
+
+  op("split_rows(int device, int stream, Tensor rows, Tensor(p!) parts, Tensor(u!) units) -> int", [](Arguments& in) {
+    const Call call(in);
+    const Matrix rows = in.matrix();
+    return call.run(round_rows, rows, Format::split, split_rows(in));
+  });
+
+  op("split_product(int device, int stream, Tensor left, Tensor parts, Tensor units, bool transposed, Tensor(o!) out, "
+     "int count, bool add) -> int",
+     [](Arguments& in) {
+       const Call call(in);
+       return call.run(split_product,
+                       SplitProduct{in.matrix(), split_rows(in), in.flag(), in.matrix(), in.integer(), in.flag()});
+     });
 
   op("split_near_pairs(int device, int stream, Tensor queries, Tensor(g!) gradient, Tensor(w!)? near_weights, "
      "Tensor(f!)? flags, Tensor(q!)? query_sums, Tensor(e!)? entity_sums) -> int",

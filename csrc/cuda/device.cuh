@@ -49,8 +49,8 @@ template <class T> KG_INLINE T warp_sum(T x, int width = kWarp) {
 }
 
 // Ignores NaN.
-template <class T> KG_INLINE T warp_max(T x) {
-  for (int step = kWarp / 2; step > 0; step /= 2) x = std::fmax(x, __shfl_xor_sync(kAllLanes, x, step));
+template <class T> KG_INLINE T warp_max(T x, int width = kWarp) {
+  for (int step = width / 2; step > 0; step /= 2) x = std::fmax(x, __shfl_xor_sync(kAllLanes, x, step));
   return x;
 }
 
@@ -60,14 +60,27 @@ extern __shared__ float4 shared_memory[];
 template <class T> KG_INLINE T& shared_as() { return *reinterpret_cast<T*>(shared_memory); }
 
 // Grids have one axis, the only one that may exceed 65,535 blocks.
+struct Grid {
+  int64_t blocks;
+  int threads;
+  Grid(int64_t blocks, int threads = kThreads) : blocks(blocks), threads(threads) {}
+};
+
 template <class... Parameters, class... Arguments>
-int launch(void (*kernel)(Parameters...), int64_t blocks, size_t shared_bytes, Stream stream,
+int launch(void (*kernel)(Parameters...), Grid grid, size_t shared_bytes, Stream stream,
            const Arguments&... arguments) {
-  if (blocks == 0) return cudaSuccess;
-  if (blocks > INT_MAX) return cudaErrorInvalidConfiguration;
+  if (grid.blocks == 0) return cudaSuccess;
+  if (grid.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
+  if (shared_bytes > 48 * 1024) {
+    // A kernel has to ask for more. It asks for all there is, because another thread may be launching it with more.
+    int device = 0, most = 0, error = cudaGetDevice(&device);
+    if (!error) error = cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    if (!error) error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+    if (error) return error;
+  }
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(kThreads);
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
   return cudaLaunchKernelEx(&config, kernel, arguments...);

@@ -15,6 +15,8 @@ constexpr int kScreenTile = 128;                         // queries and entities
 constexpr int kFewQueries = 4;                           // up to this many take few.cuh in place of a tile
 constexpr int kPullRows = 128, kPullColumns = 32;        // the part of a gradient that one block of pullback.cu owns
 constexpr int kPatchQueries = 32, kPatchEntities = 128;  // see NearPairs
+constexpr int kMostFusedWidth = 256;                     // the columns of sums that fit a warp's registers
+constexpr int kSplitRows = 128;                          // of split_product's output, for each block
 
 // What the screen works on; all null for no screen. Each row has a record of 32-bit words: a Summary of math/bounds.h
 // and the row's scale, then its scaled columns as float16, padded with zeros to a multiple of kCodeStep.
@@ -70,6 +72,46 @@ struct Pullback {
   Partials d_queries, d_entities;
 };
 
+// What the tensor cores multiply. Float16 rows are each in a unit of their own, and `split` has two float16s a number.
+enum class Format { bfloat16, float16, split };
+constexpr const char* kFormatNames = "bfloat16 float16 split";
+
+// Rows in a Format, on 16-byte boundaries and padded to them with zeros. A split row's low parts follow its high ones.
+struct RoundedRows {
+  uint16_t* data;
+  int64_t rows, cols, stride;
+  float* units;  // what each row has been divided by; null for 1
+};
+
+struct FusedShape {
+  Format format;
+  int warps, step;                    // a block owns 16 rows for each warp, and meets `step` others at a time
+  int64_t blocks = 0, workspace = 0;  // how many blocks fill a card, and the most bytes of scratch
+};
+
+// A whole loss on dot products. Both sides have at least one row.
+struct FusedLoss {
+  bool softmax;  // cross-entropy, or else BCE
+  Matrix queries, entities;
+  Floats bias;
+  int64_t first_id;
+  Loss loss;
+  Gradients out;
+  FusedShape shape;
+  char* scratch;
+};
+
+// out (+)= left * right, or left * right transposed. The sum is cut into `parts`, and `out` has its rows once for each.
+// A transposed product has one part, and is not added.
+struct SplitProduct {
+  Matrix left;
+  RoundedRows right;
+  bool transposed;
+  Matrix out;
+  int64_t parts;
+  bool add;
+};
+
 // out = (add ? out : 0) + factor * the sum of the parts, over `count` contiguous elements of any dtypes.
 struct Deposit {
   void *out, *parts;  // null for nothing to do. They may be the same.
@@ -103,6 +145,15 @@ int finish_scores(const Chunk&, const Score&, Stream);  // here the values need 
 
 int bce_loss(const LossChunk&, Stream);
 int cross_entropy(const LossChunk&, Stream);
+
+// The most shared memory that a block may have, or 0 if the code for this card has no tensor-core instructions. The
+// screen and these need them.
+int64_t tensor_core_bytes(int device);
+int round_rows(const Matrix& rows, Format, const RoundedRows& out, Stream);
+int split_product(const SplitProduct&, Stream);
+int64_t fused_shared_bytes(int64_t width, const FusedShape&);  // 0 if there is no such kernel
+int64_t fused_scratch_bytes(const Matrix& entities, int64_t num_queries, const FusedShape&);
+int fused_loss(const FusedLoss&, Stream);
 
 // Turns the float32 `gradient` of the scores into W = gradient / distance, with the near pairs moved to `near`.
 int split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPairs& near, Stream);

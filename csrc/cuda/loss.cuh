@@ -148,13 +148,17 @@ template <class Sums> __global__ void finish_loss_kernel(LossChunk op, int64_t t
   if (threadIdx.x == 0) *loss.value.data = loss.scale * total;
 }
 
-template <class Sums> int launch_loss(void (*kernel)(LossLaunch), const LossChunk& op, Stream stream) {
-  const LossLaunch in(op);
-  if (const int error = launch(kernel, in.blocks(), sizeof(Sums[kWarps]), stream, in)) return error;
+template <class Sums> int finish_loss(const LossChunk& op, Stream stream) {
   const LossValue& value = op.loss.value;
   if (!op.last || !(value.data || op.loss.sums)) return cudaSuccess;
   const int64_t blocks = value.data && !value.per_query ? 1 : ceil_div(op.chunk.values.rows, kThreads);
   return launch(finish_loss_kernel<Sums>, blocks, sizeof(double[kWarps]), stream, op, blocks * kThreads);
+}
+
+template <class Sums> int launch_loss(void (*kernel)(LossLaunch), const LossChunk& op, Stream stream) {
+  const LossLaunch in(op);
+  const int error = launch(kernel, in.blocks(), sizeof(Sums[kWarps]), stream, in);
+  return error ? error : finish_loss<Sums>(op, stream);
 }
 
 }  // namespace kgscore::cuda

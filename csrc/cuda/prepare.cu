@@ -2,7 +2,7 @@
 //
 // Float16 keeps three more bits than bfloat16, which leaves several times fewer pairs undecided. It has little range,
 // so each row is first divided by a power of two.
-#include "rows.cuh"
+#include "tensor_tile.cuh"
 
 #include "../math/bounds.h"
 
@@ -14,12 +14,9 @@ __global__ void prepare_kernel(Rows rows, float* codes) {
   const int64_t row = global_warp(), words = code_words(rows.cols);
   if (row >= rows.rows) return;
   float* record = codes + row * words;
-  float extent = 0;
-  for (int64_t k = lane_index(); k < rows.cols; k += kWarp) extent = fmaxf(extent, abs(rows.read(row, k)));
-  // The largest column lands in [2^14, 2^15). The limits keep the product of two scales and a sum within float32;
-  // a row beyond them is covered by kTiny, or is never decided.
-  const uint32_t exponent = as_bits(fminf(fmaxf(warp_max(extent), 0x1p-46f), 0x1p60f)) & 0x7f800000u;
-  const float scale = as_floats(exponent) * 0x1p-14f, inverse = 1 / scale;
+  // The limits keep the product of two scales and a sum within float32. A row beyond them is covered by kTiny, or is
+  // never decided.
+  const float scale = float16_unit(row_extent(rows, row), 0x1p-46f, 0x1p60f), inverse = 1 / scale;
   float squared_norm = 0, squared_error = 0;
   for (int word = kSummaryWords + 2 * lane_index(); word < words; word += 2 * kWarp) {
     const Quad x = rows.read_quad(row, 2 * (word - kSummaryWords));

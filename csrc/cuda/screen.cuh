@@ -71,8 +71,9 @@ KG_INLINE void multiply_codes(const Pairs& pairs, const Codes& codes, Fragments&
       const uint4 upper = operands[0][fragment_row(m, 0)][piece], lower = operands[0][fragment_row(m, 2)][piece];
 #pragma unroll
       for (int n = 0; n < kColumnFragments; ++n) {
-        mma_float16(sums[m][n], {upper.x, upper.y}, {lower.x, lower.y}, {right[n].x, right[n].y});
-        mma_float16(sums[m][n], {upper.z, upper.w}, {lower.z, lower.w}, {right[n].z, right[n].w});
+        // Which columns a lane gives does not matter, since both sides agree.
+        mma<false>(sums[m][n], {upper.x, lower.x, upper.y, lower.y}, {right[n].x, right[n].y});
+        mma<false>(sums[m][n], {upper.z, lower.z, upper.w, lower.w}, {right[n].z, right[n].w});
       }
     }
   }
@@ -124,10 +125,6 @@ template <class Metric, class Reduce>
 __global__ void __launch_bounds__(kThreads, 2) screen_kernel(Pairs pairs, Codes codes, IdSets exclude, Reduce reduce) {
   ScreenMemory& memory = shared_as<ScreenMemory>();
   const int thread = threadIdx.x, side = thread / kScreenTile, row = thread % kScreenTile;
-  if (!kHasMma) {
-    if (thread == 0) codes.exact_tiles[blockIdx.x] = true;
-    return;
-  }
   // The products come first, so that nothing else holds registers while they run.
   Fragments sums = {};
   multiply_codes(pairs, codes, sums);

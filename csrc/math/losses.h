@@ -8,11 +8,16 @@ namespace kgscore::KG_TARGET {
 
 template <class T> KG_INLINE auto is_masked(T score) { return score == -INFINITY; }
 
+// The exponential that a loss takes unless it is given another.
+struct ExactExp {
+  template <class T> KG_INLINE T operator()(T x) const { return exp(x); }
+};
+
 // BCE on a logit, arranged round sigmoid(-|z|) so that a confident, correct pair keeps its tiny loss and gradient.
 template <class T> struct BceTerm {
   T loss, gradient;
 
-  KG_INLINE BceTerm(T score, T label) {
+  template <class Exp = ExactExp> KG_INLINE BceTerm(T score, T label, Exp exp = {}) {
     const T small = exp(-abs(score));
     const T doubt = quick_divide(small, 1.0f + small);
     const auto positive = score > 0.0f;
@@ -55,12 +60,13 @@ struct SoftmaxSums {
     if (label != 0 && (required || !is_masked(score))) mass += label, gap += label * (peak - score);
   }
 
-  KG_INLINE SoftmaxSums& operator+=(SoftmaxSums other) {
-    raise_peak(other.peak);
-    other.raise_peak(peak);
+  template <class Real> KG_INLINE void add(SoftmaxSums other) {
+    raise_peak<Real>(other.peak);
+    other.raise_peak<Real>(peak);
     sum += other.sum, mass += other.mass, gap += other.gap;
-    return *this;
   }
+
+  KG_INLINE SoftmaxSums& operator+=(const SoftmaxSums& other) { return add<double>(other), *this; }
 };
 static_assert(sizeof(SoftmaxSums) == kSoftmaxSums * sizeof(double));
 
@@ -71,7 +77,7 @@ struct SoftmaxGradient {
   KG_INLINE explicit SoftmaxGradient(const SoftmaxSums& sums)
       : peak(sums.peak), scale(static_cast<float>(sums.mass) / static_cast<float>(sums.sum)) {}
 
-  template <class T> KG_INLINE T operator()(T score, T label) const {
+  template <class T, class Exp = ExactExp> KG_INLINE T operator()(T score, T label, Exp exp = {}) const {
     return is_masked(score) ? T{} : fma(exp(score - peak), splat<T>(scale), -label);
   }
 };

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 
@@ -21,6 +21,7 @@ import torch.nn.functional as F
 
 import kgscore
 from bench.harness.data import generated_graph, write_graph
+from kgscore.kernels.cuda.routes import ROUTES, taking
 from kgscore.runtime.screening import screening
 
 from ..support import (
@@ -30,6 +31,7 @@ from ..support import (
     assert_near,
     differentiable_calls,
     drawing_on_the_cpu,
+    matmul_flag,
     random_answers,
     random_operands,
     value_and_gradients,
@@ -59,16 +61,6 @@ def assert_every_op(shape, dtype, metric, tolerance=2e-5):
         assert_matches_reference(call, inputs, tolerance, floor=1e-2 / shape[0])
     assert_matches_reference(lambda ops, q, e: ops.score(q, e, metric=metric), inputs[:2], tolerance)
     assert_ranks_as_in_float64(*inputs[:2], metric)
-
-
-@contextmanager
-def matmul_flag(name, value):
-    before = getattr(torch.backends.cuda.matmul, name)
-    setattr(torch.backends.cuda.matmul, name, value)
-    try:
-        yield
-    finally:
-        setattr(torch.backends.cuda.matmul, name, before)
 
 
 def under(context, function, *arguments):
@@ -133,6 +125,9 @@ def edges(device):
     shapes = [((67, 131, 35), torch.float32), ((3, 2261, 12), torch.bfloat16), ((9, 1030, 4), torch.float16)]
     for (shape, dtype), metric in product(shapes, METRICS):
         yield f"{metric}, {shape}", partial(assert_every_op, shape, dtype, metric)
+    for shape, dtype in [*shapes, ((9, 70, 259), torch.float32)]:
+        routes = taking(*ROUTES, least_queries=1, least_width=1)
+        yield f"tensor cores, {shape}", partial(under, routes, assert_every_op, shape, dtype, "dot")
     yield "chunks", partial(under, workspace(20_000), assert_every_op, (6, 1500, 12), torch.float16, "dot")
 
     def crowded():

@@ -8,12 +8,19 @@ import torch
 import kgscore
 from bench import cuda_costs
 from kgscore.kernels.cuda import products, pullback
+from kgscore.kernels.cuda.routes import taking
 
 from ..support import LOSSES, assert_matches_reference, differentiable_calls, random_operands, workspace
 
 pytestmark = pytest.mark.skipif("cuda-host" not in kgscore.available_backends(), reason="needs the host build")
 SMALL, LARGE = (cuda_costs.SHAPES[size][0] for size in ("small", "large"))
 each_loss = pytest.mark.parametrize("op", ["bce_loss", "cross_entropy"])
+
+
+@pytest.fixture(autouse=True)
+def _plain_path():
+    with taking():
+        yield
 
 
 def cost(op, shape, dtype=torch.float32, metric="dot"):
@@ -34,6 +41,16 @@ def cost(op, shape, dtype=torch.float32, metric="dot"):
 def test_a_small_step_takes_at_most_ten_launches(op, dtype, metric, products):
     launches, counted = cost(op, SMALL, dtype, metric)
     assert launches <= 10 and counted == products
+
+
+@each_loss
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fused_step_takes_a_few_launches_and_no_product_of_torch_s(op, dtype):
+    with taking("fused", "split"):
+        (small, products_of_small), (large, products_of_large) = cost(op, SMALL, dtype), cost(op, LARGE, dtype)
+    assert (
+        small <= 9 and large <= (9 if dtype == torch.bfloat16 else 32) and products_of_small == products_of_large == 0
+    )
 
 
 @each_loss

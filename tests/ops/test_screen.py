@@ -197,7 +197,7 @@ def test_a_large_batch_is_screened_by_default_without_being_prepared(backend, me
             assert screened() - before >= 500 if share else screened() == before
 
 
-@pytest.mark.parametrize("width", [200, 512])
+@pytest.mark.parametrize("width", [200, 512, 1024])
 def test_targets_in_the_middle_of_the_pack_leave_cuda_few_enough_pairs(backend, metric, width):
     if not backend.startswith("cuda"):
         pytest.skip("the CPU chooses by query")

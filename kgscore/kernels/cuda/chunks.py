@@ -1,6 +1,7 @@
 """Walks the table in chunks: runs of entities whose scores, for all the queries, fit the workspace."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -10,27 +11,16 @@ from ...arguments import METRICS, Slice
 from ...runtime.workspace import workspace_limit
 from ..views import ACTIVATION_CODES, flat_slice
 from .launch import launch, native
-from .products import aligned_sizes, multiply
-from .tuning import ALIGNMENT
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def even_piece(total: int, most: int, unit: int = 1) -> int:
-    """The piece size, at most `most` (or one unit) and a multiple of `unit`, that cuts `total` most evenly."""
-    units = max(ceil_div(total, unit), 1)
-    if units * unit <= most:
-        return units * unit
-    return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit
+from .products import aligned_sizes, is_split, multiply
+from .split import SplitRows
+from .tuning import ALIGNMENT, ceil_div, even_piece
 
 
 class Chunk(NamedTuple):
     span: slice | None  # its place in the slice; None if it is all of it, which saves making views
     operands: Slice  # where the metric has products, the rows are in their dtype
     sizes: tuple[int, int] | None  # the `aligned_sizes` of its rows
-    pieces: tuple[Tensor, ...]  # its rows, cut so
+    pieces: tuple[Tensor | SplitRows, ...]  # its rows, cut so
 
     def of(self, per_entity: Tensor) -> Tensor:
         return per_entity if self.span is None else per_entity[self.span]
@@ -72,9 +62,13 @@ class Chunks:
         self._converts = self._multiplies and (entities.dtype != dtype or column_stride != 1 or row_stride < self.width)
         # A converted chunk still lives while the next is made.
         self.row_bytes = row_bytes + (2 * dtype.itemsize * self.width if self._converts else 0)
-        # The rest is for sums along the queries, and for the partial sums of a distance's gradient.
+        self._splits = dtype == torch.float32 and is_split(operands)
+        self.row_bytes += 2 * 4 * (self.width + ALIGNMENT) * self._splits
+        # The rest is for sums along the queries, and for the partial sums of a distance's gradient or a split product.
         workspace = workspace or workspace_limit()
-        self.partial_bytes = 0 if self.metric.is_product else int(workspace * 0.04)  # for each side
+        self.partial_bytes = (
+            0 if self.metric.is_product and not self._splits else int(workspace * 0.04)
+        )  # for each side
         self.budget = int(workspace * 0.96) - 2 * self.partial_bytes
         most = int(self.budget // max(self.num_queries * pair_bytes + self.row_bytes, 1e-3))
         self.columns = even_piece(self.num_entities, most, ALIGNMENT)
@@ -90,8 +84,16 @@ class Chunks:
         if self._converts:
             rows = rows.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
             operands = operands._replace(entities=rows)
+        if self._splits:
+            return Chunk(span, operands, None, (SplitRows.of(rows, self.partial_bytes),))
         sizes = aligned_sizes(rows) if self._multiplies else None
         return Chunk(span, operands, sizes, (rows,) if sizes is None else rows.split_with_sizes(sizes))
+
+    @cached_property
+    def query_rows(self) -> Tensor | SplitRows:
+        """The queries, as the right side of a product."""
+        queries = self.operands.queries
+        return SplitRows.of(queries, self.partial_bytes) if self._splits else queries
 
     def rows_for_one_chunk(self) -> int:
         """How many queries could meet the whole slice at once."""

@@ -7,8 +7,8 @@ from ...graph import Adjacency
 from ...runtime.library import CUDA
 from ...runtime.workspace import workspace_limit
 from ..views import METRIC_CODES
-from .chunks import even_piece
 from .launch import launch, native
+from .tuning import even_piece
 
 _SEGMENT_EDGES = CUDA.number("segment_edges")
 

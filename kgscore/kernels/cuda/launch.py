@@ -1,6 +1,7 @@
 """Launches a CUDA kernel on torch's current stream, and turns its status into an exception."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ _stream_of: Callable[[int], int] = getattr(
 )
 
 
+def on_device_of(device: int) -> AbstractContextManager[Any]:
+    """A native call makes its device current, and this undoes that."""
+    return nullcontext() if device < 0 else torch.cuda.device(device)
+
+
 def launch(op: Any, like: Tensor, *arguments: Any) -> None:
     """`like` gives the device. It is the CPU only in the tests' host build of the kernels."""
     device = like.get_device()
@@ -26,7 +32,7 @@ def launch(op: Any, like: Tensor, *arguments: Any) -> None:
     elif device == torch.cuda.current_device():
         error = op.default(device, _stream_of(device), *arguments)
     else:
-        with torch.cuda.device(device):  # the launch makes its device current, and this undoes that
+        with on_device_of(device):
             error = op.default(device, _stream_of(device), *arguments)
     if error:
         raise RuntimeError(f"{op} failed: {native.describe(error)}{advice(error, like.device)}")

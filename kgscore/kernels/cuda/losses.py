@@ -1,5 +1,5 @@
 """The losses. For each chunk of entities, a product or the tile kernel writes the scores, a loss kernel turns them into
-sums and into their own gradient, and `Pullback` takes that to both sides."""
+sums and into their own gradient, and `Pullback` takes that to both sides. Calls on a fused route skip all that."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,12 @@ from torch import Tensor
 from ...arguments import METRICS, Slice
 from ...runtime.library import CUDA
 from ..views import SOFTMAX_SUMS, Gradients, Loss, Tensors, empty_like, float_copy_fits
-from .chunks import Chunks, ceil_div, even_piece
+from .chunks import Chunks
+from .deposits import Deposit, deposit
+from .fused import fused_loss, fused_shape
 from .launch import launch, native
 from .products import product_dtype
-from .pullback import EXPANDED_PAIR_BYTES, Deposit, Pullback, deposit, needs_staging
+from .pullback import EXPANDED_PAIR_BYTES, Pullback, needs_staging
 from .tuning import (
     ENOUGH_LOSS_BLOCKS,
     LEAST_PANEL_ROWS,
@@ -21,6 +23,8 @@ from .tuning import (
     MOST_LOSS_SLOTS,
     MOST_ROWS_IN_ONE_SUM,
     SEGMENTS_PER_SLOT,
+    ceil_div,
+    even_piece,
 )
 
 _SLOT_SCORES = SEGMENTS_PER_SLOT * CUDA.number("segment_scores")
@@ -127,6 +131,8 @@ def _is_too_long_to_sum(operands: Slice, loss: Loss) -> bool:
 def bce_loss(operands: Slice, loss: Loss, out: Gradients) -> None:
     if _is_too_long_to_sum(operands, loss):
         return _summed_by_torch(lambda each: bce_loss(operands, each, out), operands, loss)
+    if shape := fused_shape(operands):
+        return fused_loss(False, operands, loss, out, shape)
     walk = _Walk(native.bce_loss, operands, loss, out, out.spare_bytes(operands.entities))
     walk.run(sums=int(loss.upstream is None), gradients=out.any())
 
@@ -136,6 +142,8 @@ def cross_entropy(operands: Slice, loss: Loss, out: Gradients) -> None:
     so a panel at a time and their scores are computed once. Elsewhere they are computed twice."""
     if _is_too_long_to_sum(operands, loss):
         return _summed_by_torch(lambda each: cross_entropy(operands, each, out), operands, loss)
+    if shape := fused_shape(operands):
+        return fused_loss(True, operands, loss, out, shape)
     workspace = out.spare_bytes(operands.entities)
     walk = _Walk(native.cross_entropy, operands, loss, out, workspace)
     if loss.upstream is not None or not out.any():

@@ -5,7 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...arguments import Slice
+from ...arguments import METRICS, Slice
+from .routes import route_for
+from .split import SplitRows
 from .tuning import ALIGNMENT
 
 
@@ -26,13 +28,23 @@ def product_dtype(operands: Slice) -> torch.dtype:
     return torch.float32 if refused else dtype
 
 
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def is_split(operands: Slice) -> bool:
+    """Whether the call's float32 products are taken as split float16 ones."""
+    route = route_for("split", operands.entities, operands.queries.shape[0])
+    return route is not None and METRICS[operands.metric].is_product and not allows_tf32()
+
+
 def aligned_sizes(entities: Tensor) -> tuple[int, int] | None:
     """How to cut these rows for the tensor cores, or None to leave them whole. cuBLAS's fast kernels need the number
     of rows to be a multiple of eight, so the last few get small products of their own."""
     rows, width = entities.shape
     if rows % ALIGNMENT == 0 or rows < ALIGNMENT or width % 4:
         return None
-    if entities.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
+    if entities.dtype == torch.float32 and not allows_tf32():
         return None
     return rows - rows % ALIGNMENT, rows % ALIGNMENT
 
@@ -45,9 +57,11 @@ def widening_product(out: Tensor, a: Tensor, b: Tensor, beta: int, alpha: float)
         torch.addmm(out, a, b, out_dtype=torch.float32, beta=beta, alpha=alpha, out=out)
 
 
-def multiply(out: Tensor, a: Tensor, b: Tensor, add: bool = False, alpha: float = 1.0) -> None:
+def multiply(out: Tensor, a: Tensor, b: Tensor | SplitRows, add: bool = False, alpha: float = 1.0) -> None:
     """``out = alpha * a @ b``, or ``out +=`` that. Autocast leaves a product with a given output alone."""
-    if out.dtype != a.dtype:
+    if isinstance(b, SplitRows):
+        b.multiply(out, a, add)  # only 16-bit products have an `alpha`
+    elif out.dtype != a.dtype:
         widening_product(out, a, b, int(add), alpha)
     elif add or alpha != 1:
         out.addmm_(a, b, beta=int(add), alpha=alpha)

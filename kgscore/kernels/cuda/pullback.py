@@ -1,17 +1,16 @@
 """Takes the gradient of each chunk's scores back to the queries, the table and the bias."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from ...arguments import METRICS, Slice
 from ...runtime.library import CUDA
 from ..views import METRIC_CODES, Gradients
-from .chunks import Chunk, Chunks, ceil_div
+from .chunks import Chunk, Chunks
+from .deposits import Deposit, deposit
 from .launch import launch, native
 from .products import multiply
-from .tuning import ENOUGH_PULL_BLOCKS
+from .tuning import ENOUGH_PULL_BLOCKS, ceil_div
 
 _PULL_ROWS, _PULL_COLUMNS = CUDA.number("pull_rows"), CUDA.number("pull_columns")
 _PATCH_QUERIES, _PATCH_ENTITIES = CUDA.number("patch_queries"), CUDA.number("patch_entities")
@@ -26,19 +25,6 @@ def needs_staging(operands: Slice, dtype: torch.dtype, out: Gradients, scaled_on
     # With more queries than entities cuBLAS may split the sum, and would round its parts to a 16-bit output's dtype.
     writes_narrow = out.entities.dtype == dtype and operands.entities.shape[0] >= operands.queries.shape[0]
     return scaled_on_device or not (out.entities.dtype == torch.float32 or writes_narrow)
-
-
-class Deposit(NamedTuple):
-    """``out = sum of parts``, or ``out +=`` that; see csrc/cuda/deposit.cu."""
-
-    out: Tensor
-    parts: Tensor
-    add: bool = False
-
-
-def deposit(jobs: list[Deposit], factor: float = 1.0, device_factor: Tensor | None = None) -> None:
-    if jobs:
-        launch(native.deposit, jobs[0].out, factor, device_factor, *[field for job in jobs for field in job])
 
 
 class Pullback:
@@ -115,7 +101,7 @@ class Pullback:
                 add_queries = True
         if d_entities is not None:
             for piece, out in zip(pieces, chunk.cut(d_entities, 0), strict=True):
-                multiply(out, piece.t(), chunk.operands.queries, add_entities, self.factor)
+                multiply(out, piece.t(), self.chunks.query_rows, add_entities, self.factor)
 
     def _pull_distances(
         self, chunk: Chunk, gradient: Tensor, values: Tensor | None, d_entities: Tensor | None, jobs: list[Deposit]

@@ -10,19 +10,20 @@ from ...runtime.library import CUDA
 from ...runtime.screening import policy
 from ...runtime.workspace import workspace_limit
 from ..views import METRIC_CODES, codes_maker, flat_slice, own_codes
-from .chunks import ceil_div, even_piece
 from .launch import launch, native
-from .tuning import CHUNK_GROWTH, FEW_CHUNK_GROWTH, FEW_FIRST_CHUNK, FIRST_CHUNK
+from .routes import route_for, shared_bytes
+from .tuning import CHUNK_GROWTH, FEW_CHUNK_GROWTH, FEW_FIRST_CHUNK, FIRST_CHUNK, ceil_div, even_piece
 
 _SCREEN_TILE, _FEW_QUERIES = CUDA.number("screen_tile"), CUDA.number("few_queries")
 _BACKEND = "cuda-host" if CUDA_ON_HOST else "cuda"
 _NO_CODES = (None, None, None)
 
 
-def _record_words(entities: Tensor, metric: str) -> int:
+def _record_words(entities: Tensor, metric: str, num_queries: int | None = None) -> int:
     """The length of each row's codes, or 0 if the table is not to be screened."""
-    # "automatic" takes the exact path until the screen has passed and won `make gpu-check` on a GPU.
-    if policy() != "always" or entities.shape[0] == 0:
+    when = policy()
+    wanted = route_for("screen", entities, num_queries) if when == "automatic" else when == "always"
+    if not wanted or entities.shape[0] == 0 or not shared_bytes(entities.get_device()):
         return 0
     return native.record_words.default(entities.shape[1], METRIC_CODES[metric])
 
@@ -68,7 +69,7 @@ def rank(
 ) -> None:
     _check_ids(operands, exclude)
     arguments = (*exclude, operands.total_entities, targets, scores, counts.zero_())
-    if not (words := _record_words(operands.entities, operands.metric)):
+    if not (words := _record_words(operands.entities, operands.metric, len(operands.queries))):
         return launch(native.rank, counts, *flat_slice(operands), *_NO_CODES, *arguments)
     screen = _Screen(operands, words, codes)
     for first in range(0, len(operands.entities), screen.most_rows):
@@ -80,7 +81,7 @@ def rank(
 def topk(operands: Slice, exclude: IdSets, scores: Tensor, ids: Tensor, codes: Codes | None) -> None:
     _check_ids(operands, exclude)
     (num_queries, slots), num_entities = scores.shape, operands.entities.shape[0]
-    k, words = min(slots, num_entities), _record_words(operands.entities, operands.metric)
+    k, words = min(slots, num_entities), _record_words(operands.entities, operands.metric, len(operands.queries))
     if k == 0:
         scores.fill_(-torch.inf)
         ids.fill_(-1)

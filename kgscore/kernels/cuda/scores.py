@@ -7,7 +7,7 @@ from ...arguments import METRICS, Slice
 from ..views import ACTIVATION_CODES, Gradients, flat_slice
 from .chunks import Chunks
 from .launch import launch, native
-from .products import product_dtype
+from .products import is_split, product_dtype
 from .pullback import EXPANDED_PAIR_BYTES, Pullback, needs_staging
 
 
@@ -18,7 +18,7 @@ def score(operands: Slice, activation: str | None, scores: Tensor) -> None:
         return launch(native.score, scores, *flat_slice(operands), code, scores)
     dtype = product_dtype(operands)
     is_plain = activation is None and bias is None and dtype == scores.dtype
-    if activation is None and queries.dtype == entities.dtype == scores.dtype:
+    if activation is None and queries.dtype == entities.dtype == scores.dtype and not (wide and is_split(operands)):
         if is_plain:
             torch.mm(queries, entities.t(), out=scores)
             return

@@ -25,3 +25,19 @@ ENOUGH_PULL_BLOCKS = 800
 # A few queries are limited by launches and not by their keys, so they take larger steps.
 FIRST_CHUNK, CHUNK_GROWTH = 2048, 16
 FEW_FIRST_CHUNK, FEW_CHUNK_GROWTH = 16384, 64
+
+# A tensor-core block takes a whole SM, so a pass is split until it has one for each of an H100's. Each part of a split
+# product's sum has at least so many terms, to repay the writing of its result.
+ENOUGH_TENSOR_BLOCKS, LEAST_SPLIT_DEPTH = 132, 256
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def even_piece(total: int, most: int, unit: int = 1) -> int:
+    """The piece size, at most `most` (or one unit) and a multiple of `unit`, that cuts `total` most evenly."""
+    units = max(ceil_div(total, unit), 1)
+    if units * unit <= most:
+        return units * unit
+    return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit

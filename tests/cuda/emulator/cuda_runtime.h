@@ -59,13 +59,40 @@ void block_barrier();
 // Waits for the whole warp and gives every lane's value. Like a shuffle, it orders no other memory.
 uint64_t value_of_lane(unsigned mask, uint64_t value, int lane);
 unsigned ballot(unsigned mask, bool predicate);
-// mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32, with the registers in PTX's order.
-void mma_m16n8k16(float (&sums)[4], uint4 a, uint2 b);
+// mma.sync.aligned.m16n8k16.row.col on float16 or bfloat16, with the registers in PTX's order.
+void mma_m16n8k16(bool bfloat, float (&sums)[4], uint4 a, uint2 b);
+// ldmatrix.sync.aligned.m8n8.x4, given the row at this lane's address.
+uint4 ldmatrix_x4(bool transposed, uint4 row);
+// cvt.rn.f16x2.f32 and cvt.rn.bf16x2.f32, whose first operand goes to the upper half.
+unsigned cvt_pair(bool bfloat, float upper, float lower);
+
+// A thread's cp.async copies that it has not waited for.
+struct Copy {
+  uint4* to;
+  const uint4* from;  // null for zeros
+};
+void push_copy(Copy copy);
+Copy pop_copy();  // with a null `to` if there is none
+
+// The target is NaN until the wait, and the source is read only then. Both are here for the sanitizers to see.
+inline void cp_async(void* to, const void* from, int source_bytes) {
+  *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
+  push_copy({static_cast<uint4*>(to), source_bytes ? static_cast<const uint4*>(from) : nullptr});
+}
+inline void cp_async_wait_all() {
+  for (Copy copy; (copy = pop_copy()).to;) *copy.to = copy.from ? *copy.from : uint4{};
+}
+
+// The card is an sm_90. A kernel gets 48 KB of shared memory unless it has asked for more.
+constexpr int kMostSharedBytes = 227 * 1024;
+void allow_shared_bytes(const void* kernel, int bytes);
 void fail_assertion();
-cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& thread_body);
+cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread_body);
 
 }  // namespace emulator
 
+// Set before a launch starts. It cannot be a macro, because a launch's configuration has a field of this name.
+extern dim3 blockDim;
 #define threadIdx emulator::thread_index()
 #define blockIdx emulator::block_index()
 
@@ -98,6 +125,26 @@ inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+
+enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin };
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  return *value = emulator::kMostSharedBytes, cudaSuccess;
+}
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  return attributes->ptxVersion = 90, cudaSuccess;
+}
+
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  if (bytes > emulator::kMostSharedBytes) return cudaErrorInvalidValue;
+  return emulator::allow_shared_bytes(reinterpret_cast<const void*>(kernel), bytes), cudaSuccess;
+}
+
 const char* cudaGetErrorString(cudaError_t error);
 
 template <class... Parameters, class... Arguments>
@@ -105,5 +152,5 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                Arguments&&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "CUDA's limit on a kernel's parameters");
   const std::tuple<Parameters...> copies(arguments...);
-  return emulator::run(*config, [&] { std::apply(kernel, copies); });
+  return emulator::run(*config, reinterpret_cast<const void*>(kernel), [&] { std::apply(kernel, copies); });
 }

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <random>
@@ -28,7 +29,7 @@
 #pragma weak __tsan_release
 #define IF_LOADED(function, ...) (function ? void(function(__VA_ARGS__)) : void())
 
-constexpr size_t kMostSharedBytes = 48 * 1024;
+dim3 blockDim;
 
 // For bench/cuda_costs.py, which counts launches and times the host without running them.
 extern "C" {
@@ -37,7 +38,8 @@ __attribute__((visibility("default"))) bool kgscore_skips_launches = false;
 }
 
 namespace kgscore::cuda {
-float4 shared_memory[2 * kMostSharedBytes / sizeof(float4)];  // the part that a launch did not ask for is poisoned
+float4 shared_memory[2 * emulator::kMostSharedBytes /
+                     sizeof(float4)];  // the part that a launch did not ask for is poisoned
 }
 
 // swapcontext makes a system call each time, which would take most of the run.
@@ -57,7 +59,7 @@ switch_stacks:
 namespace emulator {
 namespace {
 
-constexpr unsigned kWarp = 32, kMostThreads = 1024;
+constexpr unsigned kWarp = 32, kMostThreads = 1024, kMostCopies = 128;
 // An odd number of cache lines, so that the fibers' stack tops do not share cache sets.
 constexpr size_t kStackBytes = 64 * 1024 + 576;
 
@@ -68,15 +70,21 @@ struct Fiber {
   const void* stack = nullptr;
   size_t stack_bytes = 0;
   Wait wait = Wait::nothing_left;
-  unsigned exchanges = 0, barriers = 0;
+  unsigned exchanges = 0, barriers = 0, num_copies = 0;
+  Copy copies[kMostCopies] = {};
 };
 
 Fiber scheduler, fibers[kMostThreads];
 unsigned thread, block;
 const std::function<void()>* body;
 cudaError_t status;
+std::mutex one_launch_at_a_time;
+std::map<const void*, size_t> allowed_bytes;
 // Two of each, used in turn, so that a thread that runs ahead does not disturb the ones still leaving the last.
-uint64_t exchanged[2][kMostThreads];
+struct Registers {
+  uint64_t value;
+  unsigned words[6];
+} exchanged[2][kMostThreads];
 char barrier_tokens[2], start_token, end_token;
 
 void switch_fibers(Fiber& from, Fiber& to) {
@@ -139,7 +147,7 @@ Wait run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
 
 void run_block(unsigned threads) {
   const std::vector<unsigned> lanes = shuffled(kWarp);
-  for (unsigned i = 0; i < threads; ++i) fibers[i].exchanges = fibers[i].barriers = 0;
+  for (unsigned i = 0; i < threads; ++i) fibers[i].exchanges = fibers[i].barriers = fibers[i].num_copies = 0;
   for (unsigned waiting = 1; waiting;) {
     waiting = 0;
     for (const unsigned warp : shuffled(threads / kWarp)) {
@@ -150,9 +158,10 @@ void run_block(unsigned threads) {
   }
 }
 
-const uint64_t* exchange(unsigned mask, uint64_t value) {
+// The warp's registers, which hold until this thread's next exchange.
+const Registers* exchange(unsigned mask, const Registers& value) {
   if (mask != 0xffffffffu) std::abort();  // partial masks are not modelled
-  uint64_t* values = exchanged[fibers[thread].exchanges++ % 2];
+  Registers* values = exchanged[fibers[thread].exchanges++ % 2];
   values[thread] = value;
   wait_for(Wait::warp);
   return values + thread / kWarp * kWarp;
@@ -171,34 +180,39 @@ void block_barrier() {
   IF_LOADED(__tsan_acquire, token);
 }
 
-uint64_t value_of_lane(unsigned mask, uint64_t value, int lane) { return exchange(mask, value)[lane % kWarp]; }
+uint64_t value_of_lane(unsigned mask, uint64_t value, int lane) {
+  return exchange(mask, {value, {}})[lane % kWarp].value;
+}
 
 unsigned ballot(unsigned mask, bool predicate) {
-  const uint64_t* values = exchange(mask, predicate);
+  const Registers* values = exchange(mask, {predicate, {}});
   unsigned lanes = 0;
-  for (unsigned lane = 0; lane < kWarp; ++lane) lanes |= values[lane] << lane;
+  for (unsigned lane = 0; lane < kWarp; ++lane) lanes |= values[lane].value << lane;
   return lanes;
 }
 
 // As coarse as tensor cores are known to be: products are exact, but every term is cut to the last bit of the largest,
 // and their sum is cut again. Nothing is rounded to nearest.
-void mma_m16n8k16(float (&sums)[4], uint4 a, uint2 b) {
+void mma_m16n8k16(bool bfloat, float (&sums)[4], uint4 a, uint2 b) {
   const unsigned lane = thread % kWarp, group = lane / 4;
+  const Registers* warp = exchange(~0u, {0, {a.x, a.y, a.z, a.w, b.x, b.y}});
   // Register i of a lane holds two columns of row `group + 8 * (i % 2)` of A, from 2 * (lane % 4) + 8 * (i / 2) on.
   float rows[2][16], columns[2][16];
-  auto unpack = [](const uint64_t* quad, float* to) {
-    for (int k = 0; k < 16; ++k) to[k] = kgscore::cpu::widen_float16(quad[k % 8 / 2] >> (k / 8 * 32 + k % 2 * 16));
+  auto unpack = [&](unsigned quad, int first_word, int second_word, float* to) {
+    for (int k = 0; k < 16; ++k) {
+      const uint16_t bits = warp[4 * quad + k % 8 / 2].words[k < 8 ? first_word : second_word] >> k % 2 * 16;
+      to[k] = bfloat ? kgscore::cpu::widen_bfloat16(bits) : kgscore::cpu::widen_float16(bits);
+    }
   };
-  unpack(exchange(~0u, uint64_t{a.z} << 32 | a.x) + 4 * group, rows[0]);
-  unpack(exchange(~0u, uint64_t{a.w} << 32 | a.y) + 4 * group, rows[1]);
-  const uint64_t* right = exchange(~0u, uint64_t{b.y} << 32 | b.x);
-  for (int i = 0; i < 2; ++i) unpack(right + 4 * (lane % 4 * 2 + i), columns[i]);
+  for (int i = 0; i < 2; ++i) unpack(group, i, i + 2, rows[i]), unpack(lane % 4 * 2 + i, 4, 5, columns[i]);
 
   for (int i = 0; i < 4; ++i) {
     double terms[17], largest = std::abs(terms[16] = sums[i]), total = 0;
     for (int k = 0; k < 16; ++k)
       largest = std::max(largest, std::abs(terms[k] = double{rows[i / 2][k]} * columns[i % 2][k]));
-    if (largest == 0) continue;
+    const double plain = std::accumulate(terms, terms + 17, 0.0);
+    if (!std::isfinite(plain)) sums[i] = plain;
+    if (largest == 0 || !std::isfinite(plain)) continue;
     auto keep_bits = [](double x, int bits) {
       return __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, x) >> (53 - bits) << (53 - bits));
     };
@@ -208,16 +222,47 @@ void mma_m16n8k16(float (&sums)[4], uint4 a, uint2 b) {
   }
 }
 
-cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& thread_body) {
+uint4 ldmatrix_x4(bool transposed, uint4 row) {
+  const unsigned group = thread % kWarp / 4, pair = thread % 4;
+  const Registers* warp = exchange(~0u, {0, {row.x, row.y, row.z, row.w}});
+  auto of_matrix = [&](int matrix) {
+    auto at = [&](unsigned i, unsigned j) {
+      if (transposed) std::swap(i, j);
+      return warp[8 * matrix + i].words[j / 2] >> j % 2 * 16 & 0xffff;
+    };
+    return at(group, 2 * pair) | at(group, 2 * pair + 1) << 16;
+  };
+  return {of_matrix(0), of_matrix(1), of_matrix(2), of_matrix(3)};
+}
+
+unsigned cvt_pair(bool bfloat, float upper, float lower) {
+  const auto narrow = bfloat ? kgscore::cpu::narrow_bfloat16 : kgscore::cpu::narrow_float16;
+  return unsigned{narrow(upper)} << 16 | narrow(lower);
+}
+
+void push_copy(Copy copy) {
+  Fiber& fiber = fibers[thread];
+  if (fiber.num_copies == kMostCopies) std::abort();
+  fiber.copies[fiber.num_copies++] = copy;
+}
+
+Copy pop_copy() { return fibers[thread].num_copies ? fibers[thread].copies[--fibers[thread].num_copies] : Copy{}; }
+
+void allow_shared_bytes(const void* kernel, int bytes) {
+  const std::lock_guard lock(one_launch_at_a_time);
+  allowed_bytes[kernel] = bytes;
+}
+
+cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread_body) {
+  const std::lock_guard lock(one_launch_at_a_time);
   const unsigned threads = config.blockDim.x, blocks = config.gridDim.x;
   if (!threads || threads > kMostThreads || threads % kWarp || !blocks || blocks >> 31 ||
-      config.dynamicSmemBytes > kMostSharedBytes) {
+      config.dynamicSmemBytes > std::max<size_t>(allowed_bytes[kernel], 48 * 1024)) {
     return cudaErrorInvalidConfiguration;
   }
   ++kgscore_launches;
   if (kgscore_skips_launches) return cudaSuccess;
-  static std::mutex one_launch_at_a_time;
-  const std::lock_guard lock(one_launch_at_a_time);
+  blockDim = config.blockDim;
   for (unsigned i = 0; i < threads; ++i) {
     if (!fibers[i].stack) create(fibers[i]);
   }

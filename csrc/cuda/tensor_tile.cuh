@@ -1,0 +1,238 @@
+// What the tensor-core kernels share: rounded rows in shared memory, and the two products that a warp takes of them.
+//
+// A warp owns 16 rows, and meets the other side's rows kStep at a time:
+//   row_products   tile[own, other] = own . other
+//   WeightedSums   sums[own, :] += the sum over the others of tile[own, other] * other
+// The first one's result lies in the registers just as the second one reads it, so a tile never leaves them.
+//
+// In the split format a number is the sum of a high and a low float16, and a product takes three instructions. Tensor
+// cores truncate their running sum, which would bias a long one. So there the high products are summed 16 at a time,
+// and ordinary float32 additions do the rest.
+#pragma once
+
+#include "rows.cuh"
+
+namespace kgscore::cuda {
+
+constexpr int kWarpRows = 16;
+// WeightedSums takes columns in groups of this many, which gives the tensor cores four independent sums to work on.
+constexpr int kGroupColumns = 32;
+
+__host__ KG_INLINE constexpr int parts_of(Format format) { return format == Format::split ? 2 : 1; }
+
+// The power of two that a row is divided by, so that its largest element lands in [2^14, 2^15): the top of float16.
+KG_INLINE float float16_unit(float largest, float least = 0x1p-100f, float most = 0x1p127f) {
+  return as_floats(as_bits(fminf(fmaxf(largest, least), most)) & 0x7f800000u) * 0x1p-14f;
+}
+
+// Every lane gets the largest magnitude in the row.
+KG_INLINE float row_extent(const Rows& rows, int64_t row) {
+  float extent = 0;
+  for (int64_t k = lane_index(); k < rows.cols; k += kWarp) extent = fmaxf(extent, abs(rows.read(row, k)));
+  return warp_max(extent);
+}
+
+// What rounding two numbers to the float16s in `high` has left of them, as two more.
+KG_INLINE uint32_t remainders(float first, float second, uint32_t high) {
+  return round_pair<false>(first - widen(Dtype::float16, high), second - widen(Dtype::float16, high >> 16));
+}
+
+// Some rows in shared memory. Each has its high parts, then any low ones, then 16 spare bytes, which put the eight rows
+// that `ldmatrix` reads together into different banks.
+template <Format kFormat> struct StagedRows {
+  char* data;
+  int columns;  // a multiple of kGroupColumns
+
+  __host__ KG_INLINE static int stride_for(int columns) { return 2 * parts_of(kFormat) * columns + 16; }
+  KG_INLINE int stride() const { return stride_for(columns); }
+
+  // Starts to copy `count` rows, with zeros past the source's edges. They are there after `finish_copies` and a
+  // barrier.
+  KG_INLINE void start_copy(const RoundedRows& from, int64_t first_row, int count, int64_t first_col = 0) const {
+    constexpr int kRowThreads = 8;  // which read 128 contiguous bytes
+    const unsigned thread = fresh_thread_index();
+#pragma unroll 1
+    for (int row = thread / kRowThreads; row < count; row += blockDim.x / kRowThreads) {
+      const uint16_t* source = from.data + smaller(first_row + row, from.rows - 1) * from.stride + first_col;
+      const int present = first_row + row < from.rows ? smaller<int64_t>(from.cols - first_col, columns) : 0;
+#pragma unroll 1
+      for (int col = thread % kRowThreads * 8; col < columns; col += 8 * kRowThreads) {
+#pragma unroll
+        for (int part = 0; part < parts_of(kFormat); ++part) {
+          start_copy_16(at(row, col, part), source + part * from.cols + (col < present ? col : 0), col < present);
+        }
+      }
+    }
+  }
+
+  // The 16 x 16 numbers from (row, col) on, as the left side of a product.
+  KG_INLINE uint4 left(int row, int col, int part) const { return load_matrices<false>(by_halves(row, col, part)); }
+
+  // The same as two right sides, (x, y) and (z, w), for a sum along the columns: those of eight rows each.
+  KG_INLINE uint4 right_along_columns(int row, int col, int part) const {
+    const unsigned lane = lane_index();
+    return load_matrices<false>(at(row + lane % 8 + lane / 16 * 8, col + lane / 8 % 2 * 8, part));
+  }
+
+  // And for a sum along the rows: those of eight columns each.
+  KG_INLINE uint4 right_along_rows(int row, int col, int part) const {
+    return load_matrices<true>(by_halves(row, col, part));
+  }
+
+ private:
+  KG_INLINE char* at(int row, int col, int part) const { return data + row * stride() + 2 * (part * columns + col); }
+  KG_INLINE char* by_halves(int row, int col, int part) const {
+    return at(row + lane_index() % 16, col + lane_index() / 16 * 8, part);
+  }
+};
+
+// One thread's share of a warp's 16 x kStep floats. It has two rows, `half` 0 and 1, which the four lanes of a quad
+// share.
+template <int kStep> struct WarpTile {
+  float at[kStep / 8][4];
+
+  KG_INLINE static int row_of(int half, unsigned thread = threadIdx.x) {
+    return thread / kWarp * kWarpRows + thread % kWarp / 4 + 8 * half;
+  }
+
+  // Calls visit(value, half, column).
+  template <class Visit> KG_INLINE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kStep / 2; ++i) visit(at[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + lane_index() % 4 * 2 + i % 2);
+  }
+};
+
+KG_INLINE uint2 half_of(const uint4& right, int i) { return i ? uint2{right.z, right.w} : uint2{right.x, right.y}; }
+
+// The dot products of this warp's rows of `own` with the first kStep rows of `others`, over `width` columns.
+template <int kStep, Format kFormat>
+KG_INLINE WarpTile<kStep> row_products(const StagedRows<kFormat>& own, const StagedRows<kFormat>& others, int width) {
+  constexpr bool kSplit = kFormat == Format::split;
+  const int first_row = threadIdx.x / kWarp * kWarpRows;
+  WarpTile<kStep> tile = {}, small = {};
+#pragma unroll 2
+  for (int col = 0; col < width; col += 16) {
+    const uint4 left = own.left(first_row, col, 0), left_low = kSplit ? own.left(first_row, col, 1) : left;
+#pragma unroll
+    for (int row = 0; row < kStep; row += 16) {
+      const uint4 right = others.right_along_columns(row, col, 0);
+      const uint4 right_low = kSplit ? others.right_along_columns(row, col, 1) : right;
+#pragma unroll
+      for (int i = 0, n = row / 8; i < 2; ++i, ++n) {
+        if constexpr (kSplit) {
+          float high[4] = {};
+          mma<false>(high, left, half_of(right, i));
+          mma<false>(small.at[n], left_low, half_of(right, i));
+          mma<false>(small.at[n], left, half_of(right_low, i));
+#pragma unroll
+          for (int j = 0; j < 4; ++j) tile.at[n][j] += high[j];
+        } else {
+          mma<kFormat == Format::bfloat16>(tile.at[n], left, half_of(right, i));
+        }
+      }
+    }
+  }
+  // An infinite element has made the small products NaN, though the true sum may be infinite.
+#pragma unroll
+  for (int i = 0; kSplit && i < kStep / 2; ++i) {
+    float& sum = tile.at[i / 4][i % 4];
+    sum += abs(sum) < INFINITY ? small.at[i / 4][i % 4] : 0;
+  }
+  return tile;
+}
+
+// A warp's sums of weighted rows: 16 x kMostFusedWidth floats, which take half of its registers.
+//
+// Weights can have any size, and float16 has little range. So each row of sums is kept in a unit that follows its
+// largest weight so far, and is rescaled when that grows. A weight loses digits only if it is 2^28 times smaller.
+template <Format kFormat> class WeightedSums {
+ public:
+  // Multiplies each row's sums by its `decay`, and adds the weighted others. right(k, col, part) gives the others from
+  // k on, at the 16 columns from `col` on.
+  template <int kStep, class Right>
+  KG_INLINE void add(WarpTile<kStep>& weights, float (&decay)[2], int width, Right right) {
+    if constexpr (kScaled) follow(weights, decay);
+    if (__ballot_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
+      sums_.for_each([&](float& sum, int half, int) { sum *= decay[half]; });
+    }
+    uint4 high[kStep / 16], low[kStep / 16];
+#pragma unroll
+    for (int k = 0; k < kStep / 16; ++k) {
+      const float *a = weights.at[2 * k], *b = weights.at[2 * k + 1];
+      high[k] = {round_pair<!kScaled>(a[0], a[1]), round_pair<!kScaled>(a[2], a[3]), round_pair<!kScaled>(b[0], b[1]),
+                 round_pair<!kScaled>(b[2], b[3])};
+      if constexpr (kFormat == Format::split) {
+        low[k] = {remainders(a[0], a[1], high[k].x), remainders(a[2], a[3], high[k].y),
+                  remainders(b[0], b[1], high[k].z), remainders(b[2], b[3], high[k].w)};
+      }
+    }
+#pragma unroll
+    for (int group = 0; group < kMostFusedWidth; group += kGroupColumns) {
+      if (group >= width) break;
+#pragma unroll
+      for (int i = 0; i < kStep / 16 * (kGroupColumns / 16); ++i) {
+        const int k = i / (kGroupColumns / 16), col = group + i % (kGroupColumns / 16) * 16;
+        const uint4 rows = right(16 * k, col, 0), rows_low = kFormat == Format::split ? right(16 * k, col, 1) : rows;
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          add_product(sums_.at[col / 8 + j], high[k], low[k], half_of(rows, j), half_of(rows_low, j));
+        }
+      }
+    }
+  }
+
+  // The half whose sums `for_each_quad` gives this thread.
+  KG_INLINE static int own_half() { return lane_index() % 2; }
+
+  // Calls visit(col, sums) for runs of four columns below `width`, which can be written in one access. Neighbouring
+  // lanes trade two columns of one row for two of the other, so the whole warp must call this.
+  template <class Visit> KG_INLINE void for_each_quad(int width, Visit visit) const {
+    const bool odd = own_half();
+    const float unit = !kScaled ? 1 : float16_unit(odd ? largest_[1] : largest_[0]);
+#pragma unroll
+    for (int n = 0; n < kMostFusedWidth / 8; ++n) {
+      if (8 * n >= width) break;
+      const float* own = sums_.at[n];
+      const float first = __shfl_xor_sync(kAllLanes, odd ? own[0] : own[2], 1);
+      const float second = __shfl_xor_sync(kAllLanes, odd ? own[1] : own[3], 1);
+      const int col = 8 * n + lane_index() % 4 / 2 * 4;
+      const Quad sums{{unit * (odd ? first : own[0]), unit * (odd ? second : own[1]), unit * (odd ? own[2] : first),
+                       unit * (odd ? own[3] : second)}};
+      if (col < width) visit(col, sums);
+    }
+  }
+
+ private:
+  static constexpr bool kScaled = kFormat != Format::bfloat16;
+
+  // Moves to the units that suit these weights, puts the weights in them, and folds the move into `decay`.
+  template <int kStep> KG_INLINE void follow(WarpTile<kStep>& weights, float (&decay)[2]) {
+    float largest[2] = {largest_[0] * decay[0], largest_[1] * decay[1]}, inverse[2];
+    weights.for_each([&](float weight, int half, int) { largest[half] = fmaxf(largest[half], abs(weight)); });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float before = float16_unit(largest_[half]);
+      largest_[half] = warp_max(largest[half], 4);
+      inverse[half] = as_floats(0x7f000000u - as_bits(float16_unit(largest_[half])));  // exact, for a power of two
+      decay[half] = decay[half] * inverse[half] * before;
+    }
+    weights.for_each([&](float& weight, int half, int) { weight *= inverse[half]; });
+  }
+
+  KG_INLINE static void add_product(float (&sums)[4], const uint4& left, const uint4& left_low, uint2 right,
+                                    uint2 right_low) {
+    if constexpr (kFormat == Format::split) {
+      float part[4] = {};
+      mma<false>(part, left_low, right), mma<false>(part, left, right_low), mma<false>(part, left, right);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += part[i];
+    } else {
+      mma<!kScaled>(sums, left, right);
+    }
+  }
+
+  WarpTile<kMostFusedWidth> sums_ = {};
+  float largest_[2] = {};
+};
+
+}  // namespace kgscore::cuda
