@@ -1,6 +1,7 @@
 """Rewrites the docs' tables and the README's chart from saved runs: python -m bench.figures RUN.json...
 
-A page asks for a table with ``<!-- jobs: NAME... -->`` and ``<!-- end -->``. Each contender gets its best time in
+A page asks for a table with ``<!-- jobs: NAME... -->`` and ``<!-- end -->``, and for the chart's
+jobs in one table with ``<!-- overview -->``. Each contender gets its best time in
 any of the runs, so give only runs of one build on one machine. A table or chart that lacks a job is left as it is.
 """
 
@@ -9,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from .harness.chart import CHARTED, draw_chart
+from .harness.chart import CHARTED, draw_chart, overview_table
 from .harness.job import OURS
 from .harness.report import Row, summary_table
 
@@ -41,7 +42,10 @@ def main(paths: list[str]) -> None:
     runs = [json.loads(Path(path).read_text()) for path in paths]
     jobs, machine = rows_by_job(runs), runs[-1]["machine_info"]
     for page in DOCS.glob("*.md"):
-        page.write_text(with_tables(page.read_text(), jobs))
+        text = with_tables(page.read_text(), jobs)
+        if all(job in jobs for job in CHARTED):
+            text = re.sub(r"(?s)(<!-- overview -->\n).*?(<!-- end -->)", rf"\1{overview_table(jobs)}\n\2", text)
+        page.write_text(text)
     if all(job in jobs for job in CHARTED):
         caption = "{threads} threads of an {name} ({backend}), float32, torch {torch}".format(
             name=machine["cpu"]["brand_raw"], **machine["kgscore"]

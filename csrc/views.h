@@ -135,15 +135,39 @@ struct Adjacency {
   const float* factors;       // optional
 };
 
+// math/messages.h has a struct for each.
+enum class MessageKind { copy, mul, add, complex, conjugate };
+constexpr const char* kMessageNames = "copy mul add complex conjugate";
+
+// The last four serve the backward pass of a maximum or a minimum, and the last also that of a sum.
+enum class Combination { sum, max, min, ties, source_gradient, relation_gradient, weight_gradient };
+constexpr const char* kCombinationNames = "sum max min ties source_gradient relation_gradient weight_gradient";
+
+// A matrix for each item of a batch. A stride of 0 gives them all the same one.
+struct Stack : Matrix {
+  int64_t items = 1, item_stride = 0;
+};
+
+// A row for each edge: row ids[edge]. Selected also takes one without `ids`: that of the node whose group holds the
+// edge.
+struct Gathered {
+  Stack rows;
+  const int32_t* ids = nullptr;
+};
+
 // Matrices of the graph ops have a unit column stride.
 struct Aggregate {
-  Matrix x;
+  Stack x;               // an edge takes its neighbour's row
   const float* weights;  // optional, in the user's order
   const float* bias;     // optional
   bool relu;
-  MetricKind metric;
-  Matrix own;  // each node's own row, which only the distances need
-  Matrix out;
+  MetricKind metric;  // a sum of copies adds this metric's gradient
+  Matrix own;         // each node's own row, which only the distances need
+  Stack out;          // for the weights' gradient, one float32 row in the user's order
+  MessageKind message;
+  Combination combination;
+  float empty;          // the maximum or minimum of no edges
+  Gathered further[3];  // as many as the combination reads. On the CPU they and x are then float32.
 };
 
 struct EdgeScores {

@@ -6,6 +6,7 @@ from .answers import Answers
 from .graph import Graph
 from .models import (
     GCN,
+    CompGCN,
     ComplEx,
     Decoder,
     DistMult,
@@ -29,6 +30,7 @@ __all__ = [
     "GCN",
     "AnswerIndex",
     "Answers",
+    "CompGCN",
     "ComplEx",
     "Decoder",
     "DistMult",

@@ -5,33 +5,43 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .runtime.checks import as_ids, check_choice, check_count, check_range
+from .runtime.checks import (
+    as_ids,
+    check_choice,
+    check_count,
+    check_length,
+    check_range,
+    check_same_device,
+    check_tensor,
+)
 from .runtime.modes import can_be_kept
 
 NORMS = ("both", "right", "none", "weighted")
 
 # Node and edge numbers are int32, which halves the traffic of a narrow aggregation.
 MOST_EDGES = 2**31 - 1
+# Each relation takes 8 bytes even if no edge has it, so a stray huge type would otherwise ask for gigabytes.
+MOST_RELATIONS = 2**26
 
 
 class Adjacency(NamedTuple):
-    """Edges grouped by one end (CSR). Within a group they keep the user's order."""
+    """Edges grouped by one end (CSR)."""
 
     offsets: Tensor  # [V + 1]
-    neighbours: Tensor  # the other end of each edge
+    neighbours: Tensor  # the other end of each edge, or -1 for one that is masked
     edges: Tensor | None  # each edge's position in the user's order; None if that is this order
     factors: Tensor | None  # each edge's normalisation; None for ones
 
     @staticmethod
-    def grouped_by(ends: Tensor, other_ends: Tensor, num_nodes: int) -> "Adjacency":
-        order = ends.argsort(stable=True)
-        offsets = torch.nn.functional.pad(ends.bincount(minlength=num_nodes).cumsum(0), (1, 0))
+    def grouped_by(ends: Tensor, other_ends: Tensor, num_groups: int, within: Tensor | None = None) -> "Adjacency":
+        """Within a group, edges are in the order of the key `within` if there is one, and then in the user's."""
+        order = (ends if within is None else ends.long() << 31 | within).argsort(stable=True)
+        offsets = torch.nn.functional.pad(ends.bincount(minlength=num_groups).cumsum(0), (1, 0))
         return Adjacency(offsets, other_ends.index_select(0, order), order.int(), None)
 
-    def with_factors(self, own: Tensor, neighbour: Tensor) -> "Adjacency":
-        """An edge's factor becomes the product of one number for each of its ends."""
-        per_edge = own.repeat_interleave(self.offsets.diff(), output_size=self.neighbours.shape[0])
-        return self._replace(factors=per_edge * neighbour.index_select(0, self.neighbours))
+    def arranged(self, per_edge: Tensor) -> Tensor:
+        """From the user's order to this one."""
+        return per_edge if self.edges is None else per_edge.index_select(0, self.edges)
 
     def unnormalised(self) -> "Adjacency":
         return Adjacency(self.offsets, self.neighbours, self.edges, None)
@@ -39,6 +49,19 @@ class Adjacency(NamedTuple):
     def to(self, device: torch.device | str) -> "Adjacency":
         edges, factors = (None if part is None else part.to(device) for part in (self.edges, self.factors))
         return Adjacency(self.offsets.to(device), self.neighbours.to(device), edges, factors)
+
+
+class Types(NamedTuple):
+    """What a graph with edge types has beyond its two adjacencies."""
+
+    of_edges: Tensor  # in the user's order
+    incoming: Tensor  # in the order of each adjacency
+    outgoing: Tensor
+    grouped: Adjacency  # the edges grouped by type, with their targets as the neighbours
+    grouped_sources: Tensor
+
+    def to(self, device: torch.device | str) -> "Types":
+        return Types._make(part.to(device) for part in self)
 
 
 class Graph:
@@ -49,9 +72,27 @@ class Graph:
             1 / in-degree(v), the mean. ``"none"``: 1, the sum. These count edges and ignore weights. ``"weighted"``:
             (deg(u) * deg(v)) ** -0.5, with deg the sum of a node's incoming weights, and 0 where that is 0.
         self_loops: gives a loop of weight 1 to each node that has none.
+        edge_type: each edge's relation [E], for `aggregate`'s ``relations``.
+        num_relations: by default, one more than the highest type.
     """
 
-    def __init__(self, edge_index: Tensor, num_nodes: int, *, norm: str = "both", self_loops: bool = False) -> None:
+    # As class attributes, these also serve the graphs that were saved before they existed.
+    types: Types | None = None
+    num_relations: int | None = None
+    self_loops: bool = False
+    kept: Tensor | None = None  # of a masked graph: which edges exist, added loops included
+    stand_ins: Tensor | None = None  # and which masked loops stay, as the loop of weight 1 that `self_loops` would add
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        num_nodes: int,
+        *,
+        norm: str = "both",
+        self_loops: bool = False,
+        edge_type: Tensor | None = None,
+        num_relations: int | None = None,
+    ) -> None:
         edge_index = as_ids("edge_index", edge_index, ("2", "E"))
         if edge_index.shape[0] != 2:
             raise ValueError(f"edge_index must have shape [2, E], as source and target, got {list(edge_index.shape)}")
@@ -63,6 +104,11 @@ class Graph:
                 f"a Graph holds at most {MOST_EDGES} nodes and edges, got {num_nodes} and {self.num_edges}"
             )
         check_range("edge_index", edge_index, self.num_nodes)
+        self.self_loops = self_loops
+        if edge_type is not None:
+            edge_type, self.num_relations = self._checked_types(edge_type, num_relations, edge_index)
+        elif num_relations is not None:
+            raise ValueError("num_relations was given without edge_type")
         # Ordinary tensors even in inference mode, so that a graph cached there can be trained on later.
         with torch.inference_mode(False):
             edges = edge_index.int()
@@ -72,24 +118,59 @@ class Graph:
                 edges = torch.cat([edges, lacking.nonzero().T.int().expand(2, -1)], 1)
             # The user's edges, then the added loops.
             self.sources, self.targets = edges[0], edges[1]
-            self.incoming = Adjacency.grouped_by(self.targets, self.sources, self.num_nodes)
-            self.outgoing = Adjacency.grouped_by(self.sources, self.targets, self.num_nodes)
+            # A node's edges of one type lie together, so that the type's row is still in the nearest cache.
+            types = None if edge_type is None else edge_type.int()
+            self.incoming = Adjacency.grouped_by(self.targets, self.sources, self.num_nodes, types)
+            self.outgoing = Adjacency.grouped_by(self.sources, self.targets, self.num_nodes, types)
+            if types is not None:
+                grouped = Adjacency.grouped_by(types, self.targets, self.num_relations or 0, self.sources)
+                sides = self.incoming.arranged(types), self.outgoing.arranged(types)
+                self.types = Types(types, *sides, grouped, grouped.arranged(self.sources))
             self._normalise()
         self._reversed: Graph | None = None
+
+    def _checked_types(self, edge_type: Tensor, num_relations: int | None, edge_index: Tensor) -> tuple[Tensor, int]:
+        edge_type = as_ids("edge_type", edge_type, ("E",))
+        check_length("edge_type", edge_type.shape[0], self.num_edges, "edge")
+        check_same_device("edge_type", edge_type, "edge_index", edge_index)
+        if self.self_loops:
+            raise ValueError(
+                "self_loops would add edges that have no type; add them to edge_index and edge_type instead"
+            )
+        if num_relations is None:
+            num_relations = max(int(edge_type.max()) + 1, 0) if self.num_edges else 0
+        check_count("num_relations", num_relations)
+        if num_relations > MOST_RELATIONS:
+            raise ValueError(f"a Graph holds at most {MOST_RELATIONS} relations, got {num_relations}")
+        check_range("edge_type", edge_type, num_relations)
+        return edge_type, int(num_relations)
 
     @property
     def device(self) -> torch.device:
         return self.sources.device
 
     def to(self, device: torch.device | str) -> "Graph":
+        graph = self._copy()
         with torch.inference_mode(False):
-            return self._with(*(part.to(device) for part in (self.sources, self.targets, self.incoming, self.outgoing)))
+            for name in ("sources", "targets", "incoming", "outgoing", "types", "kept", "stand_ins"):
+                part = getattr(self, name)
+                setattr(graph, name, None if part is None else part.to(device))
+        return graph
 
     def reversed(self) -> "Graph":
-        """The same edges, in the same order, pointing the other way. Nothing is sorted again."""
+        """The same edges, with the same order and types, pointing the other way. Nothing is sorted again."""
         if self._reversed is not None:
             return self._reversed
-        graph = self._with(self.targets, self.sources, self.outgoing, self.incoming)
+        graph = self._copy()
+        graph.sources, graph.targets, graph.incoming, graph.outgoing = (
+            self.targets,
+            self.sources,
+            self.outgoing,
+            self.incoming,
+        )
+        if self.types is not None:
+            of_edges, incoming, outgoing, grouped, sources = self.types
+            graph.types = Types(of_edges, outgoing, incoming, grouped._replace(neighbours=sources), grouped.neighbours)
         if self.norm in ("right", "weighted"):  # the other norms treat both ends alike
             graph._normalise()
         factors = graph.incoming.factors
@@ -97,28 +178,85 @@ class Graph:
             self._reversed = graph
         return graph
 
-    def _with(self, *parts: Tensor | Adjacency) -> "Graph":
+    def masked(self, edge_mask: Tensor) -> "Graph":
+        """The graph without the edges marked False in `edge_mask` [E], in degrees too. Nothing is sorted again, and
+        weights and further masks keep the length and order of ``edge_index``."""
+        check_tensor("edge_mask", edge_mask, ("E",))
+        if edge_mask.dtype != torch.bool:
+            raise TypeError(f"edge_mask must be boolean, got {edge_mask.dtype}; numbers go in edge_weight")
+        check_length("edge_mask", edge_mask.shape[0], self.num_edges, "edge")
+        check_same_device("edge_mask", edge_mask, "the graph", self.sources)
+        kept = torch.nn.functional.pad(edge_mask, (0, self.sources.shape[0] - self.num_edges), value=True)
+        if self.kept is not None:
+            kept = kept & self.kept if self.stand_ins is None else kept & self.kept & ~self.stand_ins
+        graph = self._copy()
+        if self.self_loops or self.sources.shape[0] > self.num_edges:
+            graph.stand_ins = self._last_loops(kept)
+            kept = kept | graph.stand_ins
+
+        def others(adjacency: Adjacency, ends: Tensor) -> Tensor:
+            return adjacency.arranged(torch.where(kept, ends, -1))
+
+        graph.kept = kept
+        graph.incoming = self.incoming._replace(neighbours=others(self.incoming, self.sources))
+        graph.outgoing = self.outgoing._replace(neighbours=others(self.outgoing, self.targets))
+        if self.types is not None:
+            grouped = self.types.grouped._replace(neighbours=others(self.types.grouped, self.targets))
+            graph.types = self.types._replace(grouped=grouped, grouped_sources=others(grouped, self.sources))
+        graph._normalise()
+        return graph
+
+    def _last_loops(self, kept: Tensor) -> Tensor:
+        """Marks one loop of each node whose loops are all masked."""
+        loops, places = self.sources == self.targets, torch.arange(kept.shape[0], device=kept.device)
+        # A kept loop outranks every place, so that none of that node's is chosen.
+        ranks = torch.where(loops, torch.where(kept, kept.shape[0], places), -1)
+        best = places.new_full((self.num_nodes,), -1).scatter_reduce(0, self.targets.long(), ranks, "amax")
+        return best.index_select(0, self.targets) == places
+
+    def degrees(self) -> tuple[Tensor, Tensor]:
+        """How many edges enter each node, and how many leave it."""
+        if self.kept is None:
+            return self.incoming.offsets.diff(), self.outgoing.offsets.diff()
+        ones = self.kept.long()
+        zeros = ones.new_zeros(self.num_nodes)
+        return zeros.index_add(0, self.targets, ones), zeros.index_add(0, self.sources, ones)
+
+    def _copy(self) -> "Graph":
         graph = object.__new__(type(self))  # torch 2.10 cannot trace copy.copy
         graph.num_nodes, graph.num_edges, graph.norm = self.num_nodes, self.num_edges, self.norm
-        graph.sources, graph.targets, graph.incoming, graph.outgoing = parts  # type: ignore[assignment]
-        graph._reversed = None
+        graph.sources, graph.targets, graph.incoming, graph.outgoing = (
+            self.sources,
+            self.targets,
+            self.incoming,
+            self.outgoing,
+        )
+        graph.types, graph.num_relations, graph.self_loops = self.types, self.num_relations, self.self_loops
+        graph.kept, graph.stand_ins, graph._reversed = self.kept, self.stand_ins, None
         return graph
 
     def _normalise(self) -> None:
         if self.norm == "none":
             return
-        in_degree, out_degree = self.incoming.offsets.diff().float(), self.outgoing.offsets.diff().float()
+        in_degree, out_degree = (degree.float() for degree in self.degrees())
         if self.norm == "both":
             source, target = inverse_root(out_degree), inverse_root(in_degree)
         elif self.norm == "right":
-            source, target = torch.ones_like(in_degree), in_degree.reciprocal()
+            source, target = torch.ones_like(in_degree), in_degree.clamp(min=1).reciprocal()
         else:
             source = target = inverse_root(in_degree)
-        self.incoming = self.incoming.with_factors(target, source)
-        self.outgoing = self.outgoing.with_factors(source, target)
+        factors = source.index_select(0, self.sources) * target.index_select(0, self.targets)
+
+        def with_factors(adjacency: Adjacency) -> Adjacency:
+            return adjacency._replace(factors=adjacency.arranged(factors))
+
+        self.incoming, self.outgoing = with_factors(self.incoming), with_factors(self.outgoing)
+        if self.types is not None:
+            self.types = self.types._replace(grouped=with_factors(self.types.grouped))
 
     def __repr__(self) -> str:
-        return f"Graph({self.num_nodes} nodes, {self.num_edges} edges, norm={self.norm!r}, device={self.device})"
+        types = "" if self.types is None else f" of {self.num_relations} types"
+        return f"Graph({self.num_nodes} nodes, {self.num_edges} edges{types}, norm={self.norm!r}, device={self.device})"
 
 
 def inverse_root(degrees: Tensor) -> Tensor:

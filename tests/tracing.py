@@ -56,3 +56,11 @@ def assert_opcheck_passes(dtype):
     sides, weights = (*graph.incoming, *graph.outgoing), torch.rand(50, requires_grad=True)
     opcheck(ops.aggregate, (trained[1], weights, torch.randn(6, requires_grad=True), *sides, True, dtype))
     opcheck(ops.edge_dots, (trained[1], trained[1], *sides))
+    graph = kgscore.Graph(torch.randint(20, (2, 50)), 20, edge_type=torch.randint(5, (50,)), num_relations=5)
+    _, forward, backward, grouped, sources = graph.types
+    groups = (*graph.incoming, forward, *graph.outgoing, backward, *grouped, sources)
+    opcheck(
+        ops.combine, (trained[1], trained[0], weights, None, None, *groups, "mul", "max", 0.0, True, torch.float32, [])
+    )
+    rows = (frozen[1], frozen[0], None, torch.randn(20, 6), None)
+    opcheck(ops.combine_backward, (*rows, *groups, "complex", "sum", 0.0, True, dtype, wanted))

@@ -1,4 +1,4 @@
-"""The README's chart: every shape's ratio to its fastest peer, with the worst shape named."""
+"""The README's chart, and the same as a table: each job's ratios to its fastest peer, with the worst shape named."""
 
 from pathlib import Path
 from statistics import geometric_mean
@@ -6,6 +6,8 @@ from statistics import geometric_mean
 import matplotlib
 from matplotlib.figure import Figure
 
+from .job import OURS
+from .markdown import markdown
 from .report import Row, cases_of, fastest_peer
 
 CHARTED = {
@@ -22,16 +24,32 @@ CHARTED = {
     "prepared_topk": "Top-10, one query, prepared",
     "aggregate": "Aggregation",
     "aggregate_step": "Aggregation with backward",
+    "relational_step": "Relational aggregation with backward",
+    "training_step": "Whole training step",
 }
 INK, ACCENT, FAINT = "#24292f", "#0b5cad", "#d0d7de"
 
 
+def _gains(jobs: dict[str, list[Row]], job: str) -> dict[str, float]:
+    return {shape: best[1] for shape, case in cases_of(jobs[job])[job].items() if (best := fastest_peer(case))}
+
+
+def overview_table(jobs: dict[str, list[Row]]) -> str:
+    lines = []
+    for job, title in CHARTED.items():
+        gains, cases = _gains(jobs, job), cases_of(jobs[job])[job].values()
+        eager = [case["eager"]["seconds"] / case[OURS]["seconds"] for case in cases if "eager" in case]
+        worst = min(gains, key=gains.__getitem__)
+        means = f"{geometric_mean(eager):.1f}x" if eager else "", f"**{geometric_mean(gains.values()):.1f}x**"
+        lines.append([title, *means, f"{gains[worst]:.2f}x at {worst}"])
+    return markdown(["Job", "vs eager", "vs fastest peer", "Least gain"], lines)
+
+
 def draw_chart(jobs: dict[str, list[Row]], caption: str, path: Path) -> None:
-    figure = Figure(figsize=(9, 4.8), layout="constrained")
+    figure = Figure(figsize=(9, 5.4), layout="constrained")
     axes, least, most = figure.subplots(), 1.0, 1.0
     for y, job in enumerate(CHARTED):
-        cases = cases_of(jobs[job])[job]
-        ratios = {shape: best[1] for shape, case in cases.items() if (best := fastest_peer(case))}
+        ratios = _gains(jobs, job)
         worst, mean = min(ratios, key=ratios.__getitem__), geometric_mean(ratios.values())
         least, most = min(least, ratios[worst]), max(most, *ratios.values())
         axes.plot(list(ratios.values()), [y] * len(ratios), "o", color=ACCENT, alpha=0.45, markeredgewidth=0)

@@ -1,5 +1,5 @@
 """Every job, by name."""
 
-from . import graphs, hosts, one_to_n, ranking
+from . import graphs, hosts, one_to_n, ranking, relational
 
-JOBS = {job.name: job for module in (one_to_n, ranking, graphs, hosts) for job in module.JOBS}
+JOBS = {job.name: job for module in (one_to_n, ranking, graphs, relational, hosts) for job in module.JOBS}

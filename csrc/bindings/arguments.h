@@ -94,10 +94,21 @@ class Arguments {
             data_of<int32_t>(neighbours), data_or_none<int32_t>(), data_or_none<float>()};
   }
 
-  // Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor out
+  // Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor out, int message,
+  // int combination, float empty, and three times: Tensor? rows, Tensor? ids
   Aggregate aggregate() {
-    return {matrix(), data_or_none<float>(), data_or_none<float>(), flag(), MetricKind(integer()), matrix_or_none(),
-            matrix()};
+    auto gathered = [&] { return Gathered{stack_of(tensor_or_none()), data_or_none<int32_t>()}; };
+    return {stack_of(tensor()),
+            data_or_none<float>(),
+            data_or_none<float>(),
+            flag(),
+            MetricKind(integer()),
+            matrix_or_none(),
+            stack_of(tensor()),
+            MessageKind(integer()),
+            Combination(integer()),
+            static_cast<float>(real()),
+            {gathered(), gathered(), gathered()}};
   }
 
   // Tensor own, Tensor other, int metric, Tensor out
@@ -109,12 +120,17 @@ class Arguments {
     return torch::stable::detail::to<T>(*next_++);
   }
 
-  static Matrix matrix_of(const Tensor* tensor) {
+  static Matrix matrix_of(const Tensor* tensor, int first_axis = 0) {
     if (!tensor) return {};
-    const int64_t cols = tensor->size(1);
-    return {tensor->data_ptr(), dtype_of(tensor),
-            tensor->size(0),    cols,
-            tensor->stride(0),  cols > 1 ? tensor->stride(1) : 1};
+    const int64_t cols = tensor->size(first_axis + 1);
+    return {tensor->data_ptr(),         dtype_of(tensor),
+            tensor->size(first_axis),   cols,
+            tensor->stride(first_axis), cols > 1 ? tensor->stride(first_axis + 1) : 1};
+  }
+
+  static Stack stack_of(const Tensor* tensor) {
+    if (!tensor || tensor->dim() == 2) return {matrix_of(tensor)};
+    return {matrix_of(tensor, 1), tensor->size(0), tensor->stride(0)};
   }
 
   StableIValue *next_, *end_;
@@ -149,7 +165,8 @@ inline std::string constant(const char* name, int64_t value) { return constant(n
 inline std::string shared_constants() {
   return constant("metrics", kMetricNames) + constant("activations", kActivationNames) +
          constant("screenings", kScreeningNames) + constant("codes_version", kCodesVersion) +
-         constant("softmax_sums", kSoftmaxSums);
+         constant("softmax_sums", kSoftmaxSums) + constant("messages", kMessageNames) +
+         constant("combinations", kCombinationNames);
 }
 
 }  // namespace kgscore

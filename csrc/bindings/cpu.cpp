@@ -155,9 +155,10 @@ template <class Op> void list_ops(Op op) {
        return call.run(&Kernels::prepare, entities, metric, in.data<float>());
      });
 
-  op("aggregate(int isa, int workspace, Tensor? cancel, Tensor offsets, Tensor neighbours, Tensor? edges, "
-     "Tensor? factors, Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor(o!) out) "
-     "-> int",
+  op("aggregate(int isa, int workspace, Tensor? cancel, Tensor offsets, Tensor neighbours, Tensor? edges, Tensor? "
+     "factors, Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor(o!) out, int "
+     "message, int combination, float empty, Tensor? seconds, Tensor? second_ids, Tensor? sources, Tensor? source_ids, "
+     "Tensor? extremes, Tensor? extreme_ids) -> int",
      [](Arguments& in) {
        const Call call(in);
        const Adjacency graph = in.adjacency();

@@ -246,7 +246,9 @@ template <class Op> void list_ops(Op op) {
      });
 
   op("aggregate(int device, int stream, Tensor offsets, Tensor neighbours, Tensor? edges, Tensor? factors, Tensor x, "
-     "Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor(o!) out, Tensor(p!) partials) -> int",
+     "Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor(o!) out, int message, int combination, "
+     "float empty, Tensor? seconds, Tensor? second_ids, Tensor? sources, Tensor? source_ids, Tensor? extremes, Tensor? "
+     "extreme_ids, Tensor(p!) partials) -> int",
      [](Arguments& in) {
        const Call call(in);
        const Adjacency graph = in.adjacency();

@@ -1,12 +1,10 @@
-// out[v] = relu?(bias + sum over the edges u -> v of factor * weight * pull(own[v], x[u])), where the dot metric's
-// pull is x[u] itself; and edge_scores, the metric of each edge's two rows. Nothing of size edges x d exists.
+// out[v] = relu?(bias + the combination, over the edges u -> v, of factor * weight * message). math/messages.h has the
+// messages and combinations; the plainest sends x[u] and sums. Nothing of size edges x d exists.
 //
 // A node's edges are added in one fixed order, so the bits do not depend on the number of threads.
 #pragma once
 
-#include "engine/gather.h"
-
-#include "../math/adjacency.h"
+#include "edge_scores.h"
 
 namespace kgscore::KG_TARGET {
 
@@ -18,7 +16,7 @@ constexpr int kSegmentEdges = 1024;
 constexpr int kMostRegisterVectors = kLanes == 16 ? 16 : 12;
 
 // How many cache lines are kept on their way from memory.
-constexpr int kLinesAhead = 64;
+constexpr int kLinesAhead = 64, kSecondColumnsAhead = 256;
 
 // Nodes with few edges write as much as they read, and would wait for the lines that they write to.
 constexpr int kOutputBytesAhead = 4096;
@@ -28,13 +26,19 @@ constexpr int64_t kLeastStreamedBytes = 8 << 20;
 
 // A row is taken in whole vectors, of which the last may overlap the one before. Sums are kept in that form. With
 // kVectors of 0 the row may have any width, and its sums live in L1.
-template <class Metric, int kVectors, class Reader> class NodeSums {
+template <class Step, int kVectors, class Reader> class NodeSums {
  public:
   // `scratch` has room for three padded rows.
-  NodeSums(const Adjacency& graph, const Aggregate& op, const Reader& reader, float* partials, float* scratch)
+  NodeSums(const Adjacency& graph, const Aggregate& op, Step step, const Reader& reader, float* partials,
+           float* scratch)
       : graph_(graph),
         op_(op),
+        step_(step),
         reader_(reader),
+        seconds_{static_cast<const typename Reader::Element*>(op.further[0].rows.data), op.further[0].rows.row_stride,
+                 reader.width},
+        factors_(graph.factors ? graph.factors : &kOne),
+        factor_mask_(graph.factors ? -1 : 0),
         vectors_(ceil_div(reader.width, kLanes)),
         last_(std::max<int64_t>(reader.width - kLanes, 0)),
         ahead_(std::clamp<int64_t>(kLinesAhead * Reader::kPerLine / reader.width, 4, 32)),
@@ -49,7 +53,8 @@ template <class Metric, int kVectors, class Reader> class NodeSums {
     float *bias = scratch_, *staged = scratch_ + padded;
     std::fill_n(scratch_, 2 * padded, 0.0f);
     if (op_.bias) std::copy_n(op_.bias, reader_.width, bias);
-    const bool direct = !Reader::narrow && op_.out.dtype == Dtype::float32, relu = op_.relu;
+    const bool direct = !Reader::narrow && op_.out.dtype == Dtype::float32;
+    const Vec least = broadcast(op_.relu ? 0 : -kInfinity);  // a value below it becomes 0
     const bool aligned =
         (reinterpret_cast<uintptr_t>(op_.out.data) | 4 * op_.out.row_stride | 4 * last_) % sizeof(Vec) == 0;
     const bool streams = direct && aligned && 4 * op_.out.rows * op_.out.cols >= kLeastStreamedBytes;
@@ -58,31 +63,47 @@ template <class Metric, int kVectors, class Reader> class NodeSums {
 
     for (int64_t node = nodes.begin; node < nodes.end; ++node) {
       Range edges{self.graph_.offsets[node], self.graph_.offsets[node + 1]};
-      Segments<kSegmentEdges> whole(edges.begin, edges.end);
-      if (segment >= 0) edges = {segment * kSegmentEdges, (segment + 1) * kSegmentEdges}, whole.last = 0;
-      if constexpr (Metric::kTraits.form != Form::product) read_row(op_.own, node, {0, reader_.width}, staged);
-      self.each_vector([&](int64_t v, int64_t) KG_LAMBDA { sums[v] = Vec{}; });
+      int64_t stop = edges.end;  // at the first whole segment, if there is one
+      if (__builtin_expect(edges.size() >= kSegmentEdges, 0)) {
+        const Segments<kSegmentEdges> whole(edges.begin, edges.end);
+        if (whole.first < whole.last) stop = whole.first * kSegmentEdges;
+        if (segment >= 0) edges = {segment * kSegmentEdges, stop = (segment + 1) * kSegmentEdges};
+      }
+      if constexpr (Step::kReadsOwn) read_row(op_.own, node, {0, reader_.width}, staged);
+      self.each_vector([&](int64_t v, int64_t) KG_LAMBDA { sums[v] = broadcast(Step::kStart); });
       while (true) {
-        const bool skips = whole.first < whole.last;
-        self.add_edges(sums, staged, edges.begin, skips ? whole.first * kSegmentEdges : edges.end);
-        if (__builtin_expect(!skips, 1)) break;
-        for (; whole.first < whole.last; ++whole.first) {
+        self.add_edges(sums, staged, node, edges.begin, stop);
+        if (__builtin_expect(stop == edges.end, 1)) break;
+        for (edges.begin = stop; edges.size() >= kSegmentEdges; edges.begin += kSegmentEdges) {
+          const float* partial = partials_ + edges.begin / kSegmentEdges * padded;
           self.each_vector([&](int64_t v, int64_t)
-                               KG_LAMBDA { sums[v] += load(partials_ + whole.first * padded + v * kLanes); });
+                               KG_LAMBDA { sums[v] = Step::merge(sums[v], load(partial + v * kLanes)); });
         }
-        edges.begin = whole.last * kSegmentEdges;
+        stop = edges.end;
       }
       if (segment >= 0) {
         self.each_vector([&](int64_t v, int64_t)
                              KG_LAMBDA { store(partials_ + segment * padded + v * kLanes, sums[v]); });
         return;
       }
+      if constexpr (Step::kIsExtreme) {
+        const bool any = has_edges(graph_, node);
+        self.each_vector([&](int64_t v, int64_t)
+                             KG_LAMBDA { sums[v] = any ? step_.sign * sums[v] : broadcast(op_.empty); });
+      }
       float* out = direct ? static_cast<float*>(self.op_.out.data) + node * self.op_.out.row_stride : staged;
-      self.each_vector([&](int64_t v, int64_t col) KG_LAMBDA {
-        if (direct && !streams) Reader::prefetch(reinterpret_cast<uintptr_t>(out + col) + kOutputBytesAhead, 0);
+      auto finished = [&](int64_t v, int64_t col) KG_LAMBDA {
         const Vec value = sums[v] + load(bias + col);
-        const Vec result = relu ? zero_unless(~(value < 0.0f), value) : value;
-        streams ? stream(out + col, result) : store(out + col, result);
+        return zero_unless(~(value < least), value);
+      };
+      if (streams) {
+        self.each_vector([&](int64_t v, int64_t col) KG_LAMBDA { stream(out + col, finished(v, col)); });
+        continue;
+      }
+      self.each_vector([&](int64_t v, int64_t col) KG_LAMBDA {
+        if (v * sizeof(Vec) % cpu::kCacheLine == 0)
+          Reader::prefetch(reinterpret_cast<uintptr_t>(out + col) + kOutputBytesAhead, 0);
+        store(out + col, finished(v, col));
       });
       if (!direct) write_row(op_.out, node, {0, reader_.width}, staged);
     }
@@ -90,7 +111,12 @@ template <class Metric, int kVectors, class Reader> class NodeSums {
   }
 
  private:
+  static constexpr float kOne = 1;
+
   KG_INLINE int64_t vectors() const { return kVectors ? kVectors : vectors_; }
+
+  // The loop over short rows is limited by its instructions, so it does without tests and second prefetches.
+  static constexpr bool is_short() { return 0 < kVectors && kVectors * kLanes <= 32; }
 
   // Calls visit(vector, its first column).
   template <class Visit> KG_INLINE void each_vector(Visit visit) const {
@@ -102,64 +128,94 @@ template <class Metric, int kVectors, class Reader> class NodeSums {
     visit(vectors() - 1, last_);
   }
 
-  KG_INLINE void add_edges(Vec* sums, const float* own, int64_t edge, int64_t end) const {
+  KG_INLINE void add_edges(Vec* sums, const float* own, int64_t node, int64_t edge, int64_t end) const {
     const int64_t ahead = end + ahead_ <= graph_.num_edges ? ahead_ : 0;
     if constexpr (kVectors == 0) {
       // Several rows at once share each load and store of the sums.
       const int32_t* ids = graph_.neighbours;
-      for (; edge + 4 <= end && (ids[edge] | ids[edge + 1] | ids[edge + 2] | ids[edge + 3]) >= 0; edge += 4) {
-        add_rows<4>(sums, own, edge, ahead);
+      for (; Step::kRows < 4 && edge + 4 <= end && (ids[edge] | ids[edge + 1] | ids[edge + 2] | ids[edge + 3]) >= 0;
+           edge += 4) {
+        add_rows<4>(sums, own, node, edge, ahead);
       }
-      for (; edge + 2 <= end && (ids[edge] | ids[edge + 1]) >= 0; edge += 2) add_rows<2>(sums, own, edge, ahead);
+      for (; edge + 2 <= end && (ids[edge] | ids[edge + 1]) >= 0; edge += 2) add_rows<2>(sums, own, node, edge, ahead);
     }
     for (; edge < end; ++edge) {
-      if (__builtin_expect(graph_.neighbours[edge] >= 0, 1)) add_rows<1>(sums, own, edge, ahead);
+      if (__builtin_expect(graph_.neighbours[edge] >= 0, 1)) add_rows<1>(sums, own, node, edge, ahead);
     }
   }
 
   // Each step also asks for the same columns of the rows that come `ahead` edges later.
-  template <int kRows> KG_INLINE void add_rows(Vec* sums, const float* own, int64_t edge, int64_t ahead) const {
-    const typename Reader::Element* rows[kRows];
-    uintptr_t later[kRows];
-    Vec factors[kRows];
-    KG_UNROLL for (int r = 0; r < kRows; ++r) {
-      rows[r] = reader_.row(graph_.neighbours[edge + r]);
-      later[r] = reader_.address(graph_.neighbours[edge + r + ahead]);
-      factors[r] = broadcast(graph_.factors[edge + r]);
+  template <int kEdges>
+  KG_INLINE void add_rows(Vec* sums, const float* own, int64_t node, int64_t edge, int64_t ahead) const {
+    const typename Reader::Element* rows[kEdges][Step::kRows];
+    uintptr_t later[kEdges];
+    Vec factors[kEdges];
+    KG_UNROLL for (int e = 0; e < kEdges; ++e) {
+      rows[e][0] = reader_.row(graph_.neighbours[edge + e]);
+      if constexpr (Step::kRows == 2) {
+        rows[e][1] = seconds_.row(op_.further[0].ids[edge + e]);
+        if (!is_short() && fetches_seconds_) fetch_second(edge + e + ahead);
+      } else if constexpr (Step::kRows > 2) {
+        KG_UNROLL for (int i = 1; i < Step::kRows; ++i) rows[e][i] = row_of(op_.further[i - 1], node, edge + e);
+      }
+      later[e] = reader_.address(graph_.neighbours[edge + e + ahead]);
+      factors[e] = broadcast(factors_[(edge + e) & factor_mask_]);
     }
     each_vector([&](int64_t v, int64_t col) KG_LAMBDA {
       Vec sum = sums[v];
       const bool fetches = v * kLanes % Reader::kPerLine == 0;
-      KG_UNROLL for (int r = 0; r < kRows; ++r) {
-        if (fetches) Reader::prefetch(later[r], col);
-        sum = pull_lanes<Metric>(sum, factors[r], load(own + col), reader_.vector(rows[r] + col));
+      KG_UNROLL for (int e = 0; e < kEdges; ++e) {
+        if (fetches) Reader::prefetch(later[e], col);
+        Vec values[Step::kRows];
+        KG_UNROLL for (int i = 0; i < Step::kRows; ++i) values[i] = reader_.vector(rows[e][i] + col);
+        sum = step_.add(sum, factors[e], values, load(own + col));
       }
       sums[v] = sum;
     });
-    if (!reader_.straddles) return;
-    KG_UNROLL for (int r = 0; r < kRows; ++r) Reader::prefetch(later[r], reader_.width - 1);
+    if (!is_short() && !reader_.straddles) return;
+    KG_UNROLL for (int e = 0; e < kEdges; ++e) Reader::prefetch(later[e], reader_.width - 1);
+  }
+
+  // The processor's own prefetcher follows a long row once its start has been asked for.
+  KG_INLINE void fetch_second(int64_t edge) const {
+    const uintptr_t row = seconds_.address(op_.further[0].ids[edge]);
+    const int64_t count = kVectors ? kVectors * kLanes : std::min<int64_t>(reader_.width, kSecondColumnsAhead);
+    for (int64_t col = 0; col < count; col += Reader::kPerLine) Reader::prefetch(row, col);
   }
 
   Adjacency graph_;
   Aggregate op_;
-  Reader reader_;
+  Step step_;
+  Reader reader_, seconds_;
+  const float* factors_;
+  int64_t factor_mask_;  // 0 if every edge takes the one factor
   int64_t vectors_, last_, ahead_;
   float *partials_, *scratch_;
+  // Relations are few, and stay in the cache. In their own gradient, the second rows are nodes too.
+  bool fetches_seconds_ = op_.further[0].rows.rows >= op_.x.rows;
 };
 
-template <class Metric>
-__attribute__((noinline)) void sum_nodes(const Adjacency& graph, const Aggregate& op, float* partials, float* scratch,
-                                         Range nodes, int64_t segment) {
-  with_reader(op.x, [&](auto reader) {
+// Each width in registers is a copy of the loop, so only the two common steps get them.
+template <class Step>
+constexpr bool kInRegisters = std::is_same_v<Step, Pulled<Dot>> || std::is_same_v<Step, Summed<Multiply>>;
+
+template <class Step>
+__attribute__((noinline)) void sum_nodes(const Adjacency& graph, const Aggregate& op, Step step, float* partials,
+                                         float* scratch, Range nodes, int64_t segment) {
+  with_reader<(Step::kRows > 1)>(op.x, [&](auto reader) {
     using Reader = decltype(reader);
     auto run = [&](auto vectors) {
-      NodeSums<Metric, vectors, Reader>(graph, op, reader, partials, scratch).run(nodes, segment);
+      NodeSums<Step, vectors, Reader>(graph, op, step, reader, partials, scratch).run(nodes, segment);
     };
-    constexpr int kMost = Reader::narrow || Metric::kTraits.form != Form::product ? 1 : kMostRegisterVectors;
-    if constexpr (!Reader::narrow) {
-      if (op.x.cols > kMost * kLanes) return run(std::integral_constant<int, 0>());
+    if constexpr (Reader::narrow) {
+      run(std::integral_constant<int, 1>());
+    } else {
+      if constexpr (kInRegisters<Step>) {
+        const int64_t vectors = ceil_div(op.x.cols, kLanes);
+        if (vectors <= kMostRegisterVectors) return with_constant<kMostRegisterVectors>(vectors, run);
+      }
+      run(std::integral_constant<int, 0>());
     }
-    with_constant<kMost>(ceil_div(op.x.cols, kLanes), run);
   });
 }
 
@@ -173,16 +229,10 @@ inline Range balanced_nodes(const Adjacency& graph, int64_t index, int64_t parts
   return {cut(index), cut(index + 1)};
 }
 
-inline int64_t graph_threads(const Adjacency& graph, int64_t width, const Resources& resources) {
-  return cpu::threads_for(8.0 * (graph.num_edges + graph.num_nodes) * (width + 16), resources);
-}
-
-constexpr int64_t kPartsPerThread = 16;
-
-// The graph with a factor for every edge, weights included, so that the edge loop reads one array in order.
+// The graph with any weights folded into its factors, so that the edge loop reads one array in order.
 inline Adjacency with_factors(Adjacency graph, const float* weights, Buffer<float>& storage, int64_t threads,
                               const Resources& resources) {
-  if (graph.factors && !weights) return graph;
+  if (!weights) return graph;
   storage = Buffer<float>(graph.num_edges);
   share_out(threads, threads, resources, [&](int64_t, int64_t part) {
     const Range edges = cpu::part_of({0, graph.num_edges}, part, threads);
@@ -192,9 +242,22 @@ inline Adjacency with_factors(Adjacency graph, const float* weights, Buffer<floa
   return graph;
 }
 
+inline Aggregate item_of(Aggregate op, int64_t item) {
+  op.x = item_of(op.x, item), op.out = item_of(op.out, item);
+  for (Gathered& gathered : op.further) gathered.rows = item_of(gathered.rows, item);
+  return op;
+}
+
+// The threads go through a batch together, an item at a time, so that its rows stay in the cache that they share.
 inline void aggregate(const Adjacency& given, const Aggregate& op, const Resources& resources) {
-  prefer_huge_pages(op.out);
-  const int64_t threads = graph_threads(given, op.x.cols, resources), parts = threads * kPartsPerThread;
+  const int64_t items = op.x.items;
+  if (op.combination == Combination::weight_gradient) {
+    for (int64_t item = 0; item < items; ++item) add_weight_gradients(given, item_of(op, item), resources);
+    return;
+  }
+  cpu::prefer_huge_pages(op.out.data, items * op.out.rows * op.out.cols * element_bytes(op.out));
+  const int64_t threads = graph_threads(given, items * op.x.cols, resources);
+  const int64_t parts = std::max(threads * kPartsPerThread / items, threads);
   Buffer<float> factors;
   const Adjacency graph = with_factors(given, op.weights, factors, threads, resources);
   std::vector<int64_t> whole;
@@ -202,51 +265,21 @@ inline void aggregate(const Adjacency& given, const Aggregate& op, const Resourc
     if (Segments<kSegmentEdges>::is_whole(graph, segment)) whole.push_back(segment);
   }
   const int64_t padded = round_up(op.x.cols, kLanes), task_floats = round_up(3 * padded, 64);
-  const Buffer<float> partials(whole.empty() ? 0 : (whole.back() + 1) * padded), scratch(threads * task_floats);
+  const int64_t segments = whole.size(), item_floats = segments ? (whole.back() + 1) * padded : 0;
+  const Buffer<float> partials(items * item_floats), scratch(threads * task_floats);
 
-  auto sum = [&](int64_t thread, Range nodes, int64_t segment) {
-    with_metric(op.metric, [&](auto metric) {
-      sum_nodes<decltype(metric)>(graph, op, partials.get(), &scratch[thread * task_floats], nodes, segment);
+  auto sum = [&](int64_t thread, int64_t item, Range nodes, int64_t segment) {
+    with_combination(op, [&](auto step) {
+      sum_nodes(graph, item_of(op, item), step, partials.get() + item * item_floats, &scratch[thread * task_floats],
+                nodes, segment);
     });
   };
-  share_out(whole.size(), threads, resources, [&](int64_t thread, int64_t i) {
-    const int64_t node = node_of(graph, whole[i] * kSegmentEdges);
-    sum(thread, {node, node + 1}, whole[i]);
+  share_out(items * segments, threads, resources, [&](int64_t thread, int64_t i) {
+    const int64_t node = node_of(graph, whole[i % segments] * kSegmentEdges);
+    sum(thread, i / segments, {node, node + 1}, whole[i % segments]);
   });
-  share_out(parts, threads, resources,
-            [&](int64_t thread, int64_t i) { sum(thread, balanced_nodes(graph, i, parts), -1); });
-}
-
-template <class Metric> void edge_scores_by(const Adjacency& graph, const EdgeScores& op, const Resources& resources) {
-  constexpr int64_t kAhead = 4;
-  const int64_t width = op.own.cols, threads = graph_threads(graph, width, resources),
-                parts = threads * kPartsPerThread;
-  const int64_t padded = round_up(width + 1, 2 * cpu::kCacheLine / sizeof(float));
-  std::vector<float> own_rows(threads * padded);
-  with_reader(op.other, [&](auto reader) {
-    share_out(parts, threads, resources, [&](int64_t thread, int64_t part) {
-      const Range edges = cpu::part_of({0, graph.num_edges}, part, parts);
-      float* own = own_rows.data() + thread * padded;
-      for (int64_t edge = edges.begin, node = node_of(graph, edge); edge < edges.end; ++node) {
-        const int64_t end = std::min(graph.offsets[node + 1], edges.end);
-        if (edge < end) read_row(op.own, node, {0, width}, own);
-        for (; edge < end; ++edge) {
-          const uintptr_t later = reader.address(graph.neighbours[std::min(edge + kAhead, edges.end - 1)]);
-          for (int64_t col = 0; col < std::min<int64_t>(width, 256); col += reader.kPerLine)
-            reader.prefetch(later, col);
-          float& out = op.out[user_position(graph, edge)];
-          out = -kInfinity;
-          if (graph.neighbours[edge] < 0) continue;
-          const float sum = row_sum<Metric>(own, reader, reader.row(graph.neighbours[edge]));
-          out = edge_factor(graph, nullptr, edge) * Metric::finish(sum);
-        }
-      }
-    });
-  });
-}
-
-inline void edge_scores(const Adjacency& graph, const EdgeScores& op, const Resources& resources) {
-  with_metric(op.metric, [&](auto metric) { edge_scores_by<decltype(metric)>(graph, op, resources); });
+  share_out(items * parts, threads, resources,
+            [&](int64_t thread, int64_t i) { sum(thread, i / parts, balanced_nodes(graph, i % parts, parts), -1); });
 }
 
 }  // namespace kgscore::KG_TARGET

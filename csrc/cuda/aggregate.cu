@@ -1,8 +1,9 @@
-// out[v] = relu?(bias + sum over the edges u -> v of factor * weight * pull(own[v], x[u])), where the dot metric's
-// pull is x[u] itself; and edge_scores, the metric of each edge's two rows. Nothing of size edges x d exists.
+// out[v] = relu?(bias + the combination, over the edges u -> v, of factor * weight * message), for the messages and
+// combinations of math/messages.h; and a number for each edge: the metric of its two rows, or its weight's gradient.
+// Nothing of size edges x d exists.
 //
-// A thread sums four columns of one node, in the edges' order. A warp spans a row, or several narrow ones.
-#include "rows.cuh"
+// A thread takes four columns of one node, in the edges' order. A warp spans a row, or several narrow ones.
+#include "quads.cuh"
 
 #include "../math/adjacency.h"
 
@@ -12,6 +13,11 @@ namespace {
 // Gathers in flight for each thread.
 constexpr int kBatch = 4;
 
+// In a large graph one node, or one relation, can have tens of thousands of whole segments. So they are first merged in
+// runs of this many, each into the place of its first.
+constexpr int kRunSegments = 128;
+constexpr int64_t kLeastEdgesForRuns = 1 << 19;
+
 // The threads that share a row: a power of two up to a warp, and whole warps beyond.
 int64_t threads_per_row(int64_t width) {
   const int64_t quads = ceil_div(width, 4);
@@ -20,80 +26,176 @@ int64_t threads_per_row(int64_t width) {
   return ceil_div(quads, threads) * threads;
 }
 
-struct Operands {
-  Adjacency graph;
-  Rows x, own, out, partials;
-  const float *weights, *bias;
-  bool relu;
-  int64_t row_threads;
+struct RowStack : Rows {
+  int64_t item_bytes;
+
+  explicit RowStack(const Stack& stack)
+      : Rows(stack), item_bytes(stack.item_stride * (dtype == Dtype::float32 ? 4 : 2)) {
+    aligned = aligned && stack.item_stride % 4 == 0;
+  }
+
+  KG_INLINE uint4 fetch_at(int64_t item, int64_t row, int col) const {
+    return fetch(static_cast<const char*>(row_at(row)) + item * item_bytes, col);
+  }
 };
 
-template <class Metric>
-KG_INLINE void add_edges(const Operands& in, int64_t begin, int64_t end, int64_t col, const Quad& own, Quad& sum) {
-  for (int64_t first = begin; first < end; first += kBatch) {
-    int32_t neighbours[kBatch];
-    float factors[kBatch];
-    uint4 bits[kBatch];
+struct Operands {
+  Adjacency graph;
+  RowStack rows[4];  // x, and the further ones
+  const int32_t* ids[4];
+  Rows own, out, partials;  // the last two have their rows once for each item
+  const float *weights, *bias;
+  bool relu, has_runs;
+  float empty;
+  int64_t items, row_threads;
+
+  KG_INLINE uint4 fetch(int i, int64_t item, int64_t node, int64_t edge, int col) const {
+    return rows[i].fetch_at(item, ids[i] ? ids[i][edge] : node, col);
+  }
+};
+
+// A thread's place in a launch that has `count` nodes, segments or runs for each item.
+struct Place {
+  int64_t index;
+  int item, col;
+  bool exists;
+
+  KG_INLINE Place(const Operands& in, int64_t count) {
+    const int64_t row = global_thread() / in.row_threads;
+    index = row % count, item = row / count, col = global_thread() % in.row_threads * 4;
+    exists = row < count * in.items && col < in.out.cols;
+  }
+};
+
+template <class Step>
+KG_INLINE void add_edges(const Operands& in, const Step& step, const Place& at, int64_t node, int64_t begin,
+                         int64_t end, Quad& sum) {
+  constexpr int kEdges = kBatch / Step::kRows;
+  const Quad own = Step::kReadsOwn ? in.own.read_quad(node, at.col) : Quad{};
+  for (int64_t first = begin; first < end; first += kEdges) {
+    int32_t neighbours[kEdges];
+    float factors[kEdges];
+    uint4 bits[kEdges][Step::kRows] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int64_t edge = smaller(first + i, end - 1);
-      neighbours[i] = first + i < end ? in.graph.neighbours[edge] : -1;
-      factors[i] = edge_factor(in.graph, in.weights, edge);
+    for (int e = 0; e < kEdges; ++e) {
+      const int64_t edge = smaller(first + e, end - 1);
+      neighbours[e] = first + e < end ? in.graph.neighbours[edge] : -1;
+      factors[e] = edge_factor(in.graph, in.weights, edge);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      bits[i] = neighbours[i] < 0 ? make_uint4(0, 0, 0, 0) : in.x.fetch(in.x.row_at(neighbours[i]), col);
+    for (int e = 0; e < kEdges; ++e) {
+      if (neighbours[e] < 0) continue;
+      bits[e][0] = in.rows[0].fetch_at(at.item, neighbours[e], at.col);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (neighbours[i] < 0) continue;
-      pull_quad<Metric>(sum, factors[i], own, in.x.convert(bits[i]));
+      for (int i = 1; i < Step::kRows; ++i) bits[e][i] = in.fetch(i, at.item, node, first + e, at.col);
+    }
+#pragma unroll
+    for (int e = 0; e < kEdges; ++e) {
+      Quad rows[Step::kRows];
+#pragma unroll
+      for (int i = 0; i < Step::kRows; ++i) rows[i] = in.rows[i].convert(bits[e][i]);
+      if (neighbours[e] >= 0) sum = step.add(sum, splat<Quad>(factors[e]), rows, own);
     }
   }
 }
 
-template <class Metric> __global__ void __launch_bounds__(kThreads, 3) sum_segments_kernel(Operands in) {
-  const int64_t segment = global_thread() / in.row_threads, col = global_thread() % in.row_threads * 4;
-  if (segment >= in.partials.rows || col >= in.x.cols || !Segments<kSegmentEdges>::is_whole(in.graph, segment)) return;
-  const int64_t begin = segment * kSegmentEdges;
-  Quad sum = {};
-  add_edges<Metric>(in, begin, begin + kSegmentEdges, col, in.own.read_quad(node_of(in.graph, begin), col), sum);
-  in.partials.write_quad(segment, col, sum);
+KG_INLINE float* partial_at(const Operands& in, const Place& at, int64_t segment) {
+  const int64_t row = at.item * (in.graph.num_edges / kSegmentEdges) + segment;
+  return static_cast<float*>(in.partials.data) + row * in.partials.cols + at.col;
 }
 
-template <class Metric> __global__ void __launch_bounds__(kThreads, 3) sum_nodes_kernel(Operands in) {
-  const int64_t node = global_thread() / in.row_threads, col = global_thread() % in.row_threads * 4;
-  if (node >= in.graph.num_nodes || col >= in.x.cols) return;
-  const int64_t begin = in.graph.offsets[node], end = in.graph.offsets[node + 1];
-  const Segments<kSegmentEdges> whole(begin, end);
-  const Quad own = in.own.read_quad(node, col);
-  Quad sum = {};
-  add_edges<Metric>(in, begin, whole.first < whole.last ? whole.first * kSegmentEdges : end, col, own, sum);
-  if (whole.first < whole.last) {
-    add_edges<Metric>(in, whole.last * kSegmentEdges, end, col, own, sum);
-    // A node of degree 1,000,000 has 8,000 partial sums, too many to add in float32.
-    double totals[4] = {};
-    const float* partials = static_cast<const float*>(in.partials.data) + col;
+// Merges the segments [first, last) into `sum`. A node of degree 1,000,000 has 8,000, too many to add in float32.
+template <class Step>
+KG_INLINE Quad merged(const Operands& in, const Place& at, int64_t first, int64_t last, bool by_runs, Quad sum) {
+  double totals[4] = {};
 #pragma unroll 4
-    for (int64_t segment = whole.first; segment < whole.last; ++segment) {
-      const Quad partial = load_quad(partials + segment * in.partials.cols);
+  for (int64_t segment = first; segment < last;) {
+    const Quad partial = load_quad(partial_at(in, at, segment));
+    if (Step::kIsExtreme) sum = Step::merge(sum, partial);
 #pragma unroll
-      for (int c = 0; c < 4; ++c) totals[c] += partial.at[c];
-    }
-#pragma unroll
-    for (int c = 0; c < 4; ++c) sum.at[c] += totals[c];
+    for (int c = 0; c < 4; ++c) totals[c] += partial.at[c];
+    segment += by_runs && segment % kRunSegments == 0 && segment + kRunSegments <= last ? kRunSegments : 1;
   }
+  return Step::kIsExtreme ? sum : from_columns([&](int c) { return static_cast<float>(sum.at[c] + totals[c]); });
+}
+
+template <class Step> __global__ void __launch_bounds__(kThreads, 3) sum_segments_kernel(Operands in, Step step) {
+  const Place at(in, in.graph.num_edges / kSegmentEdges);
+  if (!at.exists || !Segments<kSegmentEdges>::is_whole(in.graph, at.index)) return;
+  const int64_t begin = at.index * kSegmentEdges;
+  Quad sum = splat<Quad>(Step::kStart);
+  add_edges(in, step, at, node_of(in.graph, begin), begin, begin + kSegmentEdges, sum);
+  store_quad(partial_at(in, at, at.index), sum);
+}
+
+template <class Step> __global__ void merge_runs_kernel(Operands in) {
+  const Place at(in, in.graph.num_edges / (kRunSegments * kSegmentEdges));
+  if (!at.exists || !Segments<kRunSegments * kSegmentEdges>::is_whole(in.graph, at.index)) return;
+  const int64_t first = at.index * kRunSegments;
+  store_quad(partial_at(in, at, first),
+             merged<Step>(in, at, first, first + kRunSegments, false, splat<Quad>(Step::kStart)));
+}
+
+template <class Step> __global__ void __launch_bounds__(kThreads, 3) sum_nodes_kernel(Operands in, Step step) {
+  const Place at(in, in.graph.num_nodes);
+  if (!at.exists) return;
+  const int64_t node = at.index, begin = in.graph.offsets[node], end = in.graph.offsets[node + 1];
+  const Segments<kSegmentEdges> whole(begin, end);
+  const bool is_hub = whole.first < whole.last;
+  Quad sum = splat<Quad>(Step::kStart);
+  // The edges before the whole segments, and those after them.
+#pragma unroll 1
+  for (int side = 0; side <= is_hub; ++side) {
+    add_edges(in, step, at, node, side ? whole.last * kSegmentEdges : begin,
+              is_hub && !side ? whole.first * kSegmentEdges : end, sum);
+  }
+  if (is_hub) sum = merged<Step>(in, at, whole.first, whole.last, in.has_runs, sum);
+  if constexpr (Step::kIsExtreme)
+    sum = has_edges(in.graph, node) ? splat<Quad>(step.sign) * sum : splat<Quad>(in.empty);
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    const float value = sum.at[c] + (in.bias && col + c < in.x.cols ? in.bias[col + c] : 0);
+    const float value = sum.at[c] + (in.bias && at.col + c < in.out.cols ? in.bias[at.col + c] : 0);
     sum.at[c] = in.relu && value < 0 ? 0 : value;
   }
-  in.out.write_quad(node, col, sum);
+  in.out.write_quad(at.item * in.graph.num_nodes + node, at.col, sum);
 }
 
+// What edge_scores_kernel computes: the terms of four columns of an edge, and the result from their sum.
+template <class Metric> struct MetricOfRows {
+  static constexpr float kMissing = -INFINITY;
+  Rows own, other;
+
+  KG_INLINE float add(float sum, int64_t, int32_t node, int32_t neighbour, int col) const {
+    return accumulate_quad<Metric>(sum, own.read_quad(node, col), other.read_quad(neighbour, col));
+  }
+  KG_INLINE static float finish(float sum) { return Metric::finish(sum); }
+};
+
+struct WeightGradient {
+  static constexpr float kMissing = 0;
+  Operands in;
+  Selected step;
+
+  KG_INLINE float add(float sum, int64_t edge, int32_t node, int32_t, int col) const {
+    const Quad factor = splat<Quad>(edge_factor(in.graph, in.weights, edge));
+    Quad sums = {};
+    for (int64_t item = 0; item < in.items; ++item) {
+      Quad rows[Selected::kRows] = {};
+#pragma unroll
+      for (int i = 0; i < Selected::kRows; ++i) {
+        if (in.rows[i].data) rows[i] = in.rows[i].convert(in.fetch(i, item, node, edge, col));
+      }
+      sums = step.add(sums, factor, rows, Quad{});
+    }
+    return sum + (sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]);
+  }
+  KG_INLINE static float finish(float sum) { return sum; }
+};
+
 // A warp takes 32 edges. Each lane looks one up, and then groups of `group` lanes score them in turn.
-template <class Metric>
-__global__ void __launch_bounds__(kThreads, 4)
-    edge_scores_kernel(Adjacency graph, Rows own, Rows other, float* out, int group) {
+template <class Terms>
+__global__ void __launch_bounds__(kThreads, 3)
+    edge_scores_kernel(Adjacency graph, Terms terms, int width, float* out, int group) {
   const int64_t edge = global_thread();
   const bool exists = edge < graph.num_edges;
   const int32_t node = exists ? node_of(graph, edge) : 0, neighbour = exists ? graph.neighbours[edge] : -1;
@@ -103,38 +205,57 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int holder = lane_index() - place + turn;
     const int32_t own_row = __shfl_sync(kAllLanes, node, holder), other_row = __shfl_sync(kAllLanes, neighbour, holder);
     float sum = 0;
-    for (int64_t col = 4 * place; other_row >= 0 && col < own.cols; col += 4 * group) {
-      sum = accumulate_quad<Metric>(sum, own.read_quad(own_row, col), other.read_quad(other_row, col));
+    for (int col = 4 * place; other_row >= 0 && col < width; col += 4 * group) {
+      sum = terms.add(sum, edge - lane_index() + holder, own_row, other_row, col);
     }
     sum = warp_sum(sum, group);
-    if (place == turn) result = Metric::finish(sum);
+    if (place == turn) result = Terms::finish(sum);
   }
-  if (exists) out[user_position(graph, edge)] = neighbour < 0 ? -INFINITY : edge_factor(graph, nullptr, edge) * result;
+  if (exists)
+    out[user_position(graph, edge)] = neighbour < 0 ? Terms::kMissing : edge_factor(graph, nullptr, edge) * result;
+}
+
+template <class Terms>
+int score_edges(const Adjacency& graph, const Terms& terms, int64_t width, void* out, Stream stream) {
+  // Eight lanes read 128 contiguous bytes; more would only lengthen the reduction.
+  const int group = smaller<int64_t>(threads_per_row(width > 0 ? width : 1), 8);
+  return launch(edge_scores_kernel<Terms>, ceil_div(graph.num_edges, kThreads), 0, stream, graph, terms,
+                static_cast<int>(width), static_cast<float*>(out), group);
 }
 
 }  // namespace
 
 int aggregate(const Adjacency& graph, const Aggregate& op, float* partials, Stream stream) {
-  const Rows partial_rows = float_rows(partials, graph.num_edges / kSegmentEdges, ceil_div(op.x.cols, 4) * 4);
-  const Operands in{graph,        Rows(op.x),   Rows(op.own),
-                    Rows(op.out), partial_rows, op.weights,
-                    op.bias,      op.relu,      threads_per_row(op.x.cols)};
-  return with_metric(op.metric, [&](auto metric) {
-    using Metric = decltype(metric);
-    const int error =
-        launch(sum_segments_kernel<Metric>, ceil_div(partial_rows.rows * in.row_threads, kThreads), 0, stream, in);
-    return error
-               ? error
-               : launch(sum_nodes_kernel<Metric>, ceil_div(graph.num_nodes * in.row_threads, kThreads), 0, stream, in);
+  const int64_t segments = graph.num_edges / kSegmentEdges, items = op.x.items;
+  const Gathered* more = op.further;
+  const Operands in{graph,
+                    {RowStack(op.x), RowStack(more[0].rows), RowStack(more[1].rows), RowStack(more[2].rows)},
+                    {graph.neighbours, more[0].ids, more[1].ids, more[2].ids},
+                    Rows(op.own),
+                    Rows(op.out),
+                    float_rows(partials, items * segments, ceil_div(op.x.cols, 4) * 4),
+                    op.weights,
+                    op.bias,
+                    op.relu,
+                    graph.num_edges >= kLeastEdgesForRuns,
+                    op.empty,
+                    items,
+                    threads_per_row(op.x.cols)};
+  if (op.combination == Combination::weight_gradient) {
+    return score_edges(graph, WeightGradient{in, selected_for(op)}, op.x.cols, op.out.data, stream);
+  }
+  auto blocks = [&](int64_t count) { return ceil_div(items * count * in.row_threads, kThreads); };
+  return with_combination(op, [&]<class Step>(Step step) {
+    int error = launch(sum_segments_kernel<Step>, blocks(segments), 0, stream, in, step);
+    using Merge = std::conditional_t<Step::kIsExtreme, Extreme, Summing>;
+    if (!error && in.has_runs) error = launch(merge_runs_kernel<Merge>, blocks(segments / kRunSegments), 0, stream, in);
+    return error ? error : launch(sum_nodes_kernel<Step>, blocks(graph.num_nodes), 0, stream, in, step);
   });
 }
 
 int edge_scores(const Adjacency& graph, const EdgeScores& op, Stream stream) {
-  // Eight lanes read 128 contiguous bytes; more would only lengthen the reduction.
-  const int group = smaller<int64_t>(threads_per_row(op.own.cols > 0 ? op.own.cols : 1), 8);
-  return with_metric(op.metric, [&](auto metric) {
-    return launch(edge_scores_kernel<decltype(metric)>, ceil_div(graph.num_edges, kThreads), 0, stream, graph,
-                  Rows(op.own), Rows(op.other), op.out, group);
+  return with_metric(op.metric, [&]<class Metric>(Metric) {
+    return score_edges(graph, MetricOfRows<Metric>{Rows(op.own), Rows(op.other)}, op.own.cols, op.out, stream);
   });
 }
 

@@ -182,10 +182,17 @@ template <Format kFormat, int kStep, bool kOwnsQueries> class FusedBlock {
 
     float decay[2] = {1, 1}, totals[2] = {};
     if (in_.terms == Terms::bce) {
-      for_each_pair(tile, stage, [&](float& value, int half, const FusedMemory::Query& query, bool is_answer) {
-        const BceTerm<float> term(value, is_answer ? in_.answer + in_.floor : in_.floor, Exp());
-        value = query.weight * term.gradient;
-        if (kOwnsQueries) totals[half] += term.loss;
+      auto term = [&](float score, bool is_answer) {
+        return BceTerm<float>(score, is_answer ? in_.answer + in_.floor : in_.floor, Exp());
+      };
+      // Two loops, because one that did both would not fit the registers.
+      if (kOwnsQueries && in_.partial_sums) {
+        for_each_pair(tile, stage, [&](float score, int half, const FusedMemory::Query&, bool is_answer) {
+          totals[half] += term(score, is_answer).loss;
+        });
+      }
+      for_each_pair(tile, stage, [&](float& value, int, const FusedMemory::Query& query, bool is_answer) {
+        value = query.weight * term(value, is_answer).gradient;
       });
     } else if (kOwnsQueries && in_.terms == Terms::softmax_sums) {
       fold_softmax(tile, stage, decay, totals);

@@ -169,7 +169,7 @@ int rank(const Slice&, const Codes&, const Rank&, Stream);  // adds to the count
 int offer(const Slice&, const Codes&, const IdSets& exclude, int64_t first_row, const Shortlists&, Stream);
 int decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids, Stream);
 
-// `partials` is [edges / kSegmentEdges, width rounded up to 4].
+// `partials` is [items, edges / kSegmentEdges, width rounded up to 4]. The items of `out` follow one another.
 int aggregate(const Adjacency&, const Aggregate&, float* partials, Stream);
 int edge_scores(const Adjacency&, const EdgeScores&, Stream);
 

@@ -29,6 +29,12 @@ KG_INLINE int64_t node_of(const Adjacency& graph, int64_t edge) {
   return low;
 }
 
+KG_INLINE bool has_edges(const Adjacency& graph, int64_t node) {
+  int64_t edge = graph.offsets[node];
+  while (edge < graph.offsets[node + 1] && graph.neighbours[edge] < 0) ++edge;
+  return edge < graph.offsets[node + 1];
+}
+
 template <int kLength> struct Segments {
   KG_INLINE static bool is_whole(const Adjacency& graph, int64_t segment) {
     return graph.offsets[node_of(graph, segment * kLength) + 1] >= (segment + 1) * kLength;

@@ -18,6 +18,8 @@ from ..runtime.workspace import workspace_limit
 from .views import (
     ACTIVATION_CODES,
     METRIC_CODES,
+    PLAIN_SUM,
+    Combining,
     Gradients,
     Loss,
     Tensors,
@@ -135,8 +137,11 @@ class CpuKernels:
         metric: str,
         own: Tensor | None,
         out: Tensor,
+        how: Combining = PLAIN_SUM,
     ) -> None:
-        self._launch(_native.aggregate, *adjacency, x, weights, bias, relu, METRIC_CODES[metric], own, out)
+        # Each dtype would be another copy of each loop, so those with several rows to an edge take only float32.
+        operands = x.float() if how.reads else x, weights, bias, relu, METRIC_CODES[metric], own, out
+        self._launch(_native.aggregate, *adjacency, *operands, *how.flat(Tensor.float))
 
     def edge_scores(self, adjacency: Adjacency, own: Tensor, other: Tensor, metric: str, out: Tensor) -> None:
         self._launch(_native.edge_scores, *adjacency, own, other, METRIC_CODES[metric], out)

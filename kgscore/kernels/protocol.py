@@ -8,7 +8,7 @@ from torch import Tensor
 from ..arguments import IdSets, Slice
 from ..graph import Adjacency
 from ..prepared import Codes
-from .views import Gradients, Loss, Tensors
+from .views import PLAIN_SUM, Combining, Gradients, Loss, Tensors
 
 
 class Kernels(Protocol):
@@ -52,8 +52,10 @@ class Kernels(Protocol):
         metric: str,
         own: Tensor | None,
         out: Tensor,
+        how: Combining = PLAIN_SUM,
     ) -> None:
         """Sums, for each node, the metric's gradient between its `own` row and each neighbour's row of `x`. For the
-        dot product that is the neighbour's row itself."""
+        dot product that is the neighbour's row itself. `how` chooses other messages and combinations. Rows may have a
+        batch axis, and the weights' gradient is added to an `out` of zeros."""
 
     def edge_scores(self, adjacency: Adjacency, own: Tensor, other: Tensor, metric: str, out: Tensor) -> None: ...

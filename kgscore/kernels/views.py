@@ -1,6 +1,6 @@
 """The outputs that the ops hand to a device's kernels, and what both devices do to their inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from ..runtime.workspace import workspace_limit
 
 _CONSTANTS = CPU if CPU.built else CUDA
 METRIC_CODES, ACTIVATION_CODES = _CONSTANTS.enum("metrics"), _CONSTANTS.enum("activations")
+_MESSAGE_CODES, _COMBINATION_CODES = _CONSTANTS.enum("messages"), _CONSTANTS.enum("combinations")
 SOFTMAX_SUMS = _CONSTANTS.number("softmax_sums")
 _CODES_VERSION = _CONSTANTS.number("codes_version")
 
@@ -70,6 +71,31 @@ class Gradients(NamedTuple):
         return workspace_limit() - (4 * entities.numel() if is_copy else 0)
 
 
+class Gathered(NamedTuple):
+    """A row for each edge: that of its id or, without ids, that of the node whose group holds it."""
+
+    rows: Tensor
+    ids: Tensor | None
+
+
+class Combining(NamedTuple):
+    """What an edge sends and how a node combines it, by the names in csrc/views.h. The default sums the rows of x."""
+
+    message: str = "copy"
+    combination: str = "sum"
+    reads: tuple[Gathered, ...] = ()  # up to three further rows
+    empty: float = 0.0
+
+    def flat(self, prepare: Callable[[Tensor], Tensor]) -> list[Tensor | float | None]:
+        """In the order of the native schemas."""
+        rows = [part for rows, ids in self.reads for part in (prepare(rows), ids)]
+        codes = _MESSAGE_CODES[self.message], _COMBINATION_CODES[self.combination]
+        return [*codes, self.empty, *rows, *[None] * (6 - len(rows))]
+
+
+PLAIN_SUM = Combining()
+
+
 def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
 
@@ -87,7 +113,7 @@ def flat_slice(operands: Slice) -> tuple[Tensor | int | None, ...]:
 
 def dense_rows(matrix: Tensor) -> Tensor:
     """For the graph kernels, which read a row once per edge: scattered columns are gathered once beforehand."""
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
 
 
 def codes_maker(backend: str, entities: Tensor, metric: str) -> str:

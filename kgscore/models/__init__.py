@@ -1,5 +1,6 @@
 """Decoders, whole models and their evaluation, on top of the ops."""
 
+from .compgcn import CompGCN
 from .decoder import Decoder
 from .decoders import ComplEx, DistMult, TransE
 from .evaluation import evaluate
@@ -10,6 +11,7 @@ from .rotate import RotatE, self_adversarial_loss
 
 __all__ = [
     "GCN",
+    "CompGCN",
     "ComplEx",
     "Decoder",
     "DistMult",

@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from ..arguments.messages import check_graph
 from ..graph import Graph
 from ..ops.aggregate import aggregate
 from ..runtime.checks import check_choice
@@ -117,10 +118,7 @@ class GCNLayer(nn.Module):
         self, x: Features, graph: Graph, edge_weight: Tensor | None = None, reverse_edge_weight: Tensor | None = None
     ) -> Tensor | list[Tensor]:
         """The reversed edges take `reverse_edge_weight`, in the same order, or else `edge_weight`."""
-        if not isinstance(graph, Graph):
-            raise TypeError(
-                f"graph must be a kgscore.Graph, got {type(graph).__name__}; use Graph(edge_index, num_nodes)"
-            )
+        check_graph(graph)
         for stream in [x] if isinstance(x, Tensor) else x:
             if stream.shape[-1] != self.in_features:
                 raise ValueError(f"x has width {stream.shape[-1]} but the layer takes width {self.in_features}")

@@ -9,6 +9,7 @@ from ..answer_index import AnswerIndex
 from ..answers import Answers
 from ..graph import Graph
 from ..runtime.checks import as_ids, check_choice, check_count, ids_in_range
+from .compgcn import CompGCN
 from .decoder import SIDES, Decoder
 from .evaluation import evaluate, evaluation_mode
 from .metrics import Metrics
@@ -19,7 +20,8 @@ class LinkPredictor(nn.Module):
 
     Args:
         dim: the number of reals in a row, so twice the complex dimensions of ComplEx or RotatE.
-        encoder: a module that maps the entity table [N, dim] to the one the decoder sees.
+        encoder: a module that maps the entity table [N, dim] to the one the decoder sees. A `CompGCN` maps the
+            relations too, and needs `reciprocal`.
         graph: the encoder's second argument, if it takes one, as `GCN` does. It follows the model's device.
         reciprocal: give relation r an inverse, row ``num_relations + r``, and ask head queries through it.
     """
@@ -40,6 +42,8 @@ class LinkPredictor(nn.Module):
             raise TypeError(f"decoder must be an instance of kgscore.Decoder, such as DistMult(), got {decoder!r}")
         for name, value in (("num_entities", num_entities), ("num_relations", num_relations), ("dim", dim)):
             check_count(name, value, least=1)
+        if isinstance(encoder, CompGCN) and not (reciprocal and graph is not None):
+            raise ValueError("a CompGCN encoder needs a graph, and reciprocal=True for the inverse relations")
         self.decoder, self.encoder, self.graph = decoder, encoder, graph
         self.num_entities, self.num_relations, self.reciprocal = num_entities, num_relations, reciprocal
         self.entities = nn.Embedding(num_entities, dim)
@@ -50,20 +54,21 @@ class LinkPredictor(nn.Module):
         nn.init.xavier_normal_(self.entities.weight)
         self.decoder.reset_relations(self.relations.weight)
 
-    def entity_table(self) -> Tensor:
-        """The entity vectors that the decoder sees."""
-        table = self.entities.weight
-        if self.encoder is None:
-            return table
-        if self.graph is None:
-            return self.encoder(table)
-        if self.graph.device != table.device:
-            self.graph = self.graph.to(table.device)
-        return self.encoder(table, self.graph)
-
     def tables(self) -> tuple[Tensor, Tensor]:
         """The entity and the relation vectors that the decoder sees."""
-        return self.entity_table(), self.relations.weight
+        table, relations = self.entities.weight, self.relations.weight
+        if self.encoder is None:
+            return table, relations
+        if self.graph is None:
+            return self.encoder(table), relations
+        if self.graph.device != table.device:
+            self.graph = self.graph.to(table.device)
+        if isinstance(self.encoder, CompGCN):
+            return self.encoder(table, relations, self.graph)
+        return self.encoder(table, self.graph), relations
+
+    def entity_table(self) -> Tensor:
+        return self.tables()[0]
 
     def forward(self, anchors: Tensor, relations: Tensor, side: str = "tail", **options: Any) -> Tensor:
         """The scores [B, N] of all entities. `anchors` are the heads when ``side="tail"``, and else the tails."""
@@ -98,7 +103,7 @@ class LinkPredictor(nn.Module):
 
     def score_triples(self, heads: Tensor, relations: Tensor, tails: Tensor, side: str = "tail") -> Tensor:
         """Each triple's score as `forward` gives it for that side. With `reciprocal`, the two sides differ."""
-        table, (relation_table, decoder_side) = self.entity_table(), self._relations_for(side)
+        table, relation_table, decoder_side = self._tables_for(side)
         head, tail = _rows("heads", heads, table), _rows("tails", tails, table)
         relation = _rows("relations", relations, relation_table)
         if decoder_side == "head":
@@ -111,17 +116,18 @@ class LinkPredictor(nn.Module):
         if self.reciprocal:
             options.setdefault("inverse", torch.arange(self.num_relations) + self.num_relations)
         with evaluation_mode(self):
-            return evaluate(self.decoder, self.entity_table(), self.relations.weight, triples, known=known, **options)
+            return evaluate(self.decoder, *self.tables(), triples, known=known, **options)
 
-    def _relations_for(self, side: str) -> tuple[Tensor, str]:
-        """The relation rows that ask for this side, and the side that the decoder is then asked for."""
+    def _tables_for(self, side: str) -> tuple[Tensor, Tensor, str]:
+        """The entities, the relation rows that ask for this side, and the side that the decoder is then asked for."""
         check_choice("side", side, SIDES)
+        table, relations = self.tables()
         if side == "head" and self.reciprocal:
-            return self.relations.weight[self.num_relations :], "tail"
-        return self.relations.weight, side
+            return table, relations[self.num_relations :], "tail"
+        return table, relations, side
 
     def _vectors(self, anchors: Tensor, relations: Tensor, side: str) -> dict[str, Any]:
-        table, (relation_table, side) = self.entity_table(), self._relations_for(side)
+        table, relation_table, side = self._tables_for(side)
         anchor, relation = _rows("anchors", anchors, table), _rows("relations", relations, relation_table)
         if anchor.shape[0] != relation.shape[0]:
             raise ValueError(f"there are {anchor.shape[0]} anchors but {relation.shape[0]} relations")

@@ -1,7 +1,7 @@
 """`aggregate`: the sparse half of a graph convolution.
 
-Two ops are registered, and each is the other's derivative: ``aggregate`` sums rows along edges, and ``edge_dots``
-takes the dot product of each edge's two rows.
+A plain sum of rows takes two ops, and each is the other's derivative: ``aggregate`` sums rows along edges, and
+``edge_dots`` takes the dot product of each edge's two rows. Relations, extremes, batches and masks take combine.py.
 """
 
 from collections.abc import Callable
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments.messages import Messages, weighted_scales
+from ..arguments.messages import Messages, Rule, weighted_scales
 from ..graph import Adjacency, Graph
 from ..kernels import kernels_of
 from ..kernels.views import dense_rows
-from ..reference.aggregation import aggregate_messages, summed_messages
+from ..reference.aggregation import EdgeList, aggregate_messages, combined_messages, finished
 from ..runtime.backends import has_kernels
 from ..runtime.registration import Op, dense, save_call, saved_call
+from .combine import combined
 
 
 def aggregate(
@@ -26,26 +27,52 @@ def aggregate(
     edge_weight: Tensor | None = None,
     bias: Tensor | None = None,
     activation: str | None = None,
+    relations: Tensor | None = None,
+    message: str = "mul",
+    reduce: str = "sum",
+    edge_mask: Tensor | None = None,
 ) -> Tensor:
-    """``out[v] = activation(bias + sum of norm(u, v) * edge_weight * x[u] over the edges u -> v)``, as [V, d].
+    """``out[v] = activation(bias + reduce of norm(u, v) * edge_weight * message over the edges u -> v)``.
 
     Args:
+        x: [V, d], or a batch [B, V, d]. An edge's message is its source's row, unless there are `relations`.
         edge_weight: one per edge, in the order of the graph's ``edge_index``.
         activation: None or ``"relu"``.
+        relations: [R, d], or [B, R, d]. The `message` then joins the source's row with that of the edge's type, by
+            ``"mul"``, ``"add"``, or ``"complex"`` for the product of rows of (re, im, re, im, ...).
+        reduce: ``"sum"``, ``"max"`` or ``"min"``. A node with no edge gets 0, and tied edges share the gradient.
+        edge_mask: a boolean [E]. An edge marked False does not exist for this call, in degrees too.
     """
-    messages = Messages(graph, x, edge_weight, bias, activation)
+    return aggregated(Messages(graph, x, edge_weight, bias, activation, relations, Rule(message, reduce), edge_mask))
+
+
+def aggregated(messages: Messages) -> Tensor:
+    graph, x, weights, bias = messages.graph, messages.x, messages.weights, messages.bias
     # The reference works from the edge list, because a graph's stored factors are only float32.
-    if not has_kernels((x, messages.weights, messages.bias)):
+    if not has_kernels((x, messages.relations, weights, bias)):
         return aggregate_messages(messages)
-    weights, incoming, outgoing = messages.weights, graph.incoming, graph.outgoing
-    if weights is not None and graph.norm == "weighted":
+    incoming, outgoing = graph.incoming, graph.outgoing
+    in_weights = weights is not None and graph.norm == "weighted"  # whether the normalisation goes into the weights
+    if weights is not None and in_weights:
         # Built from the two ops, because torch's own scatter and gather add with atomics, forward or backward.
+        # A masked edge takes part, with its weight of 0.
+        incoming = (
+            incoming._replace(neighbours=incoming.arranged(graph.sources)) if graph.kept is not None else incoming
+        )
+        outgoing = (
+            outgoing._replace(neighbours=outgoing.arranged(graph.targets)) if graph.kept is not None else outgoing
+        )
         incoming, outgoing = incoming.unnormalised(), outgoing.unnormalised()
         scales = weighted_scales(
             _summed(weights.new_ones(graph.num_nodes, 1), weights, incoming, outgoing, torch.float32)
         )
         weights = weights * EDGE_DOTS(EdgeDotsCall(scales, scales, *incoming, *outgoing))
-    return AGGREGATE(AggregateCall(x, weights, messages.bias, *incoming, *outgoing, messages.relu, messages.dtype))
+    if x.ndim == 2 and messages.relations is None and messages.rule.reduce == "sum" and graph.kept is None:
+        return AGGREGATE(AggregateCall(x, weights, bias, *incoming, *outgoing, messages.relu, messages.dtype))
+    # Extremes stay float32, because the backward pass finds their edges by comparing with them.
+    dtype = messages.dtype if bias is None and messages.rule.reduce == "sum" else torch.float32
+    out = combined(messages, weights, not in_weights, dtype)
+    return finished(out, bias, messages.relu).to(messages.dtype)
 
 
 class AggregateCall(NamedTuple):
@@ -115,7 +142,8 @@ def _aggregate(call: AggregateCall) -> Tensor:
 def _aggregate_twin(call: AggregateCall) -> Tensor:
     sources, targets, factors = _edge_list(call)
     factors = factors if call.weights is None else factors * call.weights
-    return summed_messages(sources, targets, factors, call.x, call.bias, call.relu).to(call.dtype)
+    out = combined_messages(EdgeList(sources, targets), factors, call.x, None, Rule())
+    return finished(out, call.bias, call.relu).to(call.dtype)
 
 
 class FusedAggregate(torch.autograd.Function):

@@ -130,6 +130,17 @@ def edges(device):
         yield f"tensor cores, {shape}", partial(under, routes, assert_every_op, shape, dtype, "dot")
     yield "chunks", partial(under, workspace(20_000), assert_every_op, (6, 1500, 12), torch.float16, "dot")
 
+    def relational(reduce):
+        edges, types, mask = torch.randint(9, (2, 700)), torch.randint(3, (700,)), torch.rand(700) < 0.9
+        graph, options = kgscore.Graph(edges, 9, edge_type=types), {"message": "complex", "reduce": reduce}
+        assert_matches_reference(
+            lambda ops, x, r, w: ops.aggregate(graph, x, relations=r, edge_weight=w, edge_mask=mask, **options),
+            [torch.randn(2, 9, 6), torch.randn(2, 3, 6), torch.randn(700)],
+        )
+
+    for reduce in ("sum", "max"):
+        yield f"relations, {reduce}", partial(relational, reduce)
+
     def crowded():
         inputs = [rows + 100 for rows in random_operands(70, 140, 6)[:2]]
         assert_matches_reference(lambda ops, q, e: ops.score(q, e, metric="l2"), inputs)

@@ -48,6 +48,19 @@ def test_a_gcn_traces_into_one_graph(one_per_device, norm):
             assert_near(ours, theirs)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_relational_aggregation_traces_into_one_graph(one_per_device, reduce):
+    def layer(graph, mask, x, relations):
+        return kgscore.aggregate(graph.reversed(), x, relations=relations, reduce=reduce, edge_mask=mask)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    graph = kgscore.Graph(torch.randint(12, (2, 60)), 12, edge_type=torch.randint(3, (60,)), num_relations=3)
+    mask, inputs = torch.rand(60) < 0.7, [torch.randn(2, 12, 4), torch.randn(2, 3, 4)]
+    results = (value_and_gradients(lambda *rows, f=f: f(graph, mask, *rows), inputs) for f in (compiled, layer))
+    for ours, theirs in zip(*results, strict=True):
+        assert_near(ours, theirs)
+
+
 def test_among_traces_into_one_graph(one_per_device, native):
     def call(queries, entities, answers, among):
         ids = kgscore.topk(queries, entities, 3, exclude=answers, among=among)[1]

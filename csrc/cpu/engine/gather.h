@@ -3,6 +3,9 @@
 
 #include "rows.h"
 
+#include "../../math/adjacency.h"
+#include "../../math/messages.h"
+
 namespace kgscore::KG_TARGET {
 
 // kNarrow is for rows shorter than a vector, whose other lanes read as 0.
@@ -49,7 +52,7 @@ template <Dtype kDtype, bool kNarrow> struct RowReader {
 };
 
 // Calls visit(reader) for a matrix with a unit column stride.
-template <class Visit> void with_reader(const Matrix& matrix, Visit visit) {
+template <bool kOnlyFloats = false, class Visit> void with_reader(const Matrix& matrix, Visit visit) {
   auto for_dtype = [&](auto dtype) {
     using Wide = RowReader<dtype, false>;
     const auto* data = static_cast<const typename Wide::Element*>(matrix.data);
@@ -57,8 +60,10 @@ template <class Visit> void with_reader(const Matrix& matrix, Visit visit) {
     visit(RowReader<dtype, true>{data, matrix.row_stride, matrix.cols});
   };
   if (matrix.dtype == Dtype::float32) for_dtype(std::integral_constant<Dtype, Dtype::float32>());
-  if (matrix.dtype == Dtype::bfloat16) for_dtype(std::integral_constant<Dtype, Dtype::bfloat16>());
-  if (matrix.dtype == Dtype::float16) for_dtype(std::integral_constant<Dtype, Dtype::float16>());
+  if constexpr (!kOnlyFloats) {
+    if (matrix.dtype == Dtype::bfloat16) for_dtype(std::integral_constant<Dtype, Dtype::bfloat16>());
+    if (matrix.dtype == Dtype::float16) for_dtype(std::integral_constant<Dtype, Dtype::float16>());
+  }
 }
 
 // The sum of Metric::accumulate over a float row, padded with zeros to a whole vector, and a row of the reader's.
@@ -75,6 +80,23 @@ KG_INLINE float row_sum(const float* own, const Reader& reader, const typename R
   // The last vector overlaps the one before, so that nothing past the row is read.
   if (k < reader.width) odd = first_lanes(k + kLanes - reader.width) ? odd : add(odd, reader.width - kLanes);
   return sum_lanes(even + odd) / kReals<Metric>;
+}
+
+inline int64_t graph_threads(const Adjacency& graph, int64_t width, const Resources& resources) {
+  return cpu::threads_for(8.0 * (graph.num_edges + graph.num_nodes) * (width + 16), resources);
+}
+
+constexpr int64_t kPartsPerThread = 16;
+
+// One item of a batch.
+inline Stack item_of(Stack stack, int64_t item) {
+  if (stack.data) stack.data = address<char>(stack, 0) + item * stack.item_stride * element_bytes(stack);
+  return stack;
+}
+
+// The float32 row that an edge of this node takes.
+KG_INLINE const float* row_of(const Gathered& from, int64_t node, int64_t edge) {
+  return static_cast<const float*>(from.rows.data) + (from.ids ? from.ids[edge] : node) * from.rows.row_stride;
 }
 
 // Runs job(thread, 0) to job(thread, count - 1), each on whichever thread is free. Results must not depend on which.

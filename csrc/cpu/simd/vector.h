@@ -41,6 +41,17 @@ template <int... kLane> KG_INLINE Vec swap_pairs(Vec x, std::integer_sequence<in
 }
 KG_INLINE Vec swap_pairs(Vec x) { return swap_pairs(x, std::make_integer_sequence<int, kLanes>()); }
 
+// Each pair's first real, or its second, in both of its lanes.
+template <int kWhich, int... kLane> KG_INLINE Vec repeat_in_pairs(Vec x, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(x, x, (kLane / 2 * 2 + kWhich)...);
+}
+KG_INLINE Vec firsts(Vec x) { return repeat_in_pairs<0>(x, std::make_integer_sequence<int, kLanes>()); }
+KG_INLINE Vec seconds(Vec x) { return repeat_in_pairs<1>(x, std::make_integer_sequence<int, kLanes>()); }
+KG_INLINE Vec negate_firsts(Vec x) { return (Vec)((Wide)x ^ 0x80000000u); }
+
+KG_INLINE Vec keep_equal(Vec a, Vec b, Vec x) { return (Vec)((a == b) & (Mask)x); }
+KG_INLINE Vec larger_or_nan(Vec a, Vec b) { return (Vec)((Mask)(b > a ? b : a) | (b != b)); }  // all ones is a NaN
+
 // From two vectors of pairs to one of their first halves and one of their second, and back.
 KG_INLINE void join_pairs(Vec& a, Vec& b) {
   const Vec low = zip_low(a, b);

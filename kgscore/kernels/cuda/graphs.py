@@ -1,12 +1,15 @@
 """The graph kernels."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ...graph import Adjacency
 from ...runtime.library import CUDA
 from ...runtime.workspace import workspace_limit
-from ..views import METRIC_CODES
+from ..views import METRIC_CODES, PLAIN_SUM, Combining
 from .launch import launch, native
 from .tuning import even_piece
 
@@ -22,30 +25,22 @@ def aggregate(
     metric: str,
     own: Tensor | None,
     out: Tensor,
+    how: Combining = PLAIN_SUM,
 ) -> None:
     """The partial sums of long rows take scratch, so a wide graph goes some columns at a time."""
-
-    segments, width = len(adjacency.neighbours) // _SEGMENT_EDGES, x.shape[1]
-    columns = even_piece(width, workspace_limit() // max(4 * segments, 1), 4)
+    segments, width = len(adjacency.neighbours) // _SEGMENT_EDGES * (len(x) if x.ndim == 3 else 1), x.shape[-1]
+    if how.combination == "weight_gradient":
+        segments = 0
+    columns = even_piece(width, workspace_limit() // (4 * segments) if segments else width + 4, 4)
     partials = out.new_empty((segments, columns), dtype=torch.float32)
+
+    def part(first: int, whole: Any) -> Any:
+        return whole if whole is None or columns >= width else whole[..., first : first + columns]
+
     for first in range(0, width, columns):
-        some_x, some_bias, some_own, some_out = (
-            whole if whole is None or columns >= width else whole[..., first : first + columns]
-            for whole in (x, bias, own, out)
-        )
-        launch(
-            native.aggregate,
-            out,
-            *adjacency,
-            some_x,
-            weights,
-            some_bias,
-            relu,
-            METRIC_CODES[metric],
-            some_own,
-            some_out,
-            partials,
-        )
+        cut = partial(part, first)
+        operands = cut(x), weights, cut(bias), relu, METRIC_CODES[metric], cut(own), cut(out)
+        launch(native.aggregate, out, *adjacency, *operands, *how.flat(cut), partials)
 
 
 def edge_scores(adjacency: Adjacency, own: Tensor, other: Tensor, metric: str, out: Tensor) -> None:

@@ -1,0 +1,153 @@
+"""CompGCN (Vashishth et al. 2020): a graph convolution whose messages join an entity with a relation.
+
+The paper multiplies each edge's message by a weight matrix. That is linear, and so are the Fourier transforms of its
+correlation, so here both are applied once to each node.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ..arguments.messages import check_graph
+from ..graph import Graph
+from ..ops.aggregate import aggregate
+from ..runtime.checks import check_choice, check_count, check_floats
+from .gcn import Activation, activate
+
+COMPOSITIONS = ("mult", "sub", "corr")
+
+
+def _spectrum(rows: Tensor) -> Tensor:
+    return torch.fft.rfft(rows.to(torch.promote_types(rows.dtype, torch.float32)))  # the CPU has no 16-bit transform
+
+
+def _as_pairs(numbers: Tensor) -> Tensor:
+    return torch.view_as_real(numbers.resolve_conj()).flatten(-2)
+
+
+class CompGCNLayer(nn.Module):
+    """The mean of three terms: a node's own loop, the edges that enter it, and the inverses of those that leave it."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        composition: str,
+        bias: bool,
+        batch_norm: bool,
+        activation: Activation,
+        dropout: float,
+        residual: bool,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.composition, self.activation, self.residual = (
+            in_features,
+            composition,
+            activation,
+            residual,
+        )
+        # For the loop, the edges as given and their inverses.
+        self.weights = nn.ParameterList(
+            nn.init.xavier_uniform_(torch.empty(in_features, out_features)) for _ in range(3)
+        )
+        self.loop = nn.Parameter(nn.init.xavier_uniform_(torch.empty(1, in_features)))
+        self.bias = nn.Parameter(torch.zeros(out_features)) if bias else None
+        self.relation_map = nn.Linear(in_features, out_features, bias=False)
+        self.norm = nn.BatchNorm1d(out_features) if batch_norm else nn.Identity()
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, relations: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
+        if x.shape[1] != self.in_features:
+            raise ValueError(f"x has width {x.shape[1]} but the layer takes width {self.in_features}")
+        loop, along, against = self._composed(x, relations, graph)
+        # The mean's third goes on the weights, which are smaller than the nodes.
+        own_weight, *edge_weights = (weight / 3 for weight in self.weights)
+        out = nn.functional.linear(loop, own_weight.T, self.bias)
+        for gathered, weight in zip((along, against), edge_weights, strict=True):
+            drops = self.training and self.dropout.p > 0
+            out = out + self.dropout(gathered @ weight) if drops else torch.addmm(out, gathered, weight)
+        out, mapped = activate(self.activation, self.norm(out)), self.relation_map(relations)
+        return (x + out, relations + mapped) if self.residual else (out, mapped)
+
+    def _composed(self, x: Tensor, relations: Tensor, graph: Graph) -> list[Tensor]:
+        """The three terms, before their weights."""
+
+        def gathered(rows: Tensor, kinds: Tensor, message: str) -> list[Tensor]:
+            directions = zip((graph, graph.reversed()), kinds.tensor_split(2), strict=True)
+            return [aggregate(edges, rows, relations=half, message=message) for edges, half in directions]
+
+        if self.composition == "mult":
+            return [x * self.loop, *gathered(x, relations, "mul")]
+        if self.composition == "sub":
+            return [x - self.loop, *gathered(x, -relations, "add")]
+        # Circular correlation is the product of one spectrum with the other's conjugate.
+        spectra = _spectrum(x).conj().resolve_conj()
+        sums = gathered(_as_pairs(spectra), _as_pairs(_spectrum(relations)), "complex")
+        terms = spectra * _spectrum(self.loop), *(torch.view_as_complex(pairs.unflatten(-1, (-1, 2))) for pairs in sums)
+        return [torch.fft.irfft(term, self.in_features).to(x.dtype) for term in terms]
+
+
+class CompGCN(nn.Module):
+    """A layer between each two `widths`, which maps ``(x, relations, graph)`` to a new ``(x, relations)``.
+
+    The graph has each triple once, from head to tail, with its relation as the edge type. `relations` is [2 R, d], and
+    row R + r is the inverse of r.
+
+    Args:
+        composition: how an entity and a relation make a message: ``"mult"``, ``"sub"``, or ``"corr"`` for their
+            circular correlation.
+        activation: None, ``"relu"`` or any function. It follows the bias and the batch norm of every layer.
+        dropout: on the two terms that come from edges.
+        residual: adds each layer's two inputs to its outputs. The widths must then be equal.
+    """
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        num_relations: int,
+        *,
+        composition: str = "mult",
+        bias: bool = True,
+        batch_norm: bool = True,
+        activation: Activation = torch.tanh,
+        dropout: float = 0.0,
+        residual: bool = False,
+    ) -> None:
+        super().__init__()
+        if len(widths) < 2:
+            raise ValueError(f"widths must hold at least the input's and the output's, got {list(widths)}")
+        if residual and len(set(widths)) > 1:
+            raise ValueError(f"residual needs equal widths, got {list(widths)}")
+        check_count("num_relations", num_relations, least=1)
+        check_choice("composition", composition, COMPOSITIONS)
+        if not callable(activation):
+            check_choice("activation", activation, (None, "relu"))
+        self.num_relations, self.out_features = num_relations, widths[-1]
+        self.layers = nn.ModuleList(
+            CompGCNLayer(
+                *pair,
+                composition=composition,
+                bias=bias,
+                batch_norm=batch_norm,
+                activation=activation,
+                dropout=dropout,
+                residual=residual,
+            )
+            for pair in pairwise(widths)
+        )
+
+    def forward(self, x: Tensor, relations: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
+        check_graph(graph)
+        check_floats("x", x, ("V", "d"))
+        check_floats("relations", relations, ("2 R", "d"))
+        count = self.num_relations
+        if graph.num_relations != count:
+            raise ValueError(f"the graph must have edge_type and num_relations={count}, got {graph.num_relations}")
+        if relations.shape[0] != 2 * count:
+            raise ValueError(f"relations must have {2 * count} rows, the inverses last, got {relations.shape[0]}")
+        for layer in self.layers:
+            x, relations = layer(x, relations, graph)
+        return x, relations
