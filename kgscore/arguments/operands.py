@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import pad
 
 from ..answers import Answers
 from ..graph import MOST_EDGES
 from ..runtime.checks import as_ids, check_floats, check_length, check_same_device, ids_in_range
 from ..runtime.modes import autocast_dtype
 from .metrics import METRICS, check_metric
-from .subsets import answers_among, subset_ids, targets_among
+from .subsets import ShiftedBias, answers_among, distinct_candidates, gather_rows, subset_ids, targets_among
 from .views import IdSets, Slice
 
 # Top-k keeps a row number in 32 bits, and the CUDA kernels a column number.
@@ -42,10 +42,11 @@ class Operands:
         queries: Tensor,
         entities: Tensor,
         metric: str,
-        bias: Bias,
+        bias: Bias | ShiftedBias,
         among: Tensor | None = None,
         keep_order: bool = False,
         placement: Placement | None = None,
+        sparse_grad: bool = False,
     ) -> None:
         check_floats("queries", queries, ("B", "d"))
         check_floats("entities", entities, ("N", "d"))
@@ -63,14 +64,16 @@ class Operands:
         self._queries, self.among, self.dtype = queries, None, queries.dtype
         if entities.dtype != self.dtype:
             self.dtype = torch.promote_types(self.dtype, entities.dtype)
-        vector = None if bias is None else self._bias_vector(bias, rows)
+        ids = None
         if among is not None:
             ids = self.among = subset_ids(among, entities, self._table_rows, keep_order)
             if placement:
                 first, last = (int((ids < first_id + offset).sum()) for offset in (0, rows))
                 ids, first_id, whole_table = ids[first:last] - first_id, first, ids.shape[0]
-            entities = embedding(ids, entities)
-            vector = None if vector is None else embedding(ids, vector[:, None])[:, 0]
+            entities = gather_rows(entities, ids, sparse_grad)
+        elif sparse_grad:
+            raise ValueError("sparse_grad needs among: against the whole table, every row has a gradient")
+        vector = None if bias is None else self._bias_vector(bias, rows, ids, sparse_grad)
         self.slice = Slice(queries, entities, vector, metric, first_id, whole_table)
 
     def following_autocast(self) -> "Operands":
@@ -80,13 +83,17 @@ class Operands:
             self.dtype, self.slice = dtype, self.slice._replace(autocast=dtype)
         return self
 
-    def _bias_vector(self, bias: Tensor | float, rows: int) -> Tensor:
-        """A bias vector takes part in `dtype`, and a single number does not."""
+    def _bias_vector(self, bias: Tensor | float | ShiftedBias, rows: int, ids: Tensor | None, sparse: bool) -> Tensor:
+        """For these ids, or all the rows. A bias vector takes part in `dtype`, and a single number does not."""
+        if isinstance(bias, ShiftedBias):
+            return self._bias_vector(bias.vector, rows, ids, sparse) + bias.shift
         if isinstance(bias, Tensor) and bias.dim() > 0:
             check_floats("bias", bias, ("N",))
             check_length("bias", bias.shape[0], rows, "entity")
             check_same_device("bias", bias, "queries", self._queries)
             self.dtype = torch.promote_types(self.dtype, bias.dtype)
+            bias = bias if ids is None else gather_rows(bias, ids, sparse)
+        rows = rows if ids is None else ids.shape[0]
         precision = torch.float64 if self.dtype == torch.float64 else torch.float32
         if isinstance(bias, Tensor):
             vector = bias.to(self._queries.device, precision)
@@ -135,3 +142,14 @@ class Operands:
         check_length("candidates", candidates.shape[0], self.num_queries, "query")
         check_same_device("candidates", candidates, "queries", self._queries)
         return ids_in_range("candidates", candidates, self._table_rows, least=-1)
+
+
+def candidate_operands(
+    queries: Tensor, entities: Tensor, candidates: Tensor, metric: str, bias: Bias, sparse_grad: bool
+) -> tuple[Operands, Tensor]:
+    """The operands, and the candidates as their rows. With `sparse_grad` they hold only the rows that are named."""
+    if not sparse_grad:
+        operands = Operands(queries, entities, metric, bias)
+        return operands, operands.candidates(candidates)
+    among, places = distinct_candidates(Operands(queries, entities, metric, None).candidates(candidates))
+    return Operands(queries, entities, metric, bias, among, keep_order=True, sparse_grad=True), places

@@ -1,11 +1,35 @@
 """`among=`: runs an op on some rows of the table, while its caller keeps using the table's own ids."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from ..answers import Answers
 from ..runtime.checks import as_ids, check_range, check_same_device, ids_in_range
 from ..runtime.registration import custom_op
+
+
+class ShiftedBias(NamedTuple):
+    """A bias vector plus a decoder's margin, which is added only to the entries that are gathered."""
+
+    vector: Tensor
+    shift: float
+
+
+def gather_rows(table: Tensor, ids: Tensor, sparse_grad: bool) -> Tensor:
+    """Of a matrix or a vector. The gradient of plain indexing would add with atomics."""
+    if table.dim() == 2:
+        return embedding(ids, table, sparse=sparse_grad)
+    # The view that would make a vector a matrix has no rule for a sparse gradient.
+    return table.gather(0, ids, sparse_grad=True) if sparse_grad else embedding(ids, table[:, None])[:, 0]
+
+
+def distinct_candidates(candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """The ids that occur, and each candidate's place among them. An empty slot stays -1."""
+    ids, places = torch.nn.functional.pad(candidates.flatten(), (0, 1), value=-1).unique(return_inverse=True)
+    return ids[1:], places[:-1].view(candidates.shape) - 1
 
 
 def subset_ids(among: Tensor, entities: Tensor, limit: int, keep_order: bool) -> Tensor:

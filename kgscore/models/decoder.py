@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from .. import distributed, ops
 from ..answers import Answers
 from ..arguments import METRICS
 from ..arguments.metrics import check_metric
+from ..arguments.subsets import ShiftedBias, gather_rows
 from ..distributed import ShardedEntities
 from ..prepared import Prepared
 from ..reference.scoring import pair_scores
-from ..runtime.checks import check_choice
+from ..runtime.checks import as_triples, check_choice, check_same_device, check_tensor, ids_in_range
+from .triple_scores import triple_scores
 
 SIDES = ("head", "tail")
 
@@ -78,11 +81,34 @@ class Decoder(nn.Module):
         scores = pair_scores(queries.to(torch.promote_types(dtype, torch.float32)), answer, self.metric)
         return (scores + self.margin if self.margin else scores).to(dtype)
 
+    def score_ids(
+        self, entities: Tensor, relations: Tensor, triples: Tensor, side: str = "tail", *, sparse_grad: bool = False
+    ) -> Tensor:
+        """`score_triples` for the rows that `triples` [T, 3] names in the two tables, with no [T, d] gather.
+
+        A subclass of your own may have weights, dropout or batch statistics, so it gets all the rows at once, except in
+        evaluation mode under `no_grad`. With `sparse_grad` both tables get sparse gradients, and each distinct row is
+        gathered once.
+        """
+        triples = as_triples("triples", triples)
+        for name, table in (("entities", entities), ("relations", relations)):
+            check_tensor(name, table, ("N", "d"))
+            check_same_device(name, table, "triples", triples)
+        ends = ids_in_range("an entity column of triples", triples[:, ::2], entities.shape[0])
+        kinds = ids_in_range("the relation column of triples", triples[:, 1], relations.shape[0])
+        if sparse_grad:
+            (named_ends, ends), (named_kinds, kinds) = (ids.unique(return_inverse=True) for ids in (ends, kinds))
+            entities, relations = gather_rows(entities, named_ends, True), gather_rows(relations, named_kinds, True)
+        is_stock = type(self).__module__.startswith("kgscore.models.") and not isinstance(self.margin, Tensor)
+        is_pure = is_stock or not (self.training or torch.is_grad_enabled())
+        triples = torch.stack([ends[:, 0], kinds, ends[:, 1]], 1)
+        return triple_scores(partial(self.score_triples, side=side), entities, relations, triples, is_pure)
+
     def forward(
         self, anchor: Vectors, relation: Vectors, entities: Table, side: str = "tail", **options: Any
     ) -> Tensor:
         """The scores [B, N] of all entities."""
-        return _ops_for(entities).score(*self._operands(anchor, relation, entities, side), **self._options(options))
+        return self._call("score", anchor, relation, entities, side, options)
 
     def bce_loss(
         self,
@@ -93,9 +119,7 @@ class Decoder(nn.Module):
         side: str = "tail",
         **options: Any,
     ) -> Tensor:
-        return _ops_for(entities).bce_loss(
-            *self._operands(anchor, relation, entities, side), answers, **self._options(options)
-        )
+        return self._call("bce_loss", anchor, relation, entities, side, options, answers)
 
     def cross_entropy(
         self,
@@ -106,9 +130,7 @@ class Decoder(nn.Module):
         side: str = "tail",
         **options: Any,
     ) -> Tensor:
-        return _ops_for(entities).cross_entropy(
-            *self._operands(anchor, relation, entities, side), target, **self._options(options)
-        )
+        return self._call("cross_entropy", anchor, relation, entities, side, options, target)
 
     def rank(
         self,
@@ -119,9 +141,7 @@ class Decoder(nn.Module):
         side: str = "tail",
         **options: Any,
     ) -> Tensor:
-        return _ops_for(entities).rank(
-            *self._operands(anchor, relation, entities, side), target, **self._options(options)
-        )
+        return self._call("rank", anchor, relation, entities, side, options, target)
 
     def topk(
         self,
@@ -132,7 +152,7 @@ class Decoder(nn.Module):
         side: str = "tail",
         **options: Any,
     ) -> tuple[Tensor, Tensor]:
-        return _ops_for(entities).topk(*self._operands(anchor, relation, entities, side), k, **self._options(options))
+        return self._call("topk", anchor, relation, entities, side, options, k)
 
     def prepare(self, entities: Vectors) -> Prepared:
         """`kgscore.prepare` in this decoder's metric and layout, for its `rank` and `topk`."""
@@ -149,9 +169,25 @@ class Decoder(nn.Module):
         side: str = "tail",
         **options: Any,
     ) -> Tensor:
-        return _ops_for(entities).score_candidates(
-            *self._operands(anchor, relation, entities, side), candidates, **self._options(options)
-        )
+        return self._call("score_candidates", anchor, relation, entities, side, options, candidates)
+
+    def _call(
+        self,
+        op: str,
+        anchor: Vectors,
+        relation: Vectors,
+        entities: Table | Prepared,
+        side: str,
+        options: dict[str, Any],
+        *arguments: Any,
+    ) -> Any:
+        queries, table = self._operands(anchor, relation, entities, side)
+        if options.get("sparse_grad") and isinstance(table, Tensor) and table is not entities:
+            raise ValueError(
+                f"sparse_grad needs the table as one real tensor, which {self} reads without rearranging it; "
+                "torch cannot pass a sparse gradient back through that"
+            )
+        return getattr(_ops_for(entities), op)(queries, table, *arguments, **self._options(options, table))
 
     def _relation(self, relation: Vectors) -> Any:
         """The relation as `tail_query` and `head_query` take it."""
@@ -174,11 +210,13 @@ class Decoder(nn.Module):
             entities.local_rows = self._for_metric(entities.local_rows)
         return queries, entities if isinstance(entities, (ShardedEntities, Prepared)) else self._for_metric(entities)
 
-    def _options(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _options(self, options: dict[str, Any], table: Table | Prepared) -> dict[str, Any]:
         if "metric" in options:
             raise TypeError(f"metric is not an option of a decoder's method: {type(self).__name__} has {self.metric!r}")
         bias = options.get("bias")
-        if self.margin:
+        if self.margin and options.get("sparse_grad") and isinstance(table, Tensor) and getattr(bias, "ndim", 0):
+            bias = ShiftedBias(options["bias"], self.margin)
+        elif self.margin:
             # In a 16-bit bias the margin would round away the differences between entities.
             narrow = isinstance(bias, Tensor) and bias.element_size() < 4
             bias = self.margin if bias is None else (bias.float() if narrow else bias) + self.margin

@@ -8,17 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from ..answer_index import AnswerIndex
-from ..answers import Answers
-from ..arguments import TIE_SHARES, Bias
+from ..answers import Answers, _first_from
+from ..arguments import TIE_SHARES, Bias, rank_from_counts
 from ..distributed import ShardedEntities
 from ..distributed.agreement import agreeing
 from ..prepared import Prepared
-from ..runtime.checks import as_ids, as_triples, check_choice, check_range
-from .decoder import SIDES, Decoder, Table, Vectors
+from ..reference.piecewise import spans
+from ..runtime.checks import as_ids, as_triples, check_choice, check_length, check_range
+from ..runtime.workspace import workspace_limit
+from .decoder import SIDES, Decoder, Table, Vectors, _ops_for
 from .metrics import Metrics
 
 # Enough to repay each pass over the table, and few enough for a convolutional query map.
 _QUERIES_AT_ONCE = 2048
+# Filtering takes a few int64 arrays with an entry for each rival.
+_RIVALS_AT_ONCE = 1 << 20
 # Fewer triples would not repay quantising the table.
 _LEAST_TO_PREPARE = 32
 
@@ -55,6 +59,7 @@ def evaluate(
     sides: Sequence[str] = ("head", "tail"),
     bias: Bias = None,
     among: Tensor | Mapping[str, Tensor | None] | None = None,
+    candidates: Mapping[str, Tensor] | None = None,
     ties: str = "realistic",
 ) -> Metrics:
     """Ranks the head and the tail of each triple [T, 3] among all entities, and pools the ranks.
@@ -64,6 +69,8 @@ def evaluate(
         inverse: for each relation, the row of `relations` that holds its inverse. Head queries are then asked as tail
             queries.
         among: the ids of the only candidates, or a mapping from "head" and "tail" to such ids. Targets must be in it.
+        candidates: for each of `sides`, the ids [T, K] of each triple's own rivals, as in OGB. A repeat counts again,
+            and -1 is an empty slot. The target is never its own rival, and `known` filters these too.
     """
     if known is not None and not isinstance(known, AnswerIndex):
         raise TypeError(f"known must be an AnswerIndex or None, got {type(known).__name__}")
@@ -74,6 +81,8 @@ def evaluate(
     subsets = among if isinstance(among, Mapping) else dict.fromkeys(SIDES, among)
     for side in subsets:
         check_choice("each key of among", side, SIDES)
+    if candidates is not None and among is not None:
+        raise ValueError("give among, which all the triples share, or candidates, which are each one's own; not both")
     with evaluation_mode(decoder):
         # A tensor is left in its own form, so that the ranks are those that `decoder.rank` gives on it.
         entities = entities if isinstance(entities, (Tensor, ShardedEntities)) else decoder.as_real(entities)
@@ -88,15 +97,19 @@ def evaluate(
             _check_triples(
                 triples, len(entities), len(parts[0]) if inverse is None else min(len(inverse), len(parts[0]))
             )
+            rivals = {} if candidates is None else _checked_rivals(candidates, sides, triples, len(entities))
             if call is not None:
-                call.same(triples=triples, sides=sides)
+                call.same(triples=triples, sides=sides, own_rivals=bool(rivals))
         known = known and known.to(entities.device)
         # Nothing changes the table during this call, so it needs no copy.
         table: Table | Prepared = entities
-        if isinstance(entities, Tensor) and len(triples) >= _LEAST_TO_PREPARE:
+        # A large table's codes are made afresh for each batch instead, so that memory does not grow with it.
+        repays = len(triples) >= _LEAST_TO_PREPARE and not rivals
+        if repays and isinstance(entities, Tensor) and entities.numel() <= workspace_limit() // 2:
             table = decoder._prepare_with(Prepared, entities)
 
-        def ranks(batch: Tensor, side: str) -> Tensor:
+        def ranks(span: slice, side: str) -> Tensor:
+            batch, own = triples[span], rivals[side][span].to(entities.device) if rivals else None
             heads, kinds, tails = batch.unbind(1)
             anchors, targets = (heads, tails) if side == "tail" else (tails, heads)
             exclude = answers_for(known, batch, side)
@@ -107,13 +120,58 @@ def evaluate(
             rows = entities.index_select(0, anchors) if isinstance(entities, Tensor) else entities.lookup(anchors)
             chosen = tuple(part.index_select(0, kinds) for part in parts)
             vectors: tuple[Tensor, Any] = rows, chosen[0] if len(chosen) == 1 else chosen
+            if own is not None:
+                return _ranks_among_own(decoder, (*vectors, table, side), targets, own, exclude, bias, ties)
             return decoder.rank(
                 *vectors, table, targets, side=side, exclude=exclude, bias=bias, among=subset, ties=ties
             )
 
-        batches = triples.split(_QUERIES_AT_ONCE)
-        by_side = {side: Metrics.from_ranks(torch.cat([ranks(batch, side) for batch in batches])) for side in sides}
+        widest = max((own.shape[1] for own in rivals.values()), default=0)
+        batches = spans(len(triples), max(min(_QUERIES_AT_ONCE, _RIVALS_AT_ONCE // (widest + 1)), 1))
+        by_side = {side: Metrics.from_ranks(torch.cat([ranks(span, side) for span in batches])) for side in sides}
     return Metrics(torch.cat([metrics.ranks for metrics in by_side.values()]), by_side)
+
+
+def _checked_rivals(
+    candidates: Mapping[str, Tensor], sides: Sequence[str], triples: Tensor, num_entities: int
+) -> dict[str, Tensor]:
+    if not isinstance(candidates, Mapping):
+        raise TypeError(f'candidates must map "head" and "tail" to ids [T, K], got {type(candidates).__name__}')
+    for side in candidates:
+        check_choice("each key of candidates", side, SIDES)
+    rivals = {}
+    for side in sides:
+        if side not in candidates:
+            raise ValueError(f"candidates has no {side!r}; to rank only one side, name it in sides")
+        rivals[side] = as_ids(name := f"candidates[{side!r}]", candidates[side], ("T", "K"))
+        check_length(name, len(rivals[side]), len(triples), "triple")
+        check_range(name, rivals[side], num_entities, least=-1)
+    return rivals
+
+
+def _ranks_among_own(
+    decoder: Decoder,
+    question: tuple[Any, ...],
+    targets: Tensor,
+    rivals: Tensor,
+    exclude: Answers | None,
+    bias: Bias,
+    ties: str,
+) -> Tensor:
+    queries, table = decoder._operands(*question)
+    # The scores have the queries' dtype at least. In 16 bits, rivals would tie that `rank` tells apart.
+    queries = queries.to(torch.promote_types(queries.dtype, torch.float32))
+    ids = torch.cat([targets[:, None], rivals], 1)
+    scores = _ops_for(table).score_candidates(queries, table, ids, **decoder._options({"bias": bias}, table))
+    counts = (rivals >= 0) & (rivals != targets[:, None])
+    if exclude is not None and len(exclude.ids):
+        starts, ends = (bounds.repeat_interleave(rivals.shape[1]) for bounds in (exclude.starts, exclude.ends))
+        places = _first_from(rivals.flatten(), starts, ends, exclude.ids)  # type: ignore[arg-type]
+        is_known = (places < ends) & (exclude.ids[places.clamp(max=len(exclude.ids) - 1)] == rivals.flatten())
+        counts &= ~is_known.view(rivals.shape)
+    own, others = scores[:, :1], scores[:, 1:]
+    tallies = torch.stack([(test & counts).sum(1) for test in (others > own, others == own, others.isnan())])
+    return rank_from_counts(tallies, own[:, 0], ties)
 
 
 def _check_triples(triples: Tensor, num_entities: int, num_relations: int) -> None:

@@ -24,6 +24,7 @@ def bce_loss(
     metric: str = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """Binary cross-entropy on the logits that `score` would give, without storing them.
 
@@ -33,7 +34,7 @@ def bce_loss(
             ``"conve"``: (1-e) y + 1/N. ``"pykeen"``: (1-e) y + e (1-y)/(N-1).
         reduction: ``"mean"`` over all B * N pairs, ``"sum"``, or ``"none"`` for each query's sum.
     """
-    operands = Operands(queries, entities, metric, bias, among)
+    operands = Operands(queries, entities, metric, bias, among, sparse_grad=sparse_grad)
     return BCE_LOSS(
         loss_call(False, operands, operands.answers("answers", answers), label_smoothing, smoothing_rule, reduction)
     )

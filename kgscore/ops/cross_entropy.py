@@ -23,6 +23,7 @@ def cross_entropy(
     metric: str = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy` on the logits that `score` would give, without storing them all.
 
@@ -30,7 +31,7 @@ def cross_entropy(
         target: an id per query, or `Answers` for a uniform target over each query's answers. A query with none adds 0.
         reduction: ``"mean"`` over the B queries, ``"sum"`` or ``"none"``.
     """
-    operands = Operands(queries, entities, metric, bias, among)
+    operands = Operands(queries, entities, metric, bias, among, sparse_grad=sparse_grad)
     return CROSS_ENTROPY(
         loss_call(True, operands, operands.targets("target", target), label_smoothing, "torch", reduction)
     )

@@ -23,6 +23,7 @@ def score(
     metric: str = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """The scores [B, N] of queries [B, d] against entities [N, d], in the inputs' promoted dtype. Higher is better.
 
@@ -33,8 +34,10 @@ def score(
         metric: ``"dot"``, or ``"l1"`` or ``"l2"`` for the negative distance.
         bias: a number or a tensor [N], added to every query's scores.
         among: the ids of the only entities to consider. The columns then follow it; other ops keep the table's ids.
+        sparse_grad: with `among`, the table and the bias get sparse gradients, so that no cost depends on N.
     """
-    operands = Operands(queries, entities, metric, bias, among, keep_order=True).following_autocast()
+    operands = Operands(queries, entities, metric, bias, among, keep_order=True, sparse_grad=sparse_grad)
+    operands = operands.following_autocast()
     check_choice("activation", activation, ACTIVATIONS)
     return scores_of_slice(operands.slice, activation, operands.dtype)
 

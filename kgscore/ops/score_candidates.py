@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import METRICS, Bias, Operands, Slice
+from ..arguments import METRICS, Bias, Slice
+from ..arguments.operands import candidate_operands
 from ..graph import Adjacency
 from ..kernels import kernels_of
 from ..kernels.views import Gradients, dense_rows
@@ -19,14 +20,21 @@ from ..runtime.registration import Op, dense, savable
 
 
 def score_candidates(
-    queries: Tensor, entities: Tensor, candidates: Tensor, *, metric: str = "dot", bias: Bias = None
+    queries: Tensor,
+    entities: Tensor,
+    candidates: Tensor,
+    *,
+    metric: str = "dot",
+    bias: Bias = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """The scores [B, K] of the entities whose ids are in `candidates` [B, K], without gathering their rows.
 
-    The id -1 marks an empty slot, which scores -inf and has no gradient.
+    The id -1 marks an empty slot, which scores -inf and has no gradient. With `sparse_grad`, the table and the bias
+    get sparse gradients, so that no cost depends on N. Each distinct candidate's row is then gathered, once.
     """
-    operands = Operands(queries, entities, metric, bias)
-    candidates, bias = operands.candidates(candidates).int(), operands.slice.bias
+    operands, candidates = candidate_operands(queries, entities, candidates, metric, bias, sparse_grad)
+    candidates, entities, bias = candidates.int(), operands.slice.entities, operands.slice.bias
     queries = queries.double() if operands.dtype == torch.float64 else queries
     scores = SCORE_CANDIDATES(CandidatesCall(queries, entities, candidates, metric))
     if bias is not None:

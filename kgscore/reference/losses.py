@@ -87,8 +87,9 @@ def bce_loss(
     metric: str = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
-    operands = Operands(queries, entities, metric, bias, among)
+    operands = Operands(queries, entities, metric, bias, among, sparse_grad=sparse_grad)
     sets = operands.answers("answers", answers)
     check_loss_options(label_smoothing, smoothing_rule, reduction)
     labels = Labels(sets, *smoothed_labels(label_smoothing, smoothing_rule, operands.slice.total_entities))
@@ -105,8 +106,9 @@ def cross_entropy(
     metric: str = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
-    operands = Operands(queries, entities, metric, bias, among)
+    operands = Operands(queries, entities, metric, bias, among, sparse_grad=sparse_grad)
     sets = operands.targets("target", target)
     check_loss_options(label_smoothing, "torch", reduction)
     labels = Labels(sets, *smoothed_labels(label_smoothing, "torch", operands.slice.total_entities))

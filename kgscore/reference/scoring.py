@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, pad
 
 from ..arguments import ACTIVATIONS, METRICS, Bias, Operands, Slice
+from ..arguments.operands import candidate_operands
 from ..runtime.checks import check_choice
 from .piecewise import WHOLE, Piece, gathering_spans, piecewise, taking_sparse_gradients
 from .tiles import Tile, join_tiles
@@ -59,14 +60,22 @@ def score(
     metric: str = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
-    operands = Operands(queries, entities, metric, bias, among, keep_order=True).following_autocast()
+    operands = Operands(queries, entities, metric, bias, among, keep_order=True, sparse_grad=sparse_grad)
+    operands = operands.following_autocast()
     check_choice("activation", activation, ACTIVATIONS)
     return all_scores(operands.slice, activation, operands.dtype)
 
 
 def score_candidates(
-    queries: Tensor, entities: Tensor, candidates: Tensor, *, metric: str = "dot", bias: Bias = None
+    queries: Tensor,
+    entities: Tensor,
+    candidates: Tensor,
+    *,
+    metric: str = "dot",
+    bias: Bias = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
-    operands = Operands(queries, entities, metric, bias)
-    return candidate_scores(operands.slice, operands.candidates(candidates)).to(operands.dtype)
+    operands, candidates = candidate_operands(queries, entities, candidates, metric, bias, sparse_grad)
+    return candidate_scores(operands.slice, candidates).to(operands.dtype)

@@ -74,3 +74,32 @@ def test_dropout_is_off_during_evaluation_and_back_afterwards():
     triples = torch.randint(2, (20, 3))
     assert torch.equal(*(model.evaluate(triples, known=None).ranks for _ in range(2)))
     assert model.encoder.training
+
+
+@pytest.mark.parametrize("ties", ["optimistic", "realistic", "pessimistic"])
+@pytest.mark.parametrize("decoder", [ComplEx("halves"), TransE(margin=1.0)], ids=str)
+def test_with_every_entity_as_a_candidate_the_ranks_are_the_usual_ones(one_per_device, monkeypatch, decoder, ties):
+    monkeypatch.setattr(kgscore.models.evaluation, "_RIVALS_AT_ONCE", 500)
+    # Small integers score exactly, with many ties.
+    entities, relations, bias = (torch.randint(-2, 3, shape).float() for shape in ((12, 4), (24, 4), (12,)))
+    triples = torch.randint(12, (150, 3))
+    everyone = {side: torch.rand(150, 13).argsort(1) - 1 for side in ("head", "tail")}
+    for known, inverse in ((None, None), (AnswerIndex(triples), torch.arange(12, 24))):
+        options = {"known": known, "inverse": inverse, "bias": bias, "ties": ties}
+        own = kgscore.evaluate(decoder, entities, relations, triples, candidates=everyone, **options)
+        assert torch.equal(own.ranks, kgscore.evaluate(decoder, entities, relations, triples, **options).ranks)
+
+
+def test_each_triple_is_ranked_among_its_own_rivals(one_per_device):
+    # In bfloat16, the scores 256 and 257 would tie.
+    entities = torch.tensor([[1, 1], [256, 0], [256, 1], [300, 0], [0, 0]], dtype=torch.bfloat16)
+    given = DistMult(), entities, entities[:1], torch.tensor([[0, 0, 1], [0, 0, 1]])
+    rivals = {"tail": torch.tensor([[2, 3, 3], [4, -1, 1]])}
+    assert kgscore.evaluate(*given, known=None, sides="tail", candidates=rivals).ranks.tolist() == [4, 1]
+    for options, message in [
+        ({"candidates": rivals}, "candidates has no 'head'"),
+        ({"candidates": rivals, "among": torch.arange(3)}, "not both"),
+        ({"candidates": {"tail": rivals["tail"][:1]}, "sides": "tail"}, "one entry per triple"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            kgscore.evaluate(*given, known=None, **options)
