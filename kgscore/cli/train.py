@@ -2,12 +2,14 @@
 
 import argparse
 import time
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from tqdm import tqdm
 
 from ..runtime.backends import backend
@@ -16,7 +18,7 @@ from ..workflow.checkpoint import load_checkpoint
 from ..workflow.dataset import split_files
 from ..workflow.destination import Destination, reserve
 from ..workflow.encoders import ENCODERS
-from ..workflow.recipe import LOSSES, MODELS, PRECISIONS
+from ..workflow.recipe import LOSSES, MODELS, MOST_FOR_ALL, PRECISIONS
 from .common import add_columns, add_device, print_report
 
 _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
@@ -32,15 +34,27 @@ _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
     "label_smoothing": ("the share of the label that is spread over all entities", None),
     "p": ("the norm of TransE or RotatE", (1, 2)),
     "precision": ("what the loss's dot products may round their inputs to; the weights stay float32", PRECISIONS),
+    "negatives": (f"entities sampled for each step, or all; auto is all up to {MOST_FOR_ALL:,} entities", None),
     "seed": ("for the split of a single file, the weights and the batches", None),
 }
 # These only say when to stop, so a resumed run may change them.
 _STOPPING_OPTIONS = ("epochs", "patience")
+# A long epoch is saved this often, or more rarely if saving would take over a tenth of the time.
+SECONDS_BETWEEN_SAVES = 180
+
+
+def _negatives(text: str) -> int | str:
+    if text not in ("all", "auto") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number of entities, or all, got {text!r}")
+    return int(text) if text.isdecimal() else text
+
+
+_TYPES = {"negatives": _negatives}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, help="a folder of train, valid and test files, or one file to split")
-    parser.add_argument("--out", type=Path, help="where to save the model after every epoch")
+    parser.add_argument("--out", type=Path, help="where to save the model, after every epoch and every few minutes")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run saved in --out")
     existing.add_argument("--force", action="store_true", help="overwrite --out")
@@ -51,7 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         usual = defaults["complex"]
         others = [f"{value} for {model}" for model, value in defaults.items() if value != usual and name != "model"]
         text = f"{description} (default: {'; '.join([str(usual), *others])})"
-        parser.add_argument(f"--{name.replace('_', '-')}", type=type(usual), choices=choices, help=text)
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", type=_TYPES.get(name, type(usual)), choices=choices, help=text
+        )
 
 
 def _fresh_trainer(options: argparse.Namespace, given: dict[str, Any]) -> Trainer:
@@ -68,9 +84,22 @@ def _resumed_trainer(options: argparse.Namespace, given: dict[str, Any]) -> Trai
             raise ValueError(f"{options.out} was trained with --{name.replace('_', '-')} {value}, not {given[name]}")
     if not load_dataset(options.data, seed=saved.recipe.seed, columns=options.columns).same_as(saved.dataset):
         raise ValueError(f"{options.out} was trained on other triples than those in {options.data}")
-    trainer = Trainer(saved.dataset, replace(saved.recipe, **given), options.device)
-    trainer.load_state_dict(saved.training, saved.weights)
+    trainer = Trainer(saved.dataset, replace(saved.recipe, **given), options.device, saved.training["weights"])
+    trainer.restore(saved.training, saved.weights)
     return trainer
+
+
+def _saving_now_and_then(
+    trainer: Trainer, destination: Destination | None, batches: tuple[Tensor, ...]
+) -> Iterator[Tensor]:
+    due, done = time.monotonic() + SECONDS_BETWEEN_SAVES, trainer.steps
+    label = f"epoch {trainer.epoch + 1}"
+    for batch in tqdm(batches, label, total=done + len(batches), initial=done, leave=False, disable=None):
+        if destination and trainer.steps > done and (start := time.monotonic()) >= due:
+            trainer.check_finite()  # a run that has diverged must not replace its last good file
+            destination.save(trainer)
+            due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, 10 * (time.monotonic() - start))
+        yield batch
 
 
 def run(options: argparse.Namespace) -> None:
@@ -94,10 +123,18 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
         f"{trainer.recipe.model} on {backend(options.device)}",
         flush=True,
     )
+    if trainer.negatives and "negatives" not in given and not options.resume:
+        print(
+            f"with over {MOST_FOR_ALL:,} entities, each step samples {trainer.recipe.negatives:,} negatives; "
+            "--negatives sets their number, or all"
+        )
+    if len(trainer.validation) < len(dataset.valid):
+        print(f"validating on a fixed sample of {len(trainer.validation):,} triples", flush=True)
     while not trainer.finished:
         start = time.perf_counter()
-        loss = trainer.run_epoch(partial(tqdm, desc=f"epoch {trainer.epoch + 1}", leave=False, disable=None))
-        mrr = trainer.validate().mrr
+        loss = trainer.run_epoch(partial(_saving_now_and_then, trainer, destination))
+        trainer.validate()
+        mrr = trainer.history[-1]["mrr"]
         if destination:
             destination.save(trainer)
         seconds = time.perf_counter() - start

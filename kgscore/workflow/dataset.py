@@ -37,6 +37,11 @@ class Dataset:
         """The true triples of all three splits, for filtered ranks."""
         return AnswerIndex(torch.cat(self.splits))
 
+    def known_of(self, entities: Tensor) -> AnswerIndex:
+        """As `known` for queries about these entities. It sorts only their triples, not all of a large graph's."""
+        wanted = torch.zeros(len(self.entities), dtype=torch.bool).index_fill_(0, entities, True)
+        return AnswerIndex(torch.cat([split[wanted[split[:, 0]] | wanted[split[:, 2]]] for split in self.splits]))
+
     def same_as(self, other: "Dataset") -> bool:
         same_names = (self.entities, self.relations) == (other.entities, other.relations)
         return same_names and all(map(torch.equal, self.splits, other.splits))

@@ -1,20 +1,24 @@
 """Everything that determines a training run, apart from its data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..arguments.operands import MOST_COLUMNS
 from ..models import ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
 from ..runtime.checks import check_choice, check_count
+from ..runtime.rows import zeros_table
 from .dataset import Dataset
 from .encoders import ENCODERS, build_encoder, encoder_shapes
 
 MODELS = ("distmult", "complex", "transe", "rotate")
 LOSSES = ("ce", "bce")
 PRECISIONS = ("float32", "bfloat16")
+# Up to this many entities, each query is scored against all of them by default.
+MOST_FOR_ALL = 100_000
+DEFAULT_NEGATIVES = 1000
 
 _CHOICES = {"model": MODELS, "encoder": ENCODERS, "loss": LOSSES, "p": (1, 2), "precision": PRECISIONS}
 _DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}
@@ -25,7 +29,10 @@ _LIMITS = {
     **dict.fromkeys(("lr", "n3"), torch.finfo(torch.float32).max),
     "label_smoothing": 1,
     "seed": 2**63,
+    "negatives": 2**63,
+    "holdout": 0.5,
 }
+_WORDS = {"negatives": ("auto", "all"), "holdout": ("auto",)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class Recipe:
     p: int = 2
     seed: int = 0
     precision: str = "float32"
+    negatives: int | str = "auto"  # or "all"
+    holdout: float | str = "auto"
 
     @staticmethod
     def of(model: str = "complex", **options: Any) -> "Recipe":
@@ -58,13 +67,26 @@ class Recipe:
             check_choice(name, getattr(self, name), choices)
         for name in ("dim", "epochs", "patience", "batch_size"):
             check_count(name, getattr(self, name), least=1)
+        if self.negatives not in ("auto", "all"):
+            check_count('negatives, unless it is "all",', self.negatives, least=1)
         for name, limit in _LIMITS.items():
-            if not 0 <= (value := getattr(self, name)) < limit:
+            if (value := getattr(self, name)) not in _WORDS.get(name, ()) and not 0 <= value < limit:
                 raise ValueError(f"{name} must be {f'below {limit}' if value >= 0 else 'at least 0'}, got {value}")
         if self.model in ("complex", "rotate") and self.dim % 2:
             raise ValueError(
                 f"dim counts reals, so it must be even for {type(self.decoder()).__name__}, got {self.dim}"
             )
+
+    def for_graph(self, dataset: Dataset) -> "Recipe":
+        """With the number of negatives settled."""
+        if self.negatives != "auto":
+            return self
+        return replace(self, negatives="all" if len(dataset.entities) <= MOST_FOR_ALL else DEFAULT_NEGATIVES)
+
+    @property
+    def updates_rows(self) -> bool:
+        """Whether a step changes only the rows that it looked up. Through an encoder, every row has a gradient."""
+        return isinstance(self.negatives, int) and self.encoder == "none"
 
     def decoder(self) -> Decoder:
         # With halves, the real and imaginary parts are contiguous, which torch's elementwise kernels need.
@@ -84,10 +106,19 @@ class Recipe:
         }
         return shapes | encoder_shapes(self.encoder, self.dim, self.decoder())
 
-    def build(self, dataset: Dataset) -> LinkPredictor:
+    def build(self, dataset: Dataset, weights: dict[str, Tensor] | None = None) -> LinkPredictor:
+        """A new model or, given its state, one that holds those very tensors."""
         encoder, graph = build_encoder(self.encoder, self.dim, self.decoder(), dataset)
-        sizes = len(dataset.entities), len(dataset.relations), self.dim
+        # `LinkPredictor` draws its table twice, which takes seconds for a large one, so it gets a stand-in of one row.
+        replaces, count = bool(weights) or self.updates_rows, len(dataset.entities)
+        sizes = 1 if replaces else count, len(dataset.relations), self.dim
         model = LinkPredictor(self.decoder(), *sizes, encoder, graph=graph, reciprocal=True)
+        if replaces:
+            model.entities = nn.Embedding.from_pretrained(zeros_table((count, self.dim)), freeze=False)
+            model.num_entities = count
+        if weights:
+            model.load_state_dict(weights, assign=True)
+            return model
         for table in (model.entities,) if self.model == "rotate" else (model.entities, model.relations):
             nn.init.normal_(table.weight, std=1e-3)  # RotatE's phases stay spread round the circle
         if self.model in ("transe", "rotate") and self.loss == "bce":

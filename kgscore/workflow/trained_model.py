@@ -67,7 +67,7 @@ class TrainedModel:
         kind = torch.tensor([_id_of("relation", relation, self.relation_ids)])
         exclude: Answers | None = None
         if not include_known:
-            known = self.dataset.known
+            known = self.dataset.known_of(anchor)
             exclude = (known.tails(anchor, kind) if tail is None else known.heads(kind, anchor)).to(device)
         side, k = "tail" if tail is None else "head", min(k, len(self.entities))
         scores, ids = self.model.topk(anchor.to(device), kind.to(device), k, side=side, exclude=exclude)
@@ -137,8 +137,7 @@ def _id_of(kind: str, name: str, ids: dict[str, int]) -> int:
 
 def load_model(path: str | Path, device: torch.device | str = "cpu") -> TrainedModel:
     """The best epoch of a model that ``kgscore train --out`` wrote."""
-    checkpoint = load_checkpoint(path)
+    checkpoint = load_checkpoint(path, training=False)
     with torch.random.fork_rng(devices=[]):  # building draws weights, which must not disturb the caller's stream
-        model = checkpoint.recipe.build(checkpoint.dataset)
-    model.load_state_dict(checkpoint.weights)
+        model = checkpoint.recipe.build(checkpoint.dataset, checkpoint.weights)
     return TrainedModel(model.to(device), checkpoint.dataset)

@@ -1,149 +1,221 @@
-"""1-N training with reciprocal relations: every triple is also learnt backwards, so all queries ask for a tail."""
+"""Training with reciprocal relations: every triple is also learnt backwards, so all queries ask for a tail."""
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from ..answer_index import AnswerIndex
-from ..arguments import METRICS
-from ..models import Metrics, RotatE
+from ..answers import Answers
+from ..arguments import METRICS, Bias
+from ..models import Decoder, Metrics, RotatE
 from ..models.decoders import ComplexDecoder
+from .adagrad import Adagrad, Rows
 from .dataset import Dataset, distinct
+from .memory import check_memory
+from .negatives import SharedNegatives
 from .recipe import Recipe
 
 Progress = Callable[[tuple[Tensor, ...]], Iterable[Tensor]]
 
-# Adagrad's first steps move every weight by its whole rate, which suits sparse embeddings but wrecks a dense layer.
-_ENCODER_RATE_SHARE = 0.01
 # Under BCE, the distance at which TransE or RotatE gives a triple even odds.
 _MARGIN = 2.0
-# Four float32 numbers: the weight, its gradient, Adagrad's sum and the best epoch's copy.
-_BYTES_PER_WEIGHT = 16
-
-
-def _check_memory(dataset: Dataset, recipe: Recipe) -> None:
-    """Linux grants more memory than it has, and then kills the process that uses it, with no message."""
-    needed = _BYTES_PER_WEIGHT * sum(map(math.prod, recipe.weight_shapes(dataset).values()))
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > present:
-        raise MemoryError(f"dim {recipe.dim} needs {needed / 1e9:,.1f} GB, and this machine has {present / 1e9:,.1f}")
+# With sampled negatives, validation scores at most this share of the pairs that an epoch's three products do...
+_VALIDATION_SHARE = 0.1
+# ...but takes enough triples for an MRR with a standard error under 0.01.
+_LEAST_VALIDATED = 2000
 
 
 class Trainer:
-    """Trains a model epoch by epoch, and keeps the weights with the best validation MRR."""
+    """Trains a model epoch by epoch, and keeps the weights with the best validation MRR.
 
-    def __init__(self, dataset: Dataset, recipe: Recipe, device: torch.device | str = "cpu") -> None:
+    Args:
+        weights: the model's state to start from, which it takes over, in place of drawing its own.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        recipe: Recipe,
+        device: torch.device | str = "cpu",
+        weights: dict[str, Tensor] | None = None,
+    ) -> None:
+        recipe = recipe.for_graph(dataset)
         self.dataset, self.recipe, self.device = dataset, recipe, torch.device(device)
         self.epoch, self.best_epoch, self.best_mrr = 0, 0, 0.0
+        self.steps, self.loss_sum = 0, torch.zeros((), dtype=torch.float64, device=device)  # of the epoch under way
         self.best_weights: dict[str, Tensor] = {}
-        if self.device.type == "cpu":
-            _check_memory(dataset, recipe)
-        torch.manual_seed(recipe.seed)
-        self.model = model = recipe.build(dataset).to(device)
-        groups: list[dict[str, Any]] = [{"params": [model.entities.weight, model.relations.weight]}]
-        if model.encoder is not None:
-            groups.append({"params": list(model.encoder.parameters()), "lr": recipe.lr * _ENCODER_RATE_SHARE})
-        self.optimizer = torch.optim.Adagrad(groups, recipe.lr, fused=self.device.type == "cpu")
+        self.history: list[dict[str, Any]] = []  # each epoch's number, mean loss and validation MRR
+        check_memory(dataset, recipe, self.device)
 
         backwards = dataset.train.flip(1) + torch.tensor([0, len(dataset.relations), 0])
-        self.examples = torch.cat([dataset.train, backwards]).to(device)
+        self.examples = answered = torch.cat([dataset.train, backwards]).to(device)
         if recipe.loss == "bce":
             # An example is then a distinct (head, relation), with all its tails.
-            self.answers = AnswerIndex(self.examples)
-            self.examples = distinct(self.examples * self.examples.new_tensor([1, 1, 0]))[:, :2]
+            self.answers, answered = AnswerIndex(answered), distinct(answered)
+            self.examples = distinct(answered * answered.new_tensor([1, 1, 0]))[:, :2]
+        self.batch_size = min(recipe.batch_size, len(self.examples))
+
+        self.negatives, self.validation = None, dataset.valid
+        if isinstance(recipe.negatives, int):
+            shares = answered[:, 2].bincount(minlength=len(dataset.entities)) / len(self.examples)
+            self.negatives = SharedNegatives(shares, recipe.negatives, self.batch_size)
+            pairs = 3 * len(self.examples) * (self.batch_size + recipe.negatives)
+            count = max(int(_VALIDATION_SHARE * pairs / (2 * len(dataset.entities))), _LEAST_VALIDATED)
+            order = torch.randperm(len(dataset.valid), generator=torch.Generator().manual_seed(recipe.seed))
+            self.validation = dataset.valid[order[:count]]
+
+        # The tables come last, when the temporaries above are gone.
+        self.examples = self.examples.int()
+        del answered, backwards
+        torch.manual_seed(recipe.seed)
+        self.model = recipe.build(dataset, weights).to(device)
+        self.optimizer = Adagrad(self.model, recipe.lr)
 
     @property
     def finished(self) -> bool:
-        return self.epoch >= self.recipe.epochs or self.epoch - self.best_epoch >= self.recipe.patience
+        stops = self.epoch >= self.recipe.epochs or self.epoch - self.best_epoch >= self.recipe.patience
+        return stops and not self.steps
 
     def batches(self) -> tuple[Tensor, ...]:
         """The next epoch's batches. They depend only on the seed and the epoch, so a resumed run repeats them."""
-        torch.manual_seed((self.recipe.seed * 1_000_003 + self.epoch + 1) % 2**63)
-        shuffled = self.examples[torch.randperm(len(self.examples)).to(self.device)]
-        return shuffled.split(min(self.recipe.batch_size, len(shuffled)))
+        torch.manual_seed(self._epoch_seed % 2**63)
+        return self.examples[torch.randperm(len(self.examples)).to(self.device)].split(self.batch_size)
+
+    @property
+    def _epoch_seed(self) -> int:
+        return self.recipe.seed * 1_000_003 + self.epoch + 1
 
     def run_epoch(self, progress: Progress = iter) -> float:
-        """Trains on every example once, and returns the mean loss."""
+        """Trains on every example once, or on those that a saved epoch had left, and returns the mean loss.
+
+        Whenever `progress` is asked for a batch, the trainer is between two steps and can be saved.
+        """
         self.model.train()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        batches = self.batches()
-        for batch in progress(batches):
-            total += self.step(batch)
-            if total.is_cpu and not math.isfinite(total.item()):  # on a GPU, looking would stall every step
+        generator = torch.default_generator
+        if self.device.type == "cuda":
+            generator = torch.cuda.default_generators[self.examples.device.index]
+        for batch in progress(self.batches()[self.steps :]):
+            # Each step has its own seed for its negatives and dropout, so a run can resume at any step.
+            generator.manual_seed((self._epoch_seed * 1_000_003 + self.steps) % 2**63)
+            self.loss_sum += self.step(batch)
+            self.steps += 1
+            if self.loss_sum.is_cpu and not math.isfinite(self.loss_sum.item()):  # on a GPU, looking would stall
                 break
+        self.check_finite()
+        loss = self.loss_sum.item() / self.steps
+        self.epoch, self.steps, self.loss_sum = self.epoch + 1, 0, torch.zeros_like(self.loss_sum)
+        self.history.append({"epoch": self.epoch, "loss": loss, "mrr": None})
+        return loss
+
+    def check_finite(self) -> None:
         advice = f"in epoch {self.epoch + 1}; try a lower --lr or --n3"
-        if not math.isfinite(total.item()):
-            raise FloatingPointError(f"the loss became {total.item()} {advice}")
+        if not math.isfinite(self.loss_sum.item()):
+            raise FloatingPointError(f"the loss became {self.loss_sum.item()} {advice}")
         # No loss has seen the last step's weights yet. Their norm overflows when scores of them would.
         if not all(weight.detach().norm().isfinite() for weight in self.model.parameters()):
             raise FloatingPointError(f"the weights overflowed {advice}")
-        self.epoch += 1
-        return total.item() / len(batches)
 
     def step(self, batch: Tensor) -> Tensor:
-        self.optimizer.zero_grad()
-        table, relation_table = self.model.tables()
-        # A sparse gradient is added into the loss's dense one, in place of a second table of mostly zeros.
-        ends = embedding(batch[:, ::2].T, table, sparse=table.is_cpu and len(table) > 8 * len(batch))
-        relations = embedding(batch[:, 1], relation_table)
+        """Autograd sees only the rows that are looked up, so it never makes or copies a gradient of a whole table."""
+        batch, tables, weight = batch.long(), self.model.tables(), self.recipe.n3 / len(batch)
+        entities, relations = (table.detach() for table in tables)
+        among, truth, bias = self.candidates(batch)
+        # The heads and, if the penalty needs them and the examples have them, the tails.
+        end_ids, relation_ids = (batch[:, ::2].T if weight else batch[:, 0]).flatten(), batch[:, 1].contiguous()
+        ends, kinds = entities.index_select(0, end_ids), relations.index_select(0, relation_ids)
+        rivals = entities if among is None else entities.index_select(0, among)
+        leaves = [rows.detach().requires_grad_() for rows in (ends[: len(batch)], kinds, rivals)]
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
-            loss = self.data_loss(ends[0], relations, table, batch)
-        if self.recipe.n3:
-            # A rotation has no size to penalise.
-            of_relations = 0 if isinstance(self.model.decoder, RotatE) else self._cubed_moduli(relations)
-            loss = loss + self.recipe.n3 / len(batch) * (self._cubed_moduli(ends) + of_relations)
-        loss.backward()
-        self.optimizer.step()
-        return loss.detach()
+            loss = self.data_loss(leaves[0], leaves[1], leaves[2], truth, bias)
+        of_ends, of_kinds, of_rivals = torch.autograd.grad(loss, leaves)
+        loss = loss.detach()
+        if weight:
+            of_heads, (penalty, of_ends) = of_ends, n3_penalty(self.model.decoder, ends, weight)
+            of_ends[: len(batch)] += of_heads
+            loss = loss + penalty
+        if weight and not isinstance(self.model.decoder, RotatE):  # a rotation has no size to penalise
+            penalty, gradient = n3_penalty(self.model.decoder, kinds, weight)
+            loss, of_kinds = loss + penalty, gradient.add_(of_kinds)
+        terms = [Rows(among, of_rivals), Rows(end_ids, of_ends)], [Rows(relation_ids, of_kinds)]
+        if self.recipe.updates_rows:
+            self.optimizer.update_rows(terms)
+        else:
+            self.optimizer.update_all(tables, terms)
+        return loss
 
-    def data_loss(self, heads: Tensor, relations: Tensor, table: Tensor, batch: Tensor) -> Tensor:
-        decoder, smoothing = self.model.decoder, self.recipe.label_smoothing
+    def candidates(self, batch: Tensor) -> tuple[Tensor | None, Tensor | Answers, Bias]:
+        """The ids of the entities to score, or None for all; the true ones, as places among those; and their bias."""
         if self.recipe.loss == "ce":
-            return decoder.cross_entropy(heads, relations, table, batch[:, 2], label_smoothing=smoothing)
+            return self.negatives.draw(batch[:, 2]) if self.negatives else (None, batch[:, 2], None)
         # The bias starts a dot product at the odds of one answer in N. Being constant, it changes no rank.
-        bias = -math.log(len(table)) if METRICS[decoder.metric].is_product else _MARGIN
+        is_product = METRICS[self.model.decoder.metric].is_product
+        bias = -math.log(len(self.dataset.entities)) if is_product else _MARGIN
         answers = self.answers.tails(batch[:, 0], batch[:, 1])
-        total = decoder.bce_loss(
-            heads, relations, table, answers, label_smoothing=smoothing, reduction="sum", bias=bias
-        )
-        return total / len(batch)
+        if self.negatives is None:
+            return None, answers, bias
+        among, places, corrections = self.negatives.draw(answers.pairs()[1])
+        counts = answers.ends - answers.starts
+        return among, Answers(counts.cumsum(0) - counts, counts.cumsum(0), places), corrections + bias
 
-    def validate(self) -> Metrics:
-        """The filtered validation metrics. The weights are kept if they are the best so far."""
-        metrics = self.evaluate(self.dataset.valid)
-        if metrics.mrr > self.best_mrr:
-            self.best_mrr, self.best_epoch = metrics.mrr, self.epoch
+    def data_loss(self, heads: Tensor, relations: Tensor, rivals: Tensor, truth: Any, bias: Bias) -> Tensor:
+        decoder = self.model.decoder
+        options: dict[str, Any] = {"label_smoothing": self.recipe.label_smoothing, "bias": bias}
+        if self.recipe.loss == "ce":
+            return decoder.cross_entropy(heads, relations, rivals, truth, **options)
+        return decoder.bce_loss(heads, relations, rivals, truth, reduction="sum", **options) / len(heads)
+
+    def validate(self) -> Metrics | None:
+        """The filtered validation metrics. The weights are kept if they are the best so far, or if there is no
+        validation triple to tell."""
+        metrics = self.evaluate(self.validation) if len(self.validation) else None
+        if metrics and self.history:
+            self.history[-1]["mrr"] = metrics.mrr
+        if metrics is None or metrics.mrr > self.best_mrr:
+            self.best_mrr, self.best_epoch = metrics.mrr if metrics else 0.0, self.epoch
+            self.best_weights = {}  # freed first, or there would be two copies for a moment
             self.best_weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
         return metrics
 
     def evaluate(self, triples: Tensor) -> Metrics:
-        return self.model.evaluate(triples, known=self.dataset.known)
+        return self.model.evaluate(triples, known=self.dataset.known_of(triples[:, ::2].flatten()))
 
     def state_dict(self) -> dict[str, Any]:
-        """What `load_state_dict` needs, beside `best_weights`, to continue."""
+        """What `restore` needs, beside `best_weights`, to continue."""
+        is_best = self.best_weights and self.best_epoch == self.epoch and not self.steps
         return {
             "epoch": self.epoch,
+            "steps": self.steps,
+            "loss_sum": self.loss_sum.item(),
             "best_epoch": self.best_epoch,
             "best_mrr": self.best_mrr,
-            "weights": self.best_weights if self.best_epoch == self.epoch else self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict()["state"],
+            "history": self.history,
+            "weights": self.best_weights if is_best else self.model.state_dict(),
+            "optimizer": self.optimizer.state,
         }
 
-    def load_state_dict(self, state: dict[str, Any], best_weights: dict[str, Tensor]) -> None:
+    def restore(self, state: dict[str, Any], best_weights: dict[str, Tensor]) -> None:
+        """Continues from a `state_dict`, whose weights this trainer was made with. It takes over the tensors."""
         self.epoch, self.best_epoch, self.best_mrr = state["epoch"], state["best_epoch"], state["best_mrr"]
-        self.best_weights = best_weights
-        self.model.load_state_dict(state["weights"])
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
+        self.steps, self.history = state["steps"], state["history"]
+        self.loss_sum.fill_(state["loss_sum"])
+        self.best_weights = best_weights if self.best_epoch else {}
+        for i, own in state["optimizer"].items():
+            self.optimizer.state[i] = {"step": own["step"], "sum": own["sum"].to(self.device)}
 
-    def _cubed_moduli(self, vectors: Tensor) -> Tensor:
-        if not isinstance(self.model.decoder, ComplexDecoder):
-            return vectors.abs().pow(3).sum()
-        real, imaginary = self.model.decoder.parts(vectors.square())
-        # The tiny term keeps the root's gradient finite at 0; pow(1.5) would be several times slower.
-        squared = real + imaginary
-        return (squared * (squared + 1e-30).sqrt()).sum()
+
+def n3_penalty(decoder: Decoder, rows: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """`weight` times the sum of the cubed moduli, and its gradient, which is 3 * weight * modulus * the number."""
+    if not isinstance(decoder, ComplexDecoder):
+        gradient = rows.abs().mul_(3 * weight).mul_(rows)
+    else:
+        real, imaginary = decoder.parts(rows)
+        factors, gradient = (
+            real.square().addcmul_(imaginary, imaginary).sqrt_().mul_(3 * weight),
+            torch.empty_like(rows),
+        )
+        for part, out in zip((real, imaginary), decoder.parts(gradient), strict=True):
+            torch.mul(part, factors, out=out)
+    return torch.dot(gradient.flatten(), rows.flatten()) / 3, gradient

@@ -1,4 +1,5 @@
 import copy
+import os
 import re
 import shutil
 import zipfile
@@ -54,12 +55,45 @@ def test_a_flipped_byte_gives_the_same_model_or_an_error(tmp_path):
     assert outcomes == {"error", "same"}
 
 
-def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path):
-    content = torch.load(FORMAT_1 / "gcn.pt")
+def test_a_tensor_is_read_as_torch_reads_it_whatever_its_strides(tmp_path):
+    content, sums = torch.load(FORMAT_1 / "gcn.pt"), torch.rand(9, 9)
+    for view in (sums[1:5, 2:8].T, sums[0, :1].expand(6, 4)):
+        path = save_edited(tmp_path / "m.pt", content, ("training", "optimizer", 0, "sum"), view)
+        loaded = load_checkpoint(path).training["optimizer"][0]["sum"]
+        assert torch.equal(loaded, view)
+        assert loaded.is_contiguous()  # fused Adagrad walks its state as one block of memory
+
+
+def test_a_file_cannot_run_code(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save(torch.load(FORMAT_1 / "none.pt") | {"recipe": Maker()}, tmp_path / "m.pt")
+    with pytest.raises(ValueError, match="recipe must be of type dict"):
+        kgscore.load_model(tmp_path / "m.pt")
+    assert not (tmp_path / "made").exists()
+
+
+def test_predicting_reads_no_training_state_and_resuming_verifies_it(run, graph, model):
+    sums = torch.load(model)["training"]["optimizer"][0]["sum"].numpy().tobytes()
+    question = ("predict", model, "--head", "e0", "--relation", "next")
+    expected = run(*question).out
+    model.write_bytes(model.read_bytes().replace(sums, bytes(len(sums))))
+    assert run(*question).out == expected
+    assert "training.optimizer.0.sum cannot be read" in run("train", graph, "--out", model, "--resume", status=1).err
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path, model, version):
+    content = torch.load(FORMAT_1 / "gcn.pt" if version == 1 else model)
+    content["weights"] = dict(content["weights"])  # the last epoch's are the same dictionary if it was the best
     for keys, entry in places(content):
         wrong = [REMOVED, None, True, 7 if isinstance(entry, str) else "7"]
         if isinstance(entry, torch.Tensor):
             wrong = [REMOVED, None, entry[None], entry.to(torch.int16), entry.to("meta")]
+        if keys[-1] in ("negatives", "holdout"):  # a number or a word
+            wrong = [REMOVED, None, True]
         for value in wrong:
             name = "splits" if keys[0] == "splits" else ".".join(map(str, keys))
             with pytest.raises(ValueError, match=re.escape(name)):
@@ -74,7 +108,7 @@ def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path):
         (("entities", 5), REMOVED, "holds the id 5"),
         (("splits", 2, (0, 1)), 2, "the relation column of splits.2 holds the id 2"),
         (("splits", 0, (0, 0)), -1, "holds the id -1"),
-        (("splits", 1), torch.zeros(0, 3, dtype=torch.int32), "T at least 1"),
+        (("splits", 0), torch.zeros(0, 3, dtype=torch.int32), "T at least 1"),
         (("recipe", "model"), "rescal", "model must be one of"),
         (("recipe", "dim"), 2**30, "has shape [6, 4], but"),
         (("recipe", "encoder"), "none", "weights has the unexpected entry 'encoder"),
@@ -84,12 +118,11 @@ def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path):
         (("training", "epoch"), -1, "epoch -1"),
         (("training", "best_mrr"), torch.nan, "best_mrr nan"),
         (("training", "optimizer", 0, "sum", 0), -1, "training.optimizer.0"),
-        (("training", "optimizer", 0, "sum"), torch.ones(1).expand(6, 4), "training.optimizer.0"),
     ],
 )
-def test_an_impossible_value_is_named(run, tmp_path, keys, value, message):
+def test_an_impossible_value_is_named(run, graph, tmp_path, keys, value, message):
     path = save_edited(tmp_path / "m.pt", torch.load(FORMAT_1 / "gcn.pt"), keys, value)
-    assert message in run("evaluate", path, status=1).err
+    assert message in run("train", graph, "--resume", "--out", path, status=1).err
 
 
 @pytest.mark.parametrize("encoder", ["none", "gcn"])

@@ -218,6 +218,8 @@ def test_mistakes_are_named_before_any_training(run, saved, umls, tmp_path):
         (("--dim", 10**8, "--encoder", "gcn"), "out of memory (dim 100000000 needs"),
         (("--epochs", 10**700), "epochs must be below"),
         (("--batch-size", 0), "batch_size must be at least 1"),
+        (("--negatives", 0), "negatives, unless it is"),
+        (("--negatives", 10**15), "out of memory"),
         (("--seed", 2**64), "seed must be below"),
         (("--lr", 1e300), "lr must be below"),
         (("--lr", "nan"), "lr must be at least 0"),
@@ -233,14 +235,14 @@ def test_a_batch_size_beyond_the_data_is_one_batch(run, graph):
     assert len({metric(run("train", graph, *SMALL, "--batch-size", size).out) for size in (64, 2**63 - 1, 10**30)}) == 1
 
 
-def test_a_damaged_or_newer_file_is_refused(run, saved):
-    torch.save({**torch.load(saved, weights_only=True), "kgscore_format": 99}, saved)
-    assert "format version 99" in run("evaluate", saved, status=1).err
+def test_a_damaged_or_newer_file_is_refused(run, saved, tmp_path):
+    torch.save({**torch.load(saved, weights_only=True), "kgscore_format": 99}, tmp_path / "newer.pt")
+    assert "format version 99" in run("evaluate", tmp_path / "newer.pt", status=1).err
     whole = saved.read_bytes()
-    middle = len(whole) // 2
+    middle = whole.index(torch.load(saved)["weights"]["entities.weight"].numpy().tobytes())
     for content in (whole[:5000], whole[:middle] + b"\xff" * 256 + whole[middle + 256 :], b"", b"J\tr\n"):
         saved.write_bytes(content)
-        assert "is not a model" in run("evaluate", saved, status=1).err
+        assert "is damaged" in run("evaluate", saved, status=1).err
 
 
 @pytest.mark.parametrize("encoder", ["none", "gcn"])

@@ -1,0 +1,148 @@
+"""The trainer's step against the plain formula, and training on sampled negatives."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+import kgscore
+from kgscore.cli import train
+from kgscore.workflow import Dataset, Recipe, Trainer, memory, recipe, trainer
+from kgscore.workflow.negatives import SharedNegatives
+from kgscore.workflow.recipe import LOSSES, MODELS
+
+from ..allocations import NewTensors
+from ..support import PLAIN_SCORES, assert_near
+
+
+def random_graph(num_entities, count=60):
+    triples = torch.stack([torch.randint(size, (count,)) for size in (num_entities, 3, num_entities)], 1)
+    return Dataset([f"e{i}" for i in range(num_entities)], ["a", "b", "c"], triples, triples[:9], triples[:9])
+
+
+def plain_loss(run, batch):
+    """With dense scores, dense labels and autograd."""
+    (entities, relations), decoder, options = run.model.tables(), run.model.decoder, run.recipe
+    among, truth, bias = run.candidates(batch)
+    rivals, kinds = entities if among is None else entities[among], relations[batch[:, 1]]
+    scores = PLAIN_SCORES[decoder.metric](decoder.query(entities[batch[:, 0]], kinds)[:, None], rivals)
+    scores, ids = scores + (0 if bias is None else bias), torch.arange(len(entities)) if among is None else among
+    if options.loss == "ce":
+        assert torch.equal(ids[truth], batch[:, 2])
+        loss = cross_entropy(scores, truth)
+    else:
+        labels = run.answers.tails(batch[:, 0], batch[:, 1]).to_dense(len(entities))
+        assert labels[:, ids].sum() == labels.sum()
+        loss = binary_cross_entropy_with_logits(scores, labels[:, ids].float(), reduction="sum") / len(batch)
+    for rows in [entities[batch[:, ::2]]] + [kinds] * (options.model != "rotate"):
+        sizes = torch.hypot(*decoder.parts(rows)) if hasattr(decoder, "parts") else rows.abs()
+        loss = loss + options.n3 / len(batch) * sizes.pow(3).sum()
+    return loss
+
+
+@pytest.mark.parametrize("negatives", ["all", 7])
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(("model", "encoder"), [*itertools.product(MODELS, ["none"]), ("complex", "gcn")])
+def test_steps_equal_autograd_and_torchs_adagrad(model, encoder, loss, negatives):
+    options = Recipe.of(model, encoder=encoder, loss=loss, negatives=negatives, dim=6, batch_size=16, n3=0.1)
+    data = random_graph(50)
+    weights = {name: torch.randn(shape) / 2 for name, shape in options.weight_shapes(data).items()}
+    ours, plain = (Trainer(data, options, "cpu", {k: v.clone() for k, v in weights.items()}) for _ in range(2))
+    groups = [{"params": plain.optimizer.weights[:2]}, {"params": plain.optimizer.weights[2:], "lr": options.lr / 100}]
+    # From sums of 0, the rounding of a gradient near 0 would decide the direction of a whole step.
+    optimizer = torch.optim.Adagrad(groups, options.lr, initial_accumulator_value=0.01)
+    for state in ours.optimizer.state.values():
+        state["sum"].fill_(0.01)
+    for seed, batch in enumerate(ours.batches()[:3]):
+        torch.manual_seed(seed)
+        actual = ours.step(batch)
+        torch.manual_seed(seed)
+        optimizer.zero_grad()
+        (expected := plain_loss(plain, batch.long())).backward()
+        optimizer.step()
+        assert_near(actual, expected.detach())
+    for name, weight in plain.model.state_dict().items():
+        assert_near(ours.model.state_dict()[name] - weights[name], weight - weights[name], 1e-3)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_sampled_step_makes_nothing_as_long_as_the_table(model, loss):
+    run = Trainer(random_graph(5000), Recipe.of(model, loss=loss, negatives=20, dim=4, batch_size=16, n3=0.1))
+    batch = run.batches()[0]
+    with NewTensors() as made:
+        run.step(batch)
+    assert 0 < max(made.sizes) < 500
+
+
+def test_a_dense_step_updates_from_the_kernels_own_gradient(monkeypatch):
+    run, seen = Trainer(random_graph(500), Recipe.of(dim=4)), []
+    allocate = kgscore.kernels.views.Gradients.allocate
+    monkeypatch.setattr(
+        kgscore.kernels.views.Gradients, "allocate", lambda *given: seen.append(allocate(*given)) or seen[-1]
+    )
+    monkeypatch.setattr(run.optimizer, "_apply", lambda i, weight, gradient, sums: seen.append(gradient))
+    run.step(run.batches()[0])
+    assert seen[1].data_ptr() == seen[0].entities.data_ptr()
+
+
+def test_the_correction_is_minus_the_log_of_the_chance_of_being_a_candidate():
+    shares = torch.tensor([0.5, 0.3, 0.1, 0.1, 0, 0, 0, 0])
+    negatives, counts = SharedNegatives(shares, 3, batch_size=4), torch.zeros(8)
+    for _ in range(3000):
+        counts[negatives.draw(torch.multinomial(shares, 4, True))[0]] += 1
+    torch.testing.assert_close(counts / 3000, (-negatives.corrections).exp(), atol=0.03, rtol=0)
+    assert SharedNegatives(torch.ones(1), 3, 4).corrections.tolist() == [0]
+
+
+@pytest.mark.parametrize("options", [("--loss", "ce"), ("--loss", "bce"), ("--precision", "bfloat16")], ids=str)
+@pytest.mark.parametrize("model", MODELS)
+def test_every_model_learns_from_sampled_negatives(run, umls, model, options):
+    sizes = ("--dim", 64, "--epochs", 3, "--batch-size", 100, "--negatives", 10)
+    assert float(re.search(r"test MRR (\S+)", run("train", umls, "--model", model, *sizes, *options).out)[1]) > 0.35
+
+
+def test_a_large_graph_is_sampled_by_default_and_validated_on_a_sample(run, umls, tmp_path, monkeypatch):
+    arguments = ("train", umls, "--dim", 4, "--epochs", 1, "--out", tmp_path / "m.pt", "--force")
+    monkeypatch.setattr(trainer, "_LEAST_VALIDATED", 50)
+    monkeypatch.setattr(trainer, "_VALIDATION_SHARE", 0)
+    for limit, options, negatives in ((135, (), "all"), (134, (), 1000), (134, ("--negatives", "all"), "all")):
+        monkeypatch.setattr(recipe, "MOST_FOR_ALL", limit)
+        output = run(*arguments, *options).out
+        assert torch.load(tmp_path / "m.pt")["recipe"]["negatives"] == negatives
+        assert ("samples 1,000 negatives" in output) == ("sample of 50 triples" in output) == (negatives == 1000)
+
+
+@pytest.mark.parametrize("stop", [3, 10], ids=["in the first epoch", "in the second"])
+@pytest.mark.parametrize("options", [(), ("--negatives", 5), ("--negatives", 5, "--loss", "bce")], ids=str)
+def test_a_run_resumes_inside_an_epoch_to_the_same_bits(run, graph, tmp_path, monkeypatch, options, stop):
+    arguments = ("train", graph, "--dim", 4, "--epochs", 3, "--batch-size", 10, *options, "--out")
+    run(*arguments, tmp_path / "whole.pt")
+    step, count = Trainer.step, itertools.count()
+
+    def interrupted(self, batch):
+        loss = step(self, batch)
+        if next(count) == stop:
+            raise KeyboardInterrupt
+        return loss
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", interrupted)
+        patch.setattr(train, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(train.time, "monotonic", lambda: 0)
+        run(*arguments, tmp_path / "broken.pt", status=130)
+    assert torch.load(tmp_path / "broken.pt")["training"]["steps"] == 3
+    assert run("predict", tmp_path / "broken.pt", "--head", "e0", "--relation", "next").out
+    run("train", graph, "--resume", "--out", tmp_path / "broken.pt")
+    whole, resumed = (torch.load(tmp_path / name) for name in ("whole.pt", "broken.pt"))
+    for key in ("weights", "training"):
+        torch.testing.assert_close(resumed[key], whole[key], rtol=0, atol=0)
+
+
+def test_a_run_that_cannot_fit_is_refused_with_the_figures(run, graph, monkeypatch):
+    assert 1e8 < memory.usable_bytes() < 1e14
+    monkeypatch.setattr(memory, "usable_bytes", lambda: 10**9)
+    error = run("train", graph, "--dim", 10**7, "--batch-size", 1, status=1).err
+    assert "needs 4.9 GB, and this machine can give 1.0: 1.0 for the weights" in error
