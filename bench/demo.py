@@ -22,16 +22,16 @@ SAMPLED_STEPS = 20
 class EagerTrainer(Trainer):
     """The same loop, optimiser and penalty, with the scores and the loss in plain PyTorch."""
 
-    def data_loss(self, heads: Tensor, relations: Tensor, table: Tensor, batch: Tensor) -> Tensor:
-        scores = self.model.decoder.tail_query(heads, relations) @ table.T
-        return torch.nn.functional.cross_entropy(scores, batch[:, 2])
+    def data_loss(self, heads: Tensor, relations: Tensor, rivals: Tensor, truth: Tensor, bias: Tensor | None) -> Tensor:
+        scores = self.model.decoder.tail_query(heads, relations) @ rivals.T
+        return torch.nn.functional.cross_entropy(scores if bias is None else scores + bias, truth)
 
 
 def step_seconds(trainer: Trainer, rivals: list[Trainer]) -> list[float]:
     """The median step of each rival, on the same batches from the trainer's present weights."""
     for rival in rivals:
         rival.model.load_state_dict(trainer.model.state_dict())
-        rival.optimizer.load_state_dict(copy.deepcopy(trainer.optimizer.state_dict()))
+        rival.restore(copy.deepcopy(trainer.state_dict()), {})
     medians = []
     batches = trainer.batches()[:SAMPLED_STEPS]
     for rival in rivals:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from kgscore.workflow import Dataset, load_dataset
+from kgscore.workflow.dataset import distinct
 
 from .job import Unavailable
 
@@ -39,6 +40,22 @@ def generated_graph(side: int = 100, num_relations: int = 12) -> Dataset:
         triples[held_out : 16 * held_out],
         *triples[:held_out].chunk(2),
     )
+
+
+def large_graph(num_entities: int, num_triples: int, num_relations: int = 50, group: int = 100) -> Dataset:
+    """Entities fall into groups, and each relation takes each group to a fixed other one. A tail is drawn from that
+    group by Zipf's law, so a model has to learn an entity's group from its few triples, and who is popular there."""
+    generator, groups = torch.Generator().manual_seed(0), num_entities // group
+    heads = torch.randperm(num_triples, generator=generator) % num_entities
+    relations = torch.randint(num_relations, (num_triples,), generator=generator)
+    steps = torch.randint(5, (num_relations,), generator=generator)
+    members = torch.multinomial(1 / torch.arange(1.0, group + 1), num_triples, True, generator=generator)
+    triples = distinct(
+        torch.stack([heads, relations, (heads // group + steps[relations]) % groups * group + members], 1)
+    )
+    triples, held_out = triples[torch.randperm(len(triples), generator=generator)], min(len(triples) // 20, 5000)
+    names = [f"e{i}" for i in range(num_entities)], [f"r{i}" for i in range(num_relations)]
+    return Dataset(*names, triples[2 * held_out :], *triples[: 2 * held_out].chunk(2))
 
 
 def write_graph(data: Dataset, folder: str) -> str:
