@@ -1,28 +1,38 @@
 """The ``kgscore`` command: arguments and printing only."""
 
 import argparse
+import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 
+from .. import __version__
 from ..workflow.checkpoint import is_out_of_memory
-from . import evaluate, info, predict, train
+from . import evaluate, export, info, predict, score, train
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("kgscore", description="Knowledge-graph completion on fused kernels.")
+    parser.add_argument("--version", action="version", version=f"kgscore {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, evaluate, predict, info):
+    for module in (train, evaluate, predict, score, export, info):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print("kgscore: warning:", message, file=sys.stderr)
             options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # a reader such as `head` has seen enough, and Python must not flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("kgscore: interrupted", file=sys.stderr)
         return 130

@@ -1,11 +1,27 @@
 """Options and output that several commands share."""
 
 import argparse
+import json
+import re
 import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..workflow.trained_model import Report
+from ..models import Metrics
+from ..workflow import Dataset, Scored
+from ..workflow.report import Report
+
+
+class Once(argparse.Action):
+    """Refuses a repeated option, of which argparse would keep only the last."""
+
+    def __call__(self, parser: argparse.ArgumentParser, options: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(options, self.dest) is not None:
+            parser.error(f"{flag} may be given only once; --queries answers many queries")
+        setattr(options, self.dest, value)
 
 
 def _device(text: str) -> torch.device:
@@ -24,9 +40,51 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default="cpu", help="such as cpu or cuda (default: cpu)")
 
 
-def add_columns(parser: argparse.ArgumentParser) -> None:
+def add_reading(parser: argparse.ArgumentParser) -> None:
     description = "the head, relation and tail columns, as names in the header or as numbers from 1"
     parser.add_argument("--columns", type=_columns, metavar="H,R,T", help=description)
+    description = "whether the first row is a header (default: if its words are known ones)"
+    parser.add_argument("--header", action=argparse.BooleanOptionalAction, help=description)
+    parser.add_argument("--skip-incomplete", action="store_true", help="drop and count rows with an empty cell")
+
+
+def reading_of(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("columns", "header", "skip_incomplete")}
+
+
+def add_model(parser: argparse.ArgumentParser, **options: Any) -> None:
+    parser.add_argument("model", type=Path, help="a file written by `kgscore train --out`", **options)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one object a line: head, relation, tail and score")
+
+
+def plain(name: str) -> str:
+    """Control characters are spelt out, so that a name can neither steer the terminal nor add a column."""
+    return re.sub("[\0-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], name)
+
+
+def print_scored(triples: Iterable[Scored], as_json: bool) -> None:
+    for triple in triples:
+        print(json.dumps(triple._asdict()) if as_json else "\t".join([*map(plain, triple[:3]), f"{triple.score:.4f}"]))
+
+
+def sizes_of(dataset: Dataset) -> str:
+    return (
+        f"{len(dataset.entities):,} entities, {len(dataset.relations):,} relations; "
+        f"{' / '.join(f'{len(split):,}' for split in dataset.splits)} train / valid / test triples"
+    )
+
+
+def describe_epoch(epoch: dict[str, Any]) -> str:
+    validation = "" if epoch["mrr"] is None else f", validation MRR {epoch['mrr']:.4f}"
+    return f"epoch {epoch['epoch']}: loss {epoch['loss']:.4f}{validation}"
+
+
+def describe_best(epoch: int, mrr: float) -> str:
+    """An MRR of 0 stands for a run with no validation triples."""
+    return f"best epoch {epoch}, with validation MRR {mrr:.4f}" if mrr else f"last epoch {epoch}, with no validation"
 
 
 def print_caveats(report: Report) -> None:
@@ -43,8 +101,11 @@ def print_caveats(report: Report) -> None:
             print(f"{count:,} of the {report.triples:,} test triples {caveat}", file=sys.stderr)
 
 
+def summary(metrics: Metrics) -> str:
+    hits = "  ".join(f"Hits@{k} {metrics.hits(k):.4f}" for k in (1, 3, 10))
+    return f"MRR {metrics.mrr:.4f}  {hits}  mean rank {metrics.mean_rank:.1f}"
+
+
 def print_report(report: Report) -> None:
     print_caveats(report)
-    metrics = report.metrics
-    hits = "  ".join(f"Hits@{k} {metrics.hits(k):.4f}" for k in (1, 3, 10))
-    print(f"filtered test MRR {metrics.mrr:.4f}  {hits}  mean rank {metrics.mean_rank:.1f}")
+    print("filtered test", summary(report.metrics))

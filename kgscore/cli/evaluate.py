@@ -3,29 +3,48 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
+from ..models import Metrics
 from ..workflow import load_model
-from .common import add_columns, add_device, print_caveats, print_report
+from .common import add_device, add_model, add_reading, plain, print_caveats, print_report, reading_of, summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a file written by `kgscore train --out`")
+    add_model(parser)
     description = "a folder with a test file, the one file that was split for training, or a file of test triples"
     parser.add_argument(
         "data", type=Path, nargs="?", help=f"{description} (default: the test split of the training run)"
     )
     parser.add_argument("--include-trained", action="store_true", help="also test on a file's training triples")
+    parser.add_argument("--by-relation", action="store_true", help="also give each relation's metrics")
     parser.add_argument("--json", action="store_true", help="print the metrics and the counts as one JSON object")
     add_device(parser)
-    add_columns(parser)
+    add_reading(parser)
+
+
+def _with_sides(metrics: Metrics) -> dict[str, Any]:
+    return {**metrics.as_dict(), **{side: own.as_dict() for side, own in metrics.sides.items()}}
 
 
 def run(options: argparse.Namespace) -> None:
     model = load_model(options.model, options.device)
-    report = model.evaluate(options.data, columns=options.columns, include_trained=options.include_trained)
+    report = model.evaluate(options.data, include_trained=options.include_trained, **reading_of(options))
+    relations = report.by_relation.items() if options.by_relation else ()
     if options.json:
         print_caveats(report)
-        counts = report._asdict()
-        print(json.dumps(counts.pop("metrics").as_dict() | counts))
-    else:
-        print_report(report)
+        result = _with_sides(report.metrics) | {name: n for name, n in report._asdict().items() if isinstance(n, int)}
+        if options.by_relation:
+            result["by_relation"] = {
+                name: _with_sides(own) | {"triples": len(own.head.ranks)} for name, own in relations
+            }
+        print(json.dumps(result))
+        return
+    print_report(report)
+    for side, metrics in report.metrics.sides.items():
+        print(f"{side + 's':>13} {summary(metrics)}")
+    if options.by_relation:
+        print("\ntriples\tMRR\theads\ttails\tHits@1\tHits@10\trelation")
+    for name, own in relations:
+        figures = (f"{figure:.4f}" for figure in (own.mrr, own.head.mrr, own.tail.mrr, own.hits(1), own.hits(10)))
+        print(len(own.head.ranks), *figures, plain(name), sep="\t")

@@ -1,20 +1,53 @@
-"""Print the build and the backend in use."""
+"""Print the build and the backend in use, or a model's recipe and learning curve."""
 
 import argparse
 import platform
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
 from .. import __version__
 from ..runtime import backends, library
 from ..runtime.workspace import workspace_limit
+from ..workflow.checkpoint import load_checkpoint
+from ..workflow.plot import plot_history
+from .common import add_model, describe_best, describe_epoch, sizes_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    add_model(parser, nargs="?")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the model's curve, as .png, .svg or .pdf")
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.plot and not options.model:
+        raise ValueError("--plot needs a model")
+    if options.plot and options.plot.exists() and options.plot.samefile(options.model):
+        raise ValueError(f"--plot {options.plot} would overwrite the model")
+    if options.model:
+        _print_model(options.model, options.plot)
+    else:
+        _print_build()
+
+
+def _print_model(path: Path, plot: Path | None) -> None:
+    recipe, dataset, _, training = load_checkpoint(path, weights=False, training=False)
+    print(sizes_of(dataset))
+    print(*(f"--{name.replace('_', '-')} {value}" for name, value in asdict(recipe).items()))
+    if unrecorded := training["epoch"] - len(training["history"]):
+        print(f"version 0.1.0 kept no record of the first {unrecorded} epochs")
+    for epoch in training["history"]:
+        print(describe_epoch(epoch))
+    if training["steps"]:
+        print(f"epoch {training['epoch'] + 1}: saved after {training['steps']:,} steps")
+    if training["best_epoch"]:
+        print(describe_best(training["best_epoch"], training["best_mrr"]))
+    if plot:
+        plot_history(training["history"], plot)
+
+
+def _print_build() -> None:
     facts = {
         "kgscore": __version__,
         "torch": torch.__version__,

@@ -1,39 +1,51 @@
 """List the best tails of a head and a relation, or the best heads of a relation and a tail."""
 
 import argparse
-import re
 import sys
 from pathlib import Path
 
-from ..workflow import load_model
-from .common import add_device
+from ..workflow import Scored, load_model
+from .common import Once, add_device, add_json, add_model, add_reading, plain, print_scored, reading_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a file written by `kgscore train --out`")
-    anchor = parser.add_mutually_exclusive_group(required=True)
-    anchor.add_argument("--head", help="predict the tails of this entity")
-    anchor.add_argument("--tail", help="predict the heads of this entity")
-    parser.add_argument("--relation", required=True)
+    add_model(parser)
+    question = parser.add_mutually_exclusive_group(required=True)
+    question.add_argument("--head", action=Once, help="predict the tails of this entity")
+    question.add_argument("--tail", action=Once, help="predict the heads of this entity")
+    description = "answer a file of triples that have ? for one end"
+    question.add_argument("--queries", action=Once, type=Path, metavar="FILE", help=description)
+    parser.add_argument("--relation", action=Once, help="the relation of --head or --tail")
     parser.add_argument("-k", type=int, default=10, help="how many to list (default: 10)")
+    parser.add_argument("--among", action=Once, type=Path, metavar="FILE", help="the names to choose from, one a line")
     parser.add_argument("--include-known", action="store_true", help="also list triples that are in the data")
+    add_json(parser)
     add_device(parser)
-
-
-def _plain(name: str) -> str:
-    """Control characters are spelt out, so that a name can neither steer the terminal nor add a column."""
-    return re.sub("[\0-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], name)
+    add_reading(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    predictions = load_model(options.model, options.device).predict(
-        head=options.head,
-        relation=options.relation,
-        tail=options.tail,
-        k=options.k,
-        include_known=options.include_known,
+    if (options.relation is None) == (options.queries is None):
+        raise ValueError("give --relation with --head or --tail, and not with --queries")
+    model, head, relation, tail = (
+        load_model(options.model, options.device),
+        options.head,
+        options.relation,
+        options.tail,
     )
-    for name, score in predictions:
-        print(f"{_plain(name)}\t{score:.4f}")
-    if not predictions:
-        print("every entity is a known answer; add --include-known to list them", file=sys.stderr)
+    choices = {"k": options.k, "include_known": options.include_known, "among": options.among}
+    if options.queries:
+        lists = model.predict_many(options.queries, **choices, **reading_of(options))
+        print_scored((triple for best in lists for triple in best), options.json)
+        unanswered = sum(not best for best in lists)
+    else:
+        pairs = model.predict(head=head, relation=relation, tail=tail, **choices)
+        if options.json:
+            print_scored((Scored(head or name, relation, tail or name, score) for name, score in pairs), True)
+        else:
+            sys.stdout.writelines(f"{plain(name)}\t{score:.4f}\n" for name, score in pairs)
+        unanswered = not pairs
+    if unanswered:
+        which = f"for {unanswered:,} of the queries, " * bool(options.queries)
+        advice = "; add --include-known to list the known ones" * (not options.include_known)
+        print(f"{which}every entity is a known answer or the given one{advice}", file=sys.stderr)

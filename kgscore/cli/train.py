@@ -1,10 +1,10 @@
 """Train a model on a graph, and print its filtered test metrics."""
 
 import argparse
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..runtime.backends import backend
-from ..workflow import Recipe, TrainedModel, Trainer, load_dataset
-from ..workflow.checkpoint import load_checkpoint
-from ..workflow.dataset import split_files
+from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, trainer_from
 from ..workflow.destination import Destination, reserve
 from ..workflow.encoders import ENCODERS
+from ..workflow.folders import split_files
 from ..workflow.recipe import LOSSES, MODELS, MOST_FOR_ALL, PRECISIONS
-from .common import add_columns, add_device, print_report
+from .common import add_device, add_reading, describe_best, describe_epoch, print_report, reading_of, sizes_of
 
 _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
     "model": ("the decoder", MODELS),
@@ -35,10 +34,9 @@ _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
     "p": ("the norm of TransE or RotatE", (1, 2)),
     "precision": ("what the loss's dot products may round their inputs to; the weights stay float32", PRECISIONS),
     "negatives": (f"entities sampled for each step, or all; auto is all up to {MOST_FOR_ALL:,} entities", None),
+    "holdout": ("the share held out for validation, and again for test; auto is a tenth, at most 20,000", None),
     "seed": ("for the split of a single file, the weights and the batches", None),
 }
-# These only say when to stop, so a resumed run may change them.
-_STOPPING_OPTIONS = ("epochs", "patience")
 # A long epoch is saved this often, or more rarely if saving would take over a tenth of the time.
 SECONDS_BETWEEN_SAVES = 180
 
@@ -49,7 +47,14 @@ def _negatives(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
-_TYPES = {"negatives": _negatives}
+def _share(text: str) -> float | str:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a share such as 0.05, got {text!r}") from None
+
+
+_TYPES = {"negatives": _negatives, "holdout": _share}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,8 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run saved in --out")
     existing.add_argument("--force", action="store_true", help="overwrite --out")
+    description = "start from a trained model's vectors and options, on data that may have new triples and names"
+    parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help=description)
     add_device(parser)
-    add_columns(parser)
+    add_reading(parser)
     for name, (description, choices) in _RECIPE_OPTIONS.items():
         defaults = {model: getattr(Recipe.of(model), name) for model in MODELS}
         usual = defaults["complex"]
@@ -68,25 +75,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--{name.replace('_', '-')}", type=_TYPES.get(name, type(usual)), choices=choices, help=text
         )
-
-
-def _fresh_trainer(options: argparse.Namespace, given: dict[str, Any]) -> Trainer:
-    recipe = Recipe.of(**given)
-    return Trainer(load_dataset(options.data, seed=recipe.seed, columns=options.columns), recipe, options.device)
-
-
-def _resumed_trainer(options: argparse.Namespace, given: dict[str, Any]) -> Trainer:
-    if not options.out:
-        raise ValueError("--resume needs --out, the model to continue")
-    saved = load_checkpoint(options.out)
-    for name, value in asdict(saved.recipe).items():
-        if name not in _STOPPING_OPTIONS and given.get(name, value) != value:
-            raise ValueError(f"{options.out} was trained with --{name.replace('_', '-')} {value}, not {given[name]}")
-    if not load_dataset(options.data, seed=saved.recipe.seed, columns=options.columns).same_as(saved.dataset):
-        raise ValueError(f"{options.out} was trained on other triples than those in {options.data}")
-    trainer = Trainer(saved.dataset, replace(saved.recipe, **given), options.device, saved.training["weights"])
-    trainer.restore(saved.training, saved.weights)
-    return trainer
 
 
 def _saving_now_and_then(
@@ -110,36 +98,44 @@ def run(options: argparse.Namespace) -> None:
 def _train(options: argparse.Namespace, destination: Destination | None) -> None:
     given = {name: getattr(options, name) for name in _RECIPE_OPTIONS if getattr(options, name) is not None}
     if destination and destination.path.exists():
-        inputs = split_files(options.data) if options.data.is_dir() else [options.data]
+        inputs = split_files(options.data).values()
         if any(map(destination.path.samefile, inputs)):
             raise ValueError(f"--out {options.out} would overwrite the triples")
         if not (options.resume or options.force):
             raise ValueError(f"{options.out} exists; add --resume to continue it, or --force to overwrite it")
-    trainer = (_resumed_trainer if options.resume else _fresh_trainer)(options, given)
-    dataset = trainer.dataset
-    print(
-        f"{len(dataset.entities):,} entities, {len(dataset.relations):,} relations; "
-        f"{' / '.join(f'{len(split):,}' for split in dataset.splits)} train / valid / test triples; "
-        f"{trainer.recipe.model} on {backend(options.device)}",
-        flush=True,
-    )
-    if trainer.negatives and "negatives" not in given and not options.resume:
-        print(
-            f"with over {MOST_FOR_ALL:,} entities, each step samples {trainer.recipe.negatives:,} negatives; "
-            "--negatives sets their number, or all"
-        )
-    if len(trainer.validation) < len(dataset.valid):
-        print(f"validating on a fixed sample of {len(trainer.validation):,} triples", flush=True)
+    start = options.data, options.device, reading_of(options)
+    if options.resume and not options.out:
+        raise ValueError("--resume needs --out, the model to continue")
+    if options.resume:
+        trainer = resumed_trainer(options.out, *start, **given)
+    else:
+        trainer = trainer_from(options.start, *start, **given) if options.start else new_trainer(*start, **given)
+    _print_start(trainer, "negatives" in given or options.resume)
     while not trainer.finished:
-        start = time.perf_counter()
-        loss = trainer.run_epoch(partial(_saving_now_and_then, trainer, destination))
+        began = time.perf_counter()
+        trainer.run_epoch(partial(_saving_now_and_then, trainer, destination))
         trainer.validate()
-        mrr = trainer.history[-1]["mrr"]
         if destination:
             destination.save(trainer)
-        seconds = time.perf_counter() - start
-        print(f"epoch {trainer.epoch}: loss {loss:.4f}, validation MRR {mrr:.4f} ({seconds:.1f} s)", flush=True)
+        print(f"{describe_epoch(trainer.history[-1])} ({time.perf_counter() - began:.1f} s)", flush=True)
     saved = f", saved in {options.out}" if options.out else "; give --out to save a model"
-    print(f"best epoch {trainer.best_epoch}, with validation MRR {trainer.best_mrr:.4f}{saved}")
-    trainer.model.load_state_dict(trainer.best_weights)
-    print_report(TrainedModel(trainer.model, dataset).evaluate())
+    print(describe_best(trainer.best_epoch, trainer.best_mrr) + saved, flush=True)
+    if len(trainer.dataset.test):
+        trainer.model.load_state_dict(trainer.best_weights)
+        trained = TrainedModel(trainer.model, trainer.dataset)
+        del trainer  # testing needs memory of its own, and neither the optimiser nor the copy
+        print_report(trained.evaluate())
+
+
+def _print_start(trainer: Trainer, knows_negatives: bool) -> None:
+    dataset = trainer.dataset
+    print(f"{sizes_of(dataset)}; {trainer.recipe.model} on {backend(trainer.device)}")
+    if dataset.first:
+        print("first triple: head {!r}, relation {!r}, tail {!r}".format(*dataset.first))
+    for note in dataset.notes:
+        print(note)
+    if trainer.negatives and not knows_negatives:
+        print(f"each step samples {trainer.recipe.negatives:,} negatives; --negatives all scores every entity instead")
+    if len(trainer.validation) < len(dataset.valid):
+        print(f"validating on a fixed sample of {len(trainer.validation):,} triples")
+    sys.stdout.flush()

@@ -151,7 +151,7 @@ def _checked_dataset(archive: Archive, entities: list[Any], relations: list[Any]
         splits.append(_read(archive, f"splits.{i}", split).long())
         check_range(f"an entity column of splits.{i}", splits[i][:, ::2], len(entities))
         check_range(f"the relation column of splits.{i}", splits[i][:, 1], len(relations))
-    return Dataset(entities, relations, *splits)
+    return Dataset(entities, relations, splits[0], splits[1], splits[2])
 
 
 def _check_entries(values: dict[Any, Any], forms: dict[Any, Any], prefix: str = "") -> None:

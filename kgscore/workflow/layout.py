@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 Columns = Sequence[str | int]
@@ -11,25 +12,33 @@ Columns = Sequence[str | int]
 # The two ends are recognised as a pair, so that a further column called "source" is not taken for the head.
 END_WORDS = (
     ("head", "tail"),
-    ("headentity", "tailentity"),
-    ("subject", "object"),
-    ("subj", "obj"),
-    ("entity1", "entity2"),
-    ("node1", "node2"),
-    ("source", "target"),
-    ("source", "destination"),
-    ("src", "dst"),
+    ("sub(j|ject)?", "obj(ect)?"),
+    ("(entity|node)1", "(entity|node)2"),
+    ("source|src", "target|tgt|destination|dest|dst"),
     ("from", "to"),
+    ("start", "end"),
+    ("h", "t"),
+    ("s", "o"),
+    ("x(id|name|index)", "y(id|name|index)"),
 )
-RELATION_WORDS = {"relation", "rel", "relationship", "relationtype", "predicate", "edgetype"}
-# These name the relation only if no plainer word does.
-WEAK_RELATION_WORDS = {"edge", "metaedge", "type", "label", "interaction", "link", "property", "pred"}
-LETTERS = ("hrt", "spo")
+# A later pattern names the relation only if no earlier one does.
+RELATION_WORDS = (
+    "rel|relation(ship)?|predicate|(rel|relation(ship)?|edge)type",
+    "(meta)?edge|type",
+    "interaction|property|pred|label|link",
+    "r|p",
+)
+_SUFFIXES = "(entity|node)?(id|name|label|uri|iri|curie|index|idx)?"
 
 COLUMNS_HINT = "give the head, relation and tail columns with --columns (columns= in Python)"
-HEADER_HINT = f"{COLUMNS_HINT}: by name if the row is a header, or else by number, such as 1,2,3"
+HEADER_HINT = "add --header if it is one, or --no-header if it is a triple (header= in Python)"
+# Each row that a separator cuts like the others is a vote for it. Names often hold spaces, and hardly ever tabs.
+_VOTES = {"\t": 2, ",": 1, ";": 1, " ": 0.5}
 _MOST_TITLE_ROWS = 20
-_N_TRIPLE = re.compile(r"\s*(<[^>]*>|_:\S+)\s+<[^>]*>\s+.+\.\s*$|\s*@prefix\s")
+_OTHER_FORMATS = {
+    r"\s*(<[^>]*>|_:\S+)\s+<[^>]*>\s+.+\.\s*$|\s*@prefix\s": "N-Triples or Turtle; convert it to three columns",
+    r"version https://git-lfs": "a Git LFS pointer, not the data; fetch that with `git lfs pull`",
+}
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
@@ -40,16 +49,19 @@ class LayoutError(ValueError):
         self.line = line
 
 
-class UnclearHeader(LayoutError):
-    """The row may be a header or a triple."""
+class Row(NamedTuple):
+    before: int  # how many rows come before it
+    line: int
+    cells: list[str]  # without trailing empty ones
 
 
 class Layout(NamedTuple):
     delimiter: str
     header: list[str] | None
-    first_row: int  # how many rows come before the data
+    first: Row  # the header, or else the first row of data
+    positions: tuple[int, ...]  # of the head, the relation and the tail
     width: int
-    positions: tuple[int, int, int]  # of the head, the relation and the tail
+    is_named: bool  # whether a header's words gave the positions
 
 
 def read_rows(lines: Iterable[str], delimiter: str) -> Any:
@@ -78,127 +90,94 @@ def check_text(text: str, line: int | None = None) -> None:
         raise LayoutError("this is not UTF-8 text; save the file as UTF-8 (in a spreadsheet, as 'CSV UTF-8')", line)
 
 
-def named_positions(cells: Sequence[str]) -> tuple[int, int, int] | None:
-    """Where a header of known words has the head, the relation and the tail; None if the cells are no such header."""
-    words = [re.sub(r"[\s_#-]", "", cell.casefold()) for cell in cells]
+def named_roles(cells: Sequence[str]) -> list[set[int]]:
+    """The columns that a header's words name as the head, the relation and the tail."""
+    words = [re.sub(r"(?<=id)\(.*\)|[\W_]", "", cell.casefold()) for cell in cells]
 
-    def find(*wanted: str) -> list[int]:
-        exact = [i for i, word in enumerate(words) if word in wanted]
-        return exact or [i for i, word in enumerate(words) if re.sub("(id|name)$", "", word) in wanted]
-
-    pairs = [(find(head), find(tail)) for head, tail in END_WORDS if find(head) and find(tail)]
-    roles = [
-        [i for pair in pairs for i in pair[0]],
-        find(*RELATION_WORDS) or find(*WEAK_RELATION_WORDS),
-        [i for pair in pairs for i in pair[1]],
-    ]
-    if not pairs:
-        roles = next(([[words.index(x)] for x in letters] for letters in LETTERS if set(letters) <= set(words)), [])
-    if not roles or len(cells) < 3:
-        return None
-    if not roles[1]:
-        raise UnclearHeader(
-            f"{', '.join(map(repr, cells))} may be a header, but none of it names the relation; {HEADER_HINT}"
+    def find(word: str) -> set[int]:
+        exact, suffixed = (
+            {i for i, own in enumerate(words) if re.fullmatch(f"({word}){end}", own)} for end in ("", _SUFFIXES)
         )
-    for role, found in zip(("head", "relation", "tail"), roles, strict=True):
-        if len(set(found)) > 1:
-            names = " and ".join(repr(cells[i]) for i in sorted(set(found)))
-            raise LayoutError(f"{names} could each be the {role}; {COLUMNS_HINT}")
-    return roles[0][0], roles[1][0], roles[2][0]
+        return exact or suffixed
+
+    pairs = [pair for pair in ((find(head), find(tail)) for head, tail in END_WORDS) if all(pair)]
+    # Single letters may be statistics, beside ends that are named by words.
+    pairs = [pair for pair in pairs if len(words[min(pair[0])]) > 1] or pairs
+    heads, tails = (set().union(*(pair[end] for pair in pairs)) for end in (0, 1))
+    return [heads, next(filter(None, map(find, RELATION_WORDS)), set()), tails]
 
 
-def check_columns(columns: Columns) -> None:
-    if isinstance(columns, str) or len(columns) != 3 or len(set(columns)) != 3:
-        raise ValueError(f"columns must be three different columns, the head, relation and tail, got {columns!r}")
-
-
-def _chosen_positions(cells: Sequence[str], columns: Columns) -> tuple[int, int, int] | None:
-    folded = [cell.casefold() for cell in cells]
-    names = [str(column).strip().casefold() for column in columns]
-    if not set(names) <= set(folded):
-        return None
-    if any(folded.count(name) > 1 for name in names):
-        raise LayoutError("the header has two columns of one name; give their numbers instead")
-    return folded.index(names[0]), folded.index(names[1]), folded.index(names[2])
-
-
-def _sample(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
-    """(row, line, cells without trailing empty ones) of each row that is not blank, as far as the lines parse."""
-    reader = read_rows(lines, delimiter)
-    try:
-        for index, row in enumerate(reader):
+def sample_rows(reader: Any, delimiter: str) -> Iterator[Row]:
+    """The rows that are not blank, as far as they parse."""
+    with suppress(csv.Error):
+        for before, row in enumerate(reader):
             cells = [cell_text(cell, delimiter) for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield index, reader.line_num, cells
-    except csv.Error:
-        return
+                yield Row(before, getattr(reader, "line_num", before + 1), cells)
 
 
-def _find_header(lines: Sequence[str], delimiter: str, columns: Columns | None) -> Layout | None:
-    by_name = columns is not None and not all(isinstance(column, int) for column in columns)
-    full_rows = 0
-    for index, line, cells in list(_sample(lines, delimiter))[:_MOST_TITLE_ROWS]:
-        try:
-            positions = _chosen_positions(cells, columns or ()) if by_name else named_positions(cells)
-        except LayoutError as error:
-            if columns is None or by_name:
-                raise LayoutError(str(error), line) from None
-            # The caller has numbered the columns, so only whether the row is a header matters.
-            positions = None if isinstance(error, UnclearHeader) else (0, 1, 2)
-        if positions:
-            return Layout(delimiter, cells, index + 1, len(cells), positions)
-        # One row of three cells may be a title with commas in it. More are data, and no header follows data.
-        full_rows += sum(map(bool, cells)) >= 3
-        if full_rows > 1 and not by_name:
-            break
-    return None
-
-
-def _without_header(lines: Sequence[str]) -> tuple[Layout, int]:
-    """The layout, and the first line of data."""
-    samples = {delimiter: list(_sample(lines, delimiter)) for delimiter in "\t,;"}
-    line, cells = samples["\t"][0][1:]
-    if _N_TRIPLE.match(lines[line - 1]):
-        raise LayoutError("this is N-Triples or Turtle; convert it to three tab-separated columns", line)
-    if len(cells) == 1 and cells[0].isdigit():
-        raise LayoutError(
-            "this looks like the count that starts an OpenKE file, whose columns are head, tail, relation; "
-            "replace it with the header 'head,tail,relation' and separate the cells alike",
-            line,
-        )
-    widths = {}
-    for delimiter, rows in samples.items():
-        counts = Counter(len(row[2]) for row in rows if len(row[2]) >= 3)
-        if counts:
-            widths[delimiter] = counts.most_common(1)[0]
-    if not widths and '"' in lines[line - 1] and not (samples[","] and samples[";"]):
-        raise LayoutError("bad quoting: a cell that starts with a quote must end with one", line)
-    if not widths:
-        raise LayoutError("expected a head, a relation and a tail, separated by tabs, commas or semicolons", line)
-    # Names often hold commas and hardly ever tabs.
-    delimiter = "\t" if "\t" in widths else max(widths, key=lambda candidate: widths[candidate][1])
-    if delimiter != "\t" and len(widths) == 2 and widths[","][1] == widths[";"][1]:
-        raise LayoutError("either commas or semicolons could separate the cells; add a header row", line)
-    return Layout(delimiter, None, 0, widths[delimiter][0], (0, 1, 2)), line
-
-
-def find_layout(lines: Sequence[str], columns: Columns | None) -> Layout:
+def find_delimiter(lines: Sequence[str]) -> str:
     for number, text in enumerate(lines, 1):
         check_text(text, number)
-    if next(_sample(lines, "\t"), None) is None:
-        raise LayoutError("there are no triples")
-    numbers = [column for column in columns or () if isinstance(column, int)]
-    layout, line = next(filter(None, (_find_header(lines, delimiter, columns) for delimiter in "\t,;")), None), 1
-    if layout is None:
-        if columns is not None and len(numbers) < 3:
-            raise LayoutError(f"no header row has the columns {', '.join(map(repr, columns))}", 1)
-        layout, line = _without_header(lines)
-        if columns is None and layout.width > 3:
-            raise LayoutError(f"there are {layout.width} columns and no header that names them; {HEADER_HINT}", line)
-    if len(numbers) < 3:
-        return layout
-    if not all(1 <= number <= layout.width for number in numbers):
-        raise LayoutError(f"the columns are numbered 1 to {layout.width}, got {numbers}", line)
-    return layout._replace(positions=(numbers[0] - 1, numbers[1] - 1, numbers[2] - 1))
+    line, text = next(((number, text) for number, text in enumerate(lines, 1) if text.strip(" \t\r\n,;")), (1, ""))
+    for pattern, name in _OTHER_FORMATS.items():
+        if re.match(pattern, text):
+            raise LayoutError(f"this is {name}", line)
+    votes = {}
+    for delimiter, weight in _VOTES.items():
+        # A line such as "Ann Lee,Bob Ray" is two names, and no vote for spaces.
+        own = [line for line in lines if delimiter != " " or not re.search("[\t,;]", line)]
+        widths = Counter(len(row.cells) for row in sample_rows(read_rows(own, delimiter), delimiter))
+        votes[delimiter] = weight * max((count for width, count in widths.items() if width >= 3), default=0)
+    best = max(votes, key=votes.__getitem__)
+    if text and not votes[best]:
+        cause = "bad quoting: a cell that starts with a quote must end with one, or else " * ('"' in text)
+        raise LayoutError(f"{cause}expected three cells, separated by tabs, commas, semicolons or spaces", line)
+    if best == "," and votes[","] == votes[";"]:
+        raise LayoutError("either commas or semicolons could separate the cells; add a header row", line)
+    return best
+
+
+def find_layout(rows: Sequence[Row], delimiter: str, columns: Columns | None, header: bool | None) -> Layout:
+    full = [row for row in rows if len(row.cells) >= 3]
+    if not full:
+        raise LayoutError("expected a head, a relation and a tail" if rows else "there are no triples")
+    numbers = [column - 1 for column in columns or () if isinstance(column, int)]
+    names = [str(column).strip().casefold() for column in columns or ()] if len(numbers) < 3 else []
+
+    def roles_of(row: Row) -> list[set[int]]:
+        chosen = [{i for i, cell in enumerate(row.cells) if cell.casefold() == name} for name in names]
+        return chosen or named_roles(row.cells)
+
+    # One row of three cells may be a title with commas in it. More are data, and no header follows data.
+    searched = [] if header is False else full[: _MOST_TITLE_ROWS if names else 2]
+    named = next((row for row in searched if all(roles_of(row))), None)
+    if names and not named:
+        raise LayoutError(f"no header row has the columns {', '.join(map(repr, columns or ()))}", 1)
+    top = named or (full[0] if header else None)
+    first, width = top or rows[0], Counter(len(row.cells) for row in ([top] if top else full)).most_common(1)[0][0]
+    if not top and len(first.cells) == 1 and first.cells[0].isdigit():
+        if not numbers:
+            raise LayoutError(
+                "this looks like the count that starts an OpenKE file, whose columns are head, tail, relation; "
+                "if it is one, give its folder, or --columns 1,3,2",
+                first.line,
+            )
+        first = rows[1]
+    if header is None and list(filter(None, first.cells)) == list(map(str, range(max(sum(map(bool, first.cells)), 3)))):
+        raise LayoutError(f"{', '.join(first.cells)} may be the header that pandas writes; {HEADER_HINT}", first.line)
+
+    roles = [{number} for number in numbers] if columns and not names else roles_of(top) if top else [set()] * 3
+    for role, found in zip(("head", "relation", "tail"), roles, strict=True):
+        if len(found) > 1:
+            rivals = " and ".join(repr(first.cells[i]) for i in sorted(found))
+            raise LayoutError(f"{rivals} could each be the {role}; {COLUMNS_HINT}, by name or number", first.line)
+    if width > 3 and not all(roles):
+        raise LayoutError(f"there are {width} columns and no header that names all three; {COLUMNS_HINT}", first.line)
+    unnamed = (i for i in range(3) if {i} not in roles)
+    positions = tuple(min(found) if found else next(unnamed) for found in roles)
+    if not all(0 <= position < width for position in positions):
+        raise LayoutError(f"the columns are numbered 1 to {width}, got {list(columns or ())}", first.line)
+    return Layout(delimiter, top.cells if top else None, first, positions, width, bool(named))

@@ -1,40 +1,52 @@
-"""A trained model with its names: predictions and test metrics in the user's own terms."""
+"""A trained model with its names: predictions, scores and test metrics in the user's own terms."""
 
 import difflib
+import os
+import warnings
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..answer_index import AnswerIndex
-from ..answers import Answers
-from ..models import LinkPredictor, Metrics
-from ..runtime.checks import check_count
+from ..models import LinkPredictor
+from ..models.decoder import SIDES
+from ..runtime.checks import check_choice, check_count
 from .checkpoint import load_checkpoint
-from .dataset import Dataset, distinct, is_among, renumber, split_files
-from .layout import Columns
-from .triples import load_triples
+from .dataset import Dataset
+from .folders import read_lines
+from .layout import cell_text
+from .plot import plot_history
+from .recipe import Recipe
+from .report import Report, make_report
+from .triples import Triples, load_triples
+
+UNKNOWN = "?"  # in a query, the end to predict
+
+Names = Iterable[str] | str | os.PathLike[str]  # or the path of a file with one on each line
 
 
-class Report(NamedTuple):
-    """Filtered metrics, and the counts of test triples that a reader should know of."""
-
-    metrics: Metrics
-    triples: int  # were tested; the next four count some of these
-    unseen: int  # have an entity that no training triple has
-    unknown: int  # have a name that the model has no row for, and are given the worst rank
-    trained_on: int  # are training triples too
-    validated_on: int = 0  # are validation triples too, which chose the best epoch
-    left_out: int = 0  # were not tested, because they are training triples
+class Scored(NamedTuple):
+    head: str
+    relation: str
+    tail: str
+    score: float
 
 
 class TrainedModel:
-    """`model` is the `LinkPredictor`; its ids are positions in `entities` and `relations`."""
+    """`model` is the `LinkPredictor`; its ids are positions in `entities` and `relations`.
 
-    def __init__(self, model: LinkPredictor, dataset: Dataset) -> None:
-        self.model, self.dataset = model.eval(), dataset
+    A method that reads triples takes what `load_triples` takes, and passes its further keywords to that.
+    """
+
+    def __init__(
+        self, model: LinkPredictor, dataset: Dataset, recipe: Recipe | None = None, history: Sequence[Any] = ()
+    ) -> None:
+        self.model, self.dataset, self.recipe, self.history = model.eval(), dataset, recipe, list(history)
         self.entities, self.relations = dataset.entities, dataset.relations
 
     @cached_property
@@ -53,73 +65,126 @@ class TrainedModel:
         tail: str | None = None,
         k: int = 10,
         include_known: bool = False,
+        among: Names | None = None,
     ) -> list[tuple[str, float]]:
         """The best k names, with their scores, for the end that is not given.
 
-        Triples in any split of the data that the model was trained with are left out, unless `include_known`.
+        Triples in any split of the data that the model was trained with are left out, unless `include_known`. So is the
+        given entity, unless the relation links some entity to itself. `among` has the only names that may be listed.
         """
         given = head if tail is None else tail
         if given is None or (head is not None and tail is not None):
             raise ValueError("give exactly one of head and tail")
-        check_count("k", k, least=1)
-        device = self.model.entities.weight.device
-        anchor = torch.tensor([_id_of("entity", given, self.entity_ids)])
-        kind = torch.tensor([_id_of("relation", relation, self.relation_ids)])
-        exclude: Answers | None = None
-        if not include_known:
-            known = self.dataset.known_of(anchor)
-            exclude = (known.tails(anchor, kind) if tail is None else known.heads(kind, anchor)).to(device)
-        side, k = "tail" if tail is None else "head", min(k, len(self.entities))
-        scores, ids = self.model.topk(anchor.to(device), kind.to(device), k, side=side, exclude=exclude)
+        anchors, kinds = self._ids([given], [relation])
+        return self._best(anchors, kinds, torch.tensor([tail is None]), k, include_known, among)[0]
+
+    def predict_many(
+        self, queries: Any, *, k: int = 10, include_known: bool = False, among: Names | None = None, **reading: Any
+    ) -> list[list[Scored]]:
+        """What `predict` lists for each of the triples, which have "?" for one end."""
+        rows = _named(load_triples(queries, relations=self.relation_ids, **reading))
+        for row in rows:
+            if (row[0] == UNKNOWN) == (row[2] == UNKNOWN):
+                raise ValueError(f"a query has {UNKNOWN} for exactly one end, but one is {', '.join(map(repr, row))}")
+        anchors, kinds = self._ids([h if t == UNKNOWN else t for h, _, t in rows], [r for _, r, _ in rows])
+        asks_tail = torch.tensor([t == UNKNOWN for _, _, t in rows])
         return [
-            (self.entities[i], score) for i, score in zip(ids[0].tolist(), scores[0].tolist(), strict=True) if i >= 0
+            [Scored(h, r, name, score) if t == UNKNOWN else Scored(name, r, t, score) for name, score in best]
+            for (h, r, t), best in zip(
+                rows, self._best(anchors, kinds, asks_tail, k, include_known, among), strict=True
+            )
         ]
 
-    def evaluate(
-        self, path: str | Path | None = None, *, columns: Columns | None = None, include_trained: bool = False
-    ) -> Report:
+    @torch.no_grad()
+    def score(self, triples: Any, *, side: str = "tail", **reading: Any) -> list[Scored]:
+        """Each triple with the score that `predict` gives its `side`, as the answer to the other two."""
+        check_choice("side", side, SIDES)
+        given = load_triples(triples, relations=self.relation_ids, **reading)
+        entities, kinds = self._ids(given.entities, given.relations)
+        ids = torch.stack([entities[given.ids[:, 0]], kinds[given.ids[:, 1]], entities[given.ids[:, 2]]], 1)
+        if side == "head":
+            ids = ids.flip(1) + torch.tensor([0, len(self.relations), 0])
+        table, relations = self.model.tables()
+        scores = self.model.decoder.score_ids(table, relations, ids.to(table.device))
+        return [Scored(*row, score) for row, score in zip(_named(given), scores.tolist(), strict=True)]
+
+    def evaluate(self, path: str | Path | None = None, *, include_trained: bool = False, **reading: Any) -> Report:
         """Tests on the whole of a folder's test file, or on the triples of a file that are not training triples.
 
-        With no path, or with the one file that training split, it tests on the triples held out then.
+        With no path, or with the data that training split, it tests on the triples held out then.
         `include_trained` tests on every triple of a file, that one too.
         """
-        dataset, left_out = self.dataset, 0
-        true, test = torch.cat(dataset.splits), dataset.test
-        if path is not None:
-            folder = Path(path).is_dir()
-            numberings = dict(self.entity_ids), dict(self.relation_ids)
-            files = split_files(Path(path)) if folder else [Path(path)]
-            splits = [renumber(load_triples(file, columns=columns), *numberings) for file in files]
-            whole = folder or include_trained
-            if whole or not torch.equal(distinct(splits[0]), distinct(true)):
-                true, test = torch.cat([true, *splits]), splits[-1]
-            if not whole:
-                trained = is_among(test, dataset.train)
-                test, left_out = test[~trained], int(trained.sum())
-        if len(test) == 0:
-            raise ValueError(
-                f"all {left_out:,} test triples of {path} are training triples; "
-                "to test on them anyway, add --include-trained (include_trained=True in Python)"
-            )
-        rankable = test[self._has_rows(test)]
-        if len(rankable) == 0:
-            apart = f", apart from {left_out:,} training triples" if left_out else "; was it trained on other data?"
-            raise ValueError(f"no test triple of {path} has names that the model knows{apart}")
-        ranked = self.model.evaluate(rankable, known=AnswerIndex(true[self._has_rows(true)]))
-        worst = ranked.ranks.new_full((len(test) - len(rankable),), len(self.entities))
-        sides = {side: Metrics(torch.cat([metrics.ranks, worst])) for side, metrics in ranked.sides.items()}
-        return Report(
-            Metrics(torch.cat([ranked.ranks, worst, worst]), sides),
-            triples=len(test),
-            unseen=dataset.count_unseen(rankable),
-            unknown=len(worst),
-            trained_on=int(is_among(test, dataset.train).sum()),
-            validated_on=int(is_among(test, dataset.valid).sum()),
-            left_out=left_out,
-        )
+        return make_report(self.model, self.dataset, path, include_trained, reading)
 
-    def _has_rows(self, triples: Tensor) -> Tensor:
-        return (triples < torch.tensor([len(self.entities), len(self.relations), len(self.entities)])).all(1)
+    @torch.no_grad()
+    def export(self, folder: str | Path, *, force: bool = False) -> list[Path]:
+        """Writes the vectors that the decoder sees as .npy files, and their names, one a line. Gives the paths."""
+        entities, relations = (table.detach().cpu().numpy() for table in self.model.tables())
+        count = len(self.relations)
+        arrays = {"entities": entities, "relations": relations[:count], "inverse_relations": relations[count:]}
+        contents: dict[Path, Any] = {Path(folder, f"{name}.npy"): array for name, array in arrays.items()}
+        contents |= {Path(folder, "entities.txt"): self.entities, Path(folder, "relations.txt"): self.relations}
+        for taken in filter(os.path.lexists, [] if force else contents):
+            raise ValueError(f"{taken} exists; add --force (force=True in Python) to overwrite it")
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for path, content in contents.items():
+            if isinstance(content, list):
+                path.write_text("".join(f"{name}\n" for name in content), "utf-8")
+            else:
+                numpy.save(path, content)
+        return list(contents)
+
+    def plot(self, path: str | Path) -> None:
+        """Draws `history`. It needs matplotlib."""
+        plot_history(self.history, path)
+
+    def _ids(self, entities: list[str], relations: list[str]) -> tuple[Tensor, Tensor]:
+        """Warns of names that only held-out triples have."""
+        found = []
+        groups = ("entity", entities, self.entity_ids), ("relation", relations, self.relation_ids)
+        for (kind, names, numbering), is_trained in zip(groups, self.dataset.trained, strict=True):
+            found.append(torch.tensor([_id_of(kind, name, numbering) for name in names]))
+            if untrained := list(dict.fromkeys(names[i] for i in (~is_trained[found[-1]]).nonzero()[:, 0].tolist())):
+                listed = ", ".join(map(repr, untrained[:10])) + f" and {len(untrained) - 10:,} more" * (
+                    len(untrained) > 10
+                )
+                warnings.warn(
+                    f"the {kind} {listed} was never trained: no training triple has it, so its scores mean nothing",
+                    stacklevel=3,
+                )
+        return found[0], found[1]
+
+    def _best(
+        self, anchors: Tensor, kinds: Tensor, asks_tail: Tensor, k: int, include_known: bool, among: Names | None
+    ) -> list[list[tuple[str, float]]]:
+        check_count("k", k, least=1)
+        device, true = self.model.entities.weight.device, self.dataset.triples_of(anchors)
+        allowed = None if among is None else self._allowed(among).to(device)
+        loops = torch.cat([split[split[:, 0] == split[:, 2], 1] for split in self.dataset.splits])
+        selves = torch.stack([anchors, kinds, anchors], 1)[~torch.isin(kinds, loops)]
+        barred = AnswerIndex(selves if include_known else torch.cat([selves, true]))
+        k, lists = min(k, len(self.entities if allowed is None else allowed)), {}
+        for side, rows in (("tail", asks_tail.nonzero()[:, 0]), ("head", (~asks_tail).nonzero()[:, 0])):
+            if not len(rows):
+                continue
+            anchor, kind = anchors[rows], kinds[rows]
+            exclude = (barred.tails(anchor, kind) if side == "tail" else barred.heads(kind, anchor)).to(device)
+            best = self.model.topk(anchor.to(device), kind.to(device), k, side=side, exclude=exclude, among=allowed)
+            for row, scores, ids in zip(rows.tolist(), best[0].tolist(), best[1].tolist(), strict=True):
+                lists[row] = [(self.entities[i], score) for i, score in zip(ids, scores, strict=True) if i >= 0]
+        return [lists[row] for row in range(len(anchors))]
+
+    def _allowed(self, among: Names) -> Tensor:
+        if isinstance(among, (str, os.PathLike)):
+            # A spreadsheet puts quotes round a name with a comma in it.
+            among = [line if line in self.entity_ids else cell_text(line, "\t") for line in read_lines(Path(among))]
+        if not (ids := [_id_of("entity", name, self.entity_ids) for name in among]):
+            raise ValueError("among must have at least one name, got none")
+        return torch.tensor(ids)
+
+
+def _named(triples: Triples) -> list[tuple[str, str, str]]:
+    return [(triples.entities[h], triples.relations[r], triples.entities[t]) for h, r, t in triples.ids.tolist()]
 
 
 def _id_of(kind: str, name: str, ids: dict[str, int]) -> int:
@@ -140,4 +205,4 @@ def load_model(path: str | Path, device: torch.device | str = "cpu") -> TrainedM
     checkpoint = load_checkpoint(path, training=False)
     with torch.random.fork_rng(devices=[]):  # building draws weights, which must not disturb the caller's stream
         model = checkpoint.recipe.build(checkpoint.dataset, checkpoint.weights)
-    return TrainedModel(model.to(device), checkpoint.dataset)
+    return TrainedModel(model.to(device), checkpoint.dataset, checkpoint.recipe, checkpoint.training["history"])

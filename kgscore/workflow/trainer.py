@@ -180,7 +180,7 @@ class Trainer:
         return metrics
 
     def evaluate(self, triples: Tensor) -> Metrics:
-        return self.model.evaluate(triples, known=self.dataset.known_of(triples[:, ::2].flatten()))
+        return self.model.evaluate(triples, known=AnswerIndex(self.dataset.triples_of(triples[:, ::2].flatten())))
 
     def state_dict(self) -> dict[str, Any]:
         """What `restore` needs, beside `best_weights`, to continue."""

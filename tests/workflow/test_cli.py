@@ -82,7 +82,8 @@ def test_a_file_that_has_grown_is_not_tested_on_its_training_triples(run, graph,
     known = kgscore.AnswerIndex(torch.cat([trained.dataset.train, untrained]))
     output = run("evaluate", model, graph, "--json")
     expected = {"triples": 9, "unseen": 0, "unknown": 0, "trained_on": 0, "validated_on": 4, "left_out": 32}
-    assert json.loads(output.out) == pytest.approx(trained.model.evaluate(untrained, known=known).as_dict() | expected)
+    pooled = {key: value for key, value in json.loads(output.out).items() if key not in ("head", "tail")}
+    assert pooled == pytest.approx(trained.model.evaluate(untrained, known=known).as_dict() | expected)
     assert "32 training triples were left out" in output.err
     everything = json.loads(run("evaluate", model, graph, "--json", "--include-trained").out)
     assert [everything[key] for key in ("triples", "trained_on", "left_out")] == [41, 32, 0]
@@ -124,7 +125,7 @@ def test_predict_lists_the_best_names_and_leaves_out_known_ones(run, trained, um
     known = {row[other] for row in rows if (row[own], row[1]) == ("organism", "isa")}
     question = ("predict", trained, f"--{given}", "organism", "--relation", "isa")
     everything = [line.split("\t") for line in run(*question, "-k", 999, "--include-known").out.splitlines()]
-    assert len(everything) == 135
+    assert len(everything) == 134  # all but the given one
     assert everything == sorted(everything, key=lambda row: -float(row[1]))
     assert known & {name for name, _ in everything[:10]}
     assert run(*question).out.splitlines() == ["\t".join(row) for row in everything if row[0] not in known][:10]

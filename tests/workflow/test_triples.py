@@ -1,10 +1,14 @@
 import gzip
+import itertools
+import re
 
+import numpy
 import pandas
 import pytest
 
 from kgscore import load_triples
-from kgscore.workflow import load_dataset
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 EXPECTED = [("a b", "likes", "007"), ("007", "sees", "Zoë")]
 CLEAN = "a b\tlikes\t007\n007\tsees\tZoë\n"
@@ -48,6 +52,11 @@ def load(tmp_path):
         "S,P,O\n" + COMMAS,
         "source\tmetaedge\ttarget\n" + CLEAN,
         "head,relation,tail\na b,likes,007\n\ufeffhead,relation,tail\n007,sees,Zoë\n",
+        ":START_ID(Person),:TYPE,:END_ID(Thing)\n" + COMMAS,
+        '\ufeff# "head","relation","tail","label"\n' + COMMAS.replace("\n", ",x\n"),
+        "x_name,relation,y_name,x_type,y_type\n" + COMMAS.replace("\n", ",drug,gene\n"),
+        "?subject.uri\t?predicate.uri\t?object.uri\n" + CLEAN,
+        '"a b"  likes 007 \n007 sees  Zoë\n',
         ',Tail ID,note,Head ID,Relation\n0,007,"x, y",a b,likes\n1,Zoë,,007,sees\n',
     ],
 )
@@ -70,7 +79,10 @@ def test_names_stay_text(load, delimiter):
 
 def test_quotes_and_commas_between_tabs(load):
     content = '"Weird Al" Yankovic\tp(a, "b", c)\t"5"" disk"\n"open\tr\t3" disk\n'
-    assert load(content) == [('"Weird Al" Yankovic', 'p(a, "b", c)', '5" disk'), ('"open', "r", '3" disk')]
+    assert load(content, header=False) == [
+        ('"Weird Al" Yankovic', 'p(a, "b", c)', '5" disk'),
+        ('"open', "r", '3" disk'),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -106,11 +118,14 @@ def test_chosen_columns(load, content, columns):
         ("a\tb\tc\t0.5\n", "line 1: there are 4 columns and no header"),
         ("drug\teffect\tgene\n" + CHAIN, "line 1: 'drug', 'effect', 'gene' may be a header"),
         ("head,source,relation,tail,target\na,b,c,d,e\n", "line 1: 'head' and 'source' could each be the head"),
-        ("source,target,kind\na,b,c\n", "line 1: .* none of it names the relation"),
+        ("source,target,kind\na,b,c\n", "line 1: .* may be a header"),
         ("".join(f"d{i}\tg{i}\tr{i % 2}\n" for i in range(12)), "line 1: the middle column"),
         ('"a" b,r,c\n', "line 1: bad quoting"),
         ("a,b;c,d;e\n", "either commas or semicolons"),
-        ("a b c\n", "line 1: .* separated by tabs, commas or semicolons"),
+        ("a b\n", "line 1: .* separated by tabs, commas, semicolons or spaces"),
+        ("Ann Lee,Bob Ray\nBob Ray,Cy Fox\n", "line 1: expected three cells"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", "line 1: .*Git LFS pointer"),
+        ("x_id,x_name,relation,y_id\n1,a,r,2\n", "line 1: 'x_id' and 'x_name' could each be the head"),
         ("\n\n", "there are no triples"),
         ("head,relation,tail\n", "there are no triples"),
     ],
@@ -122,12 +137,18 @@ def test_a_doubtful_file_is_refused_with_its_line(load, content, message):
 
 def test_a_first_triple_that_resembles_a_header_is_kept(load):
     assert load("e1,r,e2\n") == [("e1", "r", "e2")]
-    assert load("node1,knows,node2\n", columns=(1, 2, 3)) == [("node1", "knows", "node2")]
+    assert len(load("node1,knows,node2\nnode2,knows,node3\n")) == len(load("x,r,y\ny,s,z\n")) == 2
 
 
 def test_what_may_have_been_misread_on_request_is_announced(load):
-    with pytest.warns(UserWarning, match="line 1 was read as a triple"):
-        assert len(load("drug\teffect\tgene\n" + CHAIN, columns=(1, 2, 3))) == 13
+    with pytest.warns(UserWarning, match="the first triple 'e3', 'effect', 'gene' may be a header"):
+        assert len(load("e3\teffect\tgene\n" + CHAIN)) == 13
+    with pytest.warns(UserWarning, match="the first triple 'drug', 'effect', 'gene' may be a header"):
+        assert len(load("A title\tof three\tcells\ndrug\teffect\tgene\n" + CHAIN, header=True)) == 13
+    with pytest.warns(UserWarning, match="was read as a header, but other rows have that relation"):
+        assert len(load("from,link,to\nup,link,down\n")) == 1
+    with pytest.warns(UserWarning, match="the middle column has many names"):
+        assert len(load("".join(f"r{i % 2},d{i // 2},g{i}\n" for i in range(12)))) == 12
     with pytest.warns(UserWarning, match="1 lines were read as parts of quoted cells"):
         assert load('head,relation,tail,note\na,r,b,"two\nlines"\n') == [("a", "r", "b")]
 
@@ -145,25 +166,93 @@ def test_frames():
     assert named(load_triples(frame.set_axis(["Subject", "Predicate", "Object"], axis=1).iloc[:, ::-1])) == EXPECTED
     assert named(load_triples(frame.assign(weight=1.0), columns=(0, 1, 2))) == EXPECTED
     assert load_triples(pandas.DataFrame({"head": [1, 2], "relation": "r", "tail": [2.0, 1.0]})).entities == ["1", "2"]
-    for bad, message in ((None, "row 1 of the frame has a missing value"), (" ", "row 1 of the frame: .* empty")):
+    for bad, message in ((None, "the frame, row 1: .* empty.*keep_default_na"), (" ", "the frame, row 1: .* empty")):
         with pytest.raises(ValueError, match=message):
             load_triples(pandas.DataFrame([EXPECTED[0], ("a", bad, "c"), EXPECTED[1]]))
 
 
-def test_one_file_is_split_by_the_seed_with_no_triple_in_two_splits(tmp_path):
-    (tmp_path / "graph.txt").write_text(CHAIN * 3)
-    first, again, other = (load_dataset(tmp_path / "graph.txt", seed=seed) for seed in (1, 1, 2))
-    assert [len(split) for split in first.splits] == [10, 1, 1]
-    assert len({tuple(triple) for split in first.splits for triple in split.tolist()}) == 12
-    assert first.same_as(again)
-    assert not first.same_as(other)
+def test_a_triple_that_equals_a_header_of_numbers_is_kept(load):
+    frame = pandas.DataFrame([(0, 1, 2), (2, 1, 0), (0, 1, 2)])
+    assert (
+        named(load_triples(frame))
+        == load(frame.to_csv(index=False), header=True)
+        == [tuple("012"), tuple("210"), tuple("012")]
+    )
+    assert len(load_triples(frame.assign(vector=[numpy.ones(2)] * 3), columns=(0, 1, 2))) == 3
 
 
-def test_a_folder_shares_one_numbering(tmp_path):
-    for name, content in (("train.txt", CLEAN), ("dev.csv", "Zoë,likes,007"), ("test.tsv", "new\tsees\ta b")):
-        (tmp_path / name).write_text(content, encoding="utf-8")
-    data = load_dataset(tmp_path)
-    assert (data.valid.tolist(), data.test.tolist(), data.count_unseen(data.test)) == ([[2, 0, 1]], [[3, 1, 0]], 1)
-    (tmp_path / "dev.csv").unlink()
-    with pytest.raises(ValueError, match="has no valid"):
-        load_dataset(tmp_path)
+def test_arrays_and_lists_of_rows():
+    for rows in (EXPECTED, iter(EXPECTED), numpy.array(EXPECTED), [["head", "relation", "tail"], *EXPECTED]):
+        assert named(load_triples(rows)) == EXPECTED
+    assert named(load_triples(numpy.array([[7, 8, 5]]), columns=(1, 3, 2))) == [("7", "5", "8")]
+    with pytest.raises(ValueError, match="the rows, row 2: expected 3 cells, found 2"):
+        load_triples([*EXPECTED, ("a", "b")])
+    with pytest.raises(ValueError, match="there are no triples"):
+        load_triples([])
+    for wrong in (7, ["abc", "def"], {"head": [], "relation": [], "tail": []}):
+        with pytest.raises(TypeError, match="a list of rows"):
+            load_triples(wrong)
+
+
+@pytest.mark.parametrize("spelling", ["e{},r{},e{}", "{},{},{}"], ids=["names", "numbers"])
+@pytest.mark.parametrize(("entities", "relations"), [(4, 20), (30, 3)])
+def test_the_order_is_judged_by_shared_names_and_the_advice_mends_it(load, spelling, entities, relations):
+    ids = itertools.product(range(entities), range(relations))
+    triples = [tuple(spelling.format(h, r, (h + r + 3) % entities).split(",")) for h, r in ids]
+
+    def text(order):
+        return "".join(",".join(triple[i] for i in order) + "\n" for triple in triples)
+
+    assert load(text((0, 1, 2))) == triples
+    for order in ((0, 2, 1), (1, 0, 2)):
+        with pytest.raises(ValueError, match="the middle column shares names") as refusal:
+            load(text(order))
+        advised = re.search(r"(\d),(\d),(\d) if so", str(refusal.value)).groups()
+        assert load(text(order), columns=list(map(int, advised))) == triples
+
+
+def test_two_kinds_of_entity_and_a_schema_are_no_sign_of_another_order(load):
+    assert len(load("".join(f"{i},{i % 3},{100 + i % 9}\n" for i in range(40)))) == 40
+    assert len(load("".join(f"u{i},likes,f{i % 9}\n" for i in range(40)) + "likes,domain,person\n")) == 41
+
+
+@pytest.mark.parametrize("columns", [None, (1, 2, 3)])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Item\tAttribute\tValue\n" + CHAIN,
+        "Item\tAttribute\tValue\n" + CLEAN,
+        "0,1,2\n" + "".join(f"{i},{i % 2},{i + 1}\n" for i in range(12)),
+    ],
+    ids=["long", "short", "pandas"],
+)
+def test_a_row_that_may_be_a_header_is_refused_until_it_is_settled(load, content, columns):
+    with pytest.raises(ValueError, match=r"line 1: .* may be .*header.*--no-header"):
+        load(content, columns=columns)
+    assert load(content, columns=columns, header=False)[1:] == load(content, columns=columns, header=True)
+
+
+def test_a_settled_header_keeps_the_roles_that_it_does_name_and_may_recur(load):
+    for header in ("drug,gene,relation\n", "source,target,kind\n"):
+        content = f"{header}a b,007,likes\n{header}007,Zoë,sees\n"
+        with pytest.raises(ValueError, match="line 1"):
+            load(content)
+        assert load(content, header=True) == EXPECTED
+    assert load("head,relation,tail\n", header=False) == [("head", "relation", "tail")]
+
+
+def test_incomplete_rows_are_skipped_on_request_with_their_names(tmp_path):
+    rows = [("a", "r", "b")] * 300 + [("gone", "r", ""), ("gone", "lost"), ("", "lost", "gone"), ("b", "r", "c")]
+    (tmp_path / "g.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    for source in (tmp_path / "g.csv", rows, pandas.DataFrame([(*row, None)[:3] for row in rows])):
+        with pytest.raises(ValueError, match="--skip-incomplete"):
+            load_triples(source)
+        with pytest.warns(UserWarning, match="incomplete rows skipped: 3"):
+            triples = load_triples(source, skip_incomplete=True)
+        assert (len(triples), triples.entities, triples.relations, triples.skipped) == (301, ["a", "b", "c"], ["r"], 3)
+
+
+def test_an_overlong_line_is_named_without_being_read(load):
+    # The archive is cut short, which reading all of the line would report first.
+    with pytest.raises(ValueError, match="line 3: this line has over 1,000,000 characters"):
+        load(gzip.compress(CLEAN.encode() + b"a," * 10**7, 1)[:-99], "graph.tsv.gz")

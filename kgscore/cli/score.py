@@ -1,0 +1,23 @@
+"""Score the triples of a file."""
+
+import argparse
+from pathlib import Path
+
+from ..models.decoder import SIDES
+from ..workflow import load_model
+from .common import add_device, add_json, add_model, add_reading, print_scored, reading_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("triples", type=Path, help="a file of triples")
+    description = "the end that is scored as the answer to the other two (default: tail)"
+    parser.add_argument("--side", choices=SIDES, default="tail", help=description)
+    add_json(parser)
+    add_device(parser)
+    add_reading(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    model = load_model(options.model, options.device)
+    print_scored(model.score(options.triples, side=options.side, **reading_of(options)), options.json)

@@ -1,0 +1,22 @@
+"""Draws a run's learning curve."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+
+def plot_history(history: list[dict[str, Any]], path: str | Path) -> None:
+    """The loss and the validation MRR by epoch, in the format that the file's name gives, or else as PNG."""
+    if not history:
+        raise ValueError("the model has no curve: its first epoch has not ended, or version 0.1.0 trained it")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ValueError("drawing needs matplotlib: pip install 'kgscore[plot]'") from None
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    for axes, key, label in zip(figure.subplots(1, 2), ("loss", "mrr"), ("loss", "validation MRR"), strict=True):
+        values = [math.nan if epoch[key] is None else epoch[key] for epoch in history]
+        axes.plot([epoch["epoch"] for epoch in history], values, marker=".")
+        axes.set(xlabel="epoch", ylabel=label)
+        axes.locator_params(axis="x", integer=True)
+    figure.savefig(path, format=Path(path).suffix[1:].lower() or "png")

@@ -1,0 +1,99 @@
+"""The three ways to start a run on a file or folder: afresh, from a trained model, or where a saved run stopped.
+
+`reading` holds the options of `load_triples`, and `options` the fields of `Recipe` that the caller chose.
+"""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checkpoint import Checkpoint, load_checkpoint
+from .dataset import load_dataset
+from .folders import read_splits
+from .recipe import Recipe
+from .trainer import Trainer
+
+Device = torch.device | str
+Reading = dict[str, Any] | None
+
+# These only say when to stop, so a resumed run may change them.
+_STOPPING = ("epochs", "patience")
+# These say what the weights mean, so a run that starts from a model must keep them.
+_ARCHITECTURE = ("model", "encoder", "dim", "p")
+_ROWS_AT_ONCE = 10_000
+
+
+def new_trainer(data: str | Path, device: Device = "cpu", reading: Reading = None, **options: Any) -> Trainer:
+    recipe = Recipe.of(**options)
+    return Trainer(load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, **reading or {}), recipe, device)
+
+
+def resumed_trainer(
+    model: str | Path, data: str | Path, device: Device = "cpu", reading: Reading = None, **options: Any
+) -> Trainer:
+    """Continues a saved run, on the split that it stored."""
+    saved = load_checkpoint(model)
+    recipe = replace(saved.recipe, **options).for_graph(saved.dataset)
+    _check_kept(model, saved.recipe, recipe, [name for name in options if name not in _STOPPING])
+    if not saved.dataset.is_read_from(read_splits(Path(data), *saved.dataset.numberings(), **reading or {})):
+        raise ValueError(f"{model} was trained on other triples than those in {data}; --from starts from it on those")
+    trainer = Trainer(saved.dataset, recipe, device, saved.training["weights"])
+    trainer.restore(saved.training, saved.weights)
+    return trainer
+
+
+def trainer_from(
+    model: str | Path, data: str | Path, device: Device = "cpu", reading: Reading = None, **options: Any
+) -> Trainer:
+    """A new run, in which each name that the model has starts from its vector. Its recipe supplies the defaults."""
+    saved = load_checkpoint(model)
+    del saved.training["weights"]
+    # These two suit a graph's size, which has changed.
+    negatives = "auto" if saved.recipe.negatives == "all" else saved.recipe.negatives
+    recipe = replace(saved.recipe, **{"negatives": negatives, "holdout": "auto", **options})
+    _check_kept(model, saved.recipe, recipe, _ARCHITECTURE)
+    dataset = load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, trained=saved.dataset, **reading or {})
+    entities, relations = map(_matches, saved.dataset.numberings(), (dataset.entities, dataset.relations))
+    if not len(entities):
+        raise ValueError(f"{model} knows none of the entities in {data}")
+    notes = [
+        f"{len(rows):,} {kind} start from {model}, {len(new) - len(rows):,} are new, "
+        f"and {len(old) - len(rows):,} that the data lacks are dropped"
+        for kind, rows, old, new in (
+            ("entities", entities, saved.dataset.entities, dataset.entities),
+            ("relations", relations, saved.dataset.relations, dataset.relations),
+        )
+    ]
+    trainer = Trainer(replace(dataset, notes=(*dataset.notes, *notes)), recipe, device)
+    _carry_over(saved, trainer, entities, relations)
+    return trainer
+
+
+def _check_kept(model: str | Path, old: Recipe, new: Recipe, names: Any) -> None:
+    for name in names:
+        if (kept := asdict(old)[name]) != (given := asdict(new)[name]):
+            raise ValueError(f"{model} was trained with --{name.replace('_', '-')} {kept}, not {given}")
+
+
+def _matches(old_ids: dict[str, int], names: list[str]) -> Tensor:
+    """[M, 2]: the new and the old id of each name that both have."""
+    pairs = [(i, old_ids[name]) for i, name in enumerate(names) if name in old_ids]
+    return torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
+
+
+def _carry_over(saved: Checkpoint, trainer: Trainer, entities: Tensor, relations: Tensor) -> None:
+    """Adagrad's sums come along. Without them its first step would move each trained weight by the whole rate."""
+    inverses = relations + torch.tensor([len(trainer.dataset.relations), len(saved.dataset.relations)])
+    matches = {"entities.weight": entities, "relations.weight": torch.cat([relations, inverses])}
+    weights = trainer.model.state_dict()
+    for i, name in enumerate(trainer.recipe.weight_shapes(trainer.dataset)):
+        sums = trainer.optimizer.state[i]["sum"], saved.training["optimizer"][i]["sum"]
+        for new, old in ((weights[name], saved.weights[name]), sums):
+            if name not in matches:
+                new.copy_(old)
+                continue
+            for pairs in matches[name].split(_ROWS_AT_ONCE):
+                new[pairs[:, 0]] = old[pairs[:, 1]].to(new.device)
