@@ -23,8 +23,13 @@ _ARRAYS_PER_QUERY = 16
 _ENCODER_TABLES = 6
 
 
-def check_memory(dataset: Dataset, recipe: Recipe, device: torch.device) -> None:
-    weights = 4 * sum(map(math.prod, recipe.weight_shapes(dataset).values()))
+def weight_bytes(dataset: Dataset, recipe: Recipe) -> int:
+    return 4 * sum(map(math.prod, recipe.weight_shapes(dataset).values()))
+
+
+def check_memory(dataset: Dataset, recipe: Recipe, device: torch.device, first_model: int = 0) -> None:
+    """`first_model` is the bytes of a model that the run starts from. They are freed before the first epoch ends."""
+    weights = weight_bytes(dataset, recipe)
     table, triples = 4 * len(dataset.entities) * recipe.dim, sum(map(len, dataset.splits))
     drawn = recipe.negatives if isinstance(recipe.negatives, int) else 0
     rows = _ARRAYS_PER_QUERY * min(recipe.batch_size, 2 * triples) + 3 * min(drawn, len(dataset.entities))
@@ -36,7 +41,7 @@ def check_memory(dataset: Dataset, recipe: Recipe, device: torch.device) -> None
         "a step and validation": 4 * rows * recipe.dim + 32 * drawn + _FIXED_BYTES,
         "the graph": _BYTES_PER_TRIPLE * triples + _BYTES_PER_NAME * len(dataset.entities),
     }
-    on_host = {"the best epoch's copy": weights}
+    on_host = {"the first model": first_model} if first_model > weights else {"the best epoch's copy": weights}
     if device.type == "cuda":
         _check(recipe, on_device, "the GPU", torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
     _check(recipe, on_device | on_host if device.type == "cpu" else on_host, "this machine", usable_bytes())

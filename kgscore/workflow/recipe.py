@@ -69,6 +69,7 @@ class Recipe:
             check_count(name, getattr(self, name), least=1)
         if self.negatives not in ("auto", "all"):
             check_count('negatives, unless it is "all",', self.negatives, least=1)
+            object.__setattr__(self, "negatives", int(self.negatives))  # it may be one of NumPy's integers
         for name, limit in _LIMITS.items():
             if (value := getattr(self, name)) not in _WORDS.get(name, ()) and not 0 <= value < limit:
                 raise ValueError(f"{name} must be {f'below {limit}' if value >= 0 else 'at least 0'}, got {value}")

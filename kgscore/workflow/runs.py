@@ -13,6 +13,7 @@ from torch import Tensor
 from .checkpoint import Checkpoint, load_checkpoint
 from .dataset import load_dataset
 from .folders import read_splits
+from .memory import check_memory, weight_bytes
 from .recipe import Recipe
 from .trainer import Trainer
 
@@ -35,11 +36,14 @@ def resumed_trainer(
     model: str | Path, data: str | Path, device: Device = "cpu", reading: Reading = None, **options: Any
 ) -> Trainer:
     """Continues a saved run, on the split that it stored."""
-    saved = load_checkpoint(model)
+    saved = load_checkpoint(model, weights=False, training=False)
     recipe = replace(saved.recipe, **options).for_graph(saved.dataset)
     _check_kept(model, saved.recipe, recipe, [name for name in options if name not in _STOPPING])
     if not saved.dataset.is_read_from(read_splits(Path(data), *saved.dataset.numberings(), **reading or {})):
         raise ValueError(f"{model} was trained on other triples than those in {data}; --from starts from it on those")
+    check_memory(saved.dataset, recipe, torch.device(device))  # before the tables are read
+    del saved
+    saved = load_checkpoint(model)
     trainer = Trainer(saved.dataset, recipe, device, saved.training["weights"])
     trainer.restore(saved.training, saved.weights)
     return trainer
@@ -49,8 +53,7 @@ def trainer_from(
     model: str | Path, data: str | Path, device: Device = "cpu", reading: Reading = None, **options: Any
 ) -> Trainer:
     """A new run, in which each name that the model has starts from its vector. Its recipe supplies the defaults."""
-    saved = load_checkpoint(model)
-    del saved.training["weights"]
+    saved = load_checkpoint(model, weights=False, training=False)
     # These two suit a graph's size, which has changed.
     negatives = "auto" if saved.recipe.negatives == "all" else saved.recipe.negatives
     recipe = replace(saved.recipe, **{"negatives": negatives, "holdout": "auto", **options})
@@ -67,6 +70,11 @@ def trainer_from(
             ("relations", relations, saved.dataset.relations, dataset.relations),
         )
     ]
+    check_memory(
+        dataset, recipe.for_graph(dataset), torch.device(device), 2 * weight_bytes(saved.dataset, saved.recipe)
+    )
+    saved = load_checkpoint(model)
+    del saved.training["weights"]
     trainer = Trainer(replace(dataset, notes=(*dataset.notes, *notes)), recipe, device)
     _carry_over(saved, trainer, entities, relations)
     return trainer

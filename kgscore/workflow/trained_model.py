@@ -145,13 +145,9 @@ class TrainedModel:
         for (kind, names, numbering), is_trained in zip(groups, self.dataset.trained, strict=True):
             found.append(torch.tensor([_id_of(kind, name, numbering) for name in names]))
             if untrained := list(dict.fromkeys(names[i] for i in (~is_trained[found[-1]]).nonzero()[:, 0].tolist())):
-                listed = ", ".join(map(repr, untrained[:10])) + f" and {len(untrained) - 10:,} more" * (
-                    len(untrained) > 10
-                )
-                warnings.warn(
-                    f"the {kind} {listed} was never trained: no training triple has it, so its scores mean nothing",
-                    stacklevel=3,
-                )
+                more = f", and likewise {len(untrained) - 1:,} more" * (len(untrained) > 1)
+                cause = "no training triple has it, so its scores mean nothing"
+                warnings.warn(f"the {kind} {untrained[0]!r} was never trained{more}: {cause}", stacklevel=3)
         return found[0], found[1]
 
     def _best(
