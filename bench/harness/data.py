@@ -42,17 +42,15 @@ def generated_graph(side: int = 100, num_relations: int = 12) -> Dataset:
     )
 
 
-def large_graph(num_entities: int, num_triples: int, num_relations: int = 50, group: int = 100) -> Dataset:
-    """Entities fall into groups, and each relation takes each group to a fixed other one. A tail is drawn from that
-    group by Zipf's law, so a model has to learn an entity's group from its few triples, and who is popular there."""
-    generator, groups = torch.Generator().manual_seed(0), num_entities // group
+def large_graph(num_entities: int, num_triples: int, num_relations: int = 50, group: int = 20) -> Dataset:
+    """Entities fall into groups. A tail is drawn from its head's group by Zipf's law, in an order that the relation
+    sets. So a model has to find each entity's group, among all the others, from its few triples."""
+    generator = torch.Generator().manual_seed(0)
     heads = torch.randperm(num_triples, generator=generator) % num_entities
     relations = torch.randint(num_relations, (num_triples,), generator=generator)
-    steps = torch.randint(5, (num_relations,), generator=generator)
-    members = torch.multinomial(1 / torch.arange(1.0, group + 1), num_triples, True, generator=generator)
-    triples = distinct(
-        torch.stack([heads, relations, (heads // group + steps[relations]) % groups * group + members], 1)
-    )
+    places = torch.multinomial(1 / torch.arange(1.0, group + 1), num_triples, True, generator=generator)
+    tails = (heads // group * group + (places + relations % 4) % group) % num_entities
+    triples = distinct(torch.stack([heads, relations, tails], 1))
     triples, held_out = triples[torch.randperm(len(triples), generator=generator)], min(len(triples) // 20, 5000)
     names = [f"e{i}" for i in range(num_entities)], [f"r{i}" for i in range(num_relations)]
     return Dataset(*names, triples[2 * held_out :], *triples[: 2 * held_out].chunk(2))

@@ -22,8 +22,10 @@ def gather_rows(table: Tensor, ids: Tensor, sparse_grad: bool) -> Tensor:
     """Of a matrix or a vector. The gradient of plain indexing would add with atomics."""
     if table.dim() == 2:
         return embedding(ids, table, sparse=sparse_grad)
-    # The view that would make a vector a matrix has no rule for a sparse gradient.
-    return table.gather(0, ids, sparse_grad=True) if sparse_grad else embedding(ids, table[:, None])[:, 0]
+    # Views have no rule for a sparse gradient: neither the one that makes a vector a matrix, nor an expanded number.
+    if sparse_grad and table.stride(0):
+        return table.gather(0, ids, sparse_grad=True)
+    return embedding(ids, table[:, None])[:, 0]
 
 
 def distinct_candidates(candidates: Tensor) -> tuple[Tensor, Tensor]:
