@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from kgscore.workflow import Dataset, load_dataset
+from kgscore.workflow.dataset import distinct
 
 from .job import Unavailable
 
@@ -39,6 +40,20 @@ def generated_graph(side: int = 100, num_relations: int = 12) -> Dataset:
         triples[held_out : 16 * held_out],
         *triples[:held_out].chunk(2),
     )
+
+
+def large_graph(num_entities: int, num_triples: int, num_relations: int = 50, group: int = 20) -> Dataset:
+    """Entities fall into groups. A tail is drawn from its head's group by Zipf's law, in an order that the relation
+    sets. So a model has to find each entity's group, among all the others, from its few triples."""
+    generator = torch.Generator().manual_seed(0)
+    heads = torch.randperm(num_triples, generator=generator) % num_entities
+    relations = torch.randint(num_relations, (num_triples,), generator=generator)
+    places = torch.multinomial(1 / torch.arange(1.0, group + 1), num_triples, True, generator=generator)
+    tails = (heads // group * group + (places + relations % 4) % group) % num_entities
+    triples = distinct(torch.stack([heads, relations, tails], 1))
+    triples, held_out = triples[torch.randperm(len(triples), generator=generator)], min(len(triples) // 20, 5000)
+    names = [f"e{i}" for i in range(num_entities)], [f"r{i}" for i in range(num_relations)]
+    return Dataset(*names, triples[2 * held_out :], *triples[: 2 * held_out].chunk(2))
 
 
 def write_graph(data: Dataset, folder: str) -> str:

@@ -1,5 +1,5 @@
 """Every job, by name."""
 
-from . import graphs, hosts, one_to_n, ranking, relational
+from . import graphs, hosts, one_to_n, ranking, relational, training
 
-JOBS = {job.name: job for module in (one_to_n, ranking, graphs, relational, hosts) for job in module.JOBS}
+JOBS = {job.name: job for module in (one_to_n, ranking, graphs, relational, training, hosts) for job in module.JOBS}

@@ -82,7 +82,8 @@ def test_a_file_that_has_grown_is_not_tested_on_its_training_triples(run, graph,
     known = kgscore.AnswerIndex(torch.cat([trained.dataset.train, untrained]))
     output = run("evaluate", model, graph, "--json")
     expected = {"triples": 9, "unseen": 0, "unknown": 0, "trained_on": 0, "validated_on": 4, "left_out": 32}
-    assert json.loads(output.out) == pytest.approx(trained.model.evaluate(untrained, known=known).as_dict() | expected)
+    pooled = {key: value for key, value in json.loads(output.out).items() if key not in ("head", "tail")}
+    assert pooled == pytest.approx(trained.model.evaluate(untrained, known=known).as_dict() | expected)
     assert "32 training triples were left out" in output.err
     everything = json.loads(run("evaluate", model, graph, "--json", "--include-trained").out)
     assert [everything[key] for key in ("triples", "trained_on", "left_out")] == [41, 32, 0]
@@ -124,7 +125,7 @@ def test_predict_lists_the_best_names_and_leaves_out_known_ones(run, trained, um
     known = {row[other] for row in rows if (row[own], row[1]) == ("organism", "isa")}
     question = ("predict", trained, f"--{given}", "organism", "--relation", "isa")
     everything = [line.split("\t") for line in run(*question, "-k", 999, "--include-known").out.splitlines()]
-    assert len(everything) == 135
+    assert len(everything) == 134  # all but the given one
     assert everything == sorted(everything, key=lambda row: -float(row[1]))
     assert known & {name for name, _ in everything[:10]}
     assert run(*question).out.splitlines() == ["\t".join(row) for row in everything if row[0] not in known][:10]
@@ -218,6 +219,8 @@ def test_mistakes_are_named_before_any_training(run, saved, umls, tmp_path):
         (("--dim", 10**8, "--encoder", "gcn"), "out of memory (dim 100000000 needs"),
         (("--epochs", 10**700), "epochs must be below"),
         (("--batch-size", 0), "batch_size must be at least 1"),
+        (("--negatives", 0), "negatives, unless it is"),
+        (("--negatives", 10**15), "out of memory"),
         (("--seed", 2**64), "seed must be below"),
         (("--lr", 1e300), "lr must be below"),
         (("--lr", "nan"), "lr must be at least 0"),
@@ -233,14 +236,14 @@ def test_a_batch_size_beyond_the_data_is_one_batch(run, graph):
     assert len({metric(run("train", graph, *SMALL, "--batch-size", size).out) for size in (64, 2**63 - 1, 10**30)}) == 1
 
 
-def test_a_damaged_or_newer_file_is_refused(run, saved):
-    torch.save({**torch.load(saved, weights_only=True), "kgscore_format": 99}, saved)
-    assert "format version 99" in run("evaluate", saved, status=1).err
+def test_a_damaged_or_newer_file_is_refused(run, saved, tmp_path):
+    torch.save({**torch.load(saved, weights_only=True), "kgscore_format": 99}, tmp_path / "newer.pt")
+    assert "format version 99" in run("evaluate", tmp_path / "newer.pt", status=1).err
     whole = saved.read_bytes()
-    middle = len(whole) // 2
+    middle = whole.index(torch.load(saved)["weights"]["entities.weight"].numpy().tobytes())
     for content in (whole[:5000], whole[:middle] + b"\xff" * 256 + whole[middle + 256 :], b"", b"J\tr\n"):
         saved.write_bytes(content)
-        assert "is not a model" in run("evaluate", saved, status=1).err
+        assert "is damaged" in run("evaluate", saved, status=1).err
 
 
 @pytest.mark.parametrize("encoder", ["none", "gcn"])
