@@ -14,10 +14,10 @@ from .data import dataset, generated_graph
 
 FOLDER = Path(__file__).resolve().parents[2] / "build/models"
 MODELS = {
-    "FB15k-237-ComplEx": ("FB15k-237", Recipe.of(epochs=5)),
-    "WN18RR-ComplEx": ("WN18RR", Recipe.of(dim=200, n3=0.1, batch_size=200, epochs=14)),
-    "FB15k-237-TransE-L2": ("FB15k-237", Recipe.of("transe", dim=200, epochs=3)),
-    "FB15k-237-TransE-L1": ("FB15k-237", Recipe.of("transe", dim=200, epochs=3, p=1)),
+    "FB15k-237-ComplEx": ("FB15k-237", Recipe.of(dim=256, n3=0.05, batch_size=400, negatives=400, epochs=4)),
+    "WN18RR-ComplEx": ("WN18RR", Recipe.of(dim=200, n3=0.1, negatives=2000, epochs=16)),
+    "FB15k-237-TransE-L2": ("FB15k-237", Recipe.of("transe", dim=200, negatives=400, epochs=2)),
+    "FB15k-237-TransE-L1": ("FB15k-237", Recipe.of("transe", dim=200, negatives=400, epochs=2, p=1)),
 }
 
 

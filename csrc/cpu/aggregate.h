@@ -21,8 +21,9 @@ constexpr int kLinesAhead = 64, kSecondColumnsAhead = 256;
 // Nodes with few edges write as much as they read, and would wait for the lines that they write to.
 constexpr int kOutputBytesAhead = 4096;
 
-// An output beyond this size would leave the cache before it is read, so it is written round it.
-constexpr int64_t kLeastStreamedBytes = 8 << 20;
+// What can be expected to stay in the last cache. A larger output would leave it before it is read, and so is written
+// round it.
+constexpr int64_t kCachedBytes = 8 << 20;
 
 // A row is taken in whole vectors, of which the last may overlap the one before. Sums are kept in that form. With
 // kVectors of 0 the row may have any width, and its sums live in L1.
@@ -43,7 +44,9 @@ template <class Step, int kVectors, class Reader> class NodeSums {
         last_(std::max<int64_t>(reader.width - kLanes, 0)),
         ahead_(std::clamp<int64_t>(kLinesAhead * Reader::kPerLine / reader.width, 4, 32)),
         partials_(partials),
-        scratch_(scratch) {}
+        scratch_(scratch) {
+    if (is_short() && op.x.rows * op.x.cols * element_bytes(op.x) < kCachedBytes) ahead_ = 0;
+  }
 
   // Sums each of these nodes into the output or, given a segment of the one node, only that into its partial sum.
   // One function does both so that the edge loop, of which there are many variants, is compiled once.
@@ -57,7 +60,7 @@ template <class Step, int kVectors, class Reader> class NodeSums {
     const Vec least = broadcast(op_.relu ? 0 : -kInfinity);  // a value below it becomes 0
     const bool aligned =
         (reinterpret_cast<uintptr_t>(op_.out.data) | 4 * op_.out.row_stride | 4 * last_) % sizeof(Vec) == 0;
-    const bool streams = direct && aligned && 4 * op_.out.rows * op_.out.cols >= kLeastStreamedBytes;
+    const bool streams = direct && aligned && 4 * op_.out.rows * op_.out.cols >= kCachedBytes;
     Vec registers[kVectors ? kVectors : 1];
     Vec* const sums = kVectors ? registers : reinterpret_cast<Vec*>(scratch_ + 2 * padded);
 
@@ -115,7 +118,7 @@ template <class Step, int kVectors, class Reader> class NodeSums {
 
   KG_INLINE int64_t vectors() const { return kVectors ? kVectors : vectors_; }
 
-  // The loop over short rows is limited by its instructions, so it does without tests and second prefetches.
+  // The loop over short rows is limited by its instructions, so it prefetches only x, and only a large one.
   static constexpr bool is_short() { return 0 < kVectors && kVectors * kLanes <= 32; }
 
   // Calls visit(vector, its first column).
@@ -163,7 +166,7 @@ template <class Step, int kVectors, class Reader> class NodeSums {
     }
     each_vector([&](int64_t v, int64_t col) KG_LAMBDA {
       Vec sum = sums[v];
-      const bool fetches = v * kLanes % Reader::kPerLine == 0;
+      const bool fetches = v * kLanes % Reader::kPerLine == 0 && (!is_short() || ahead);
       KG_UNROLL for (int e = 0; e < kEdges; ++e) {
         if (fetches) Reader::prefetch(later[e], col);
         Vec values[Step::kRows];
@@ -172,7 +175,7 @@ template <class Step, int kVectors, class Reader> class NodeSums {
       }
       sums[v] = sum;
     });
-    if (!is_short() && !reader_.straddles) return;
+    if (!reader_.straddles || (is_short() && !ahead)) return;
     KG_UNROLL for (int e = 0; e < kEdges; ++e) Reader::prefetch(later[e], reader_.width - 1);
   }
 

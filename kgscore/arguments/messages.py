@@ -76,7 +76,7 @@ class Messages:
                 check_length(name, vector.shape[0], length, per)
                 check_same_device(name, vector, "x", x)
                 self.dtype = torch.promote_types(self.dtype, vector.dtype)
-        self.precision = torch.promote_types(self.dtype, torch.float32)
+        self.precision = torch.float64 if self.dtype == torch.float64 else torch.float32
         self.bias = None if bias is None else bias.to(self.precision)
         self.weights = None if edge_weight is None else edge_weight.to(self.precision)
         if self.weights is not None and graph.sources.shape[0] > graph.num_edges:

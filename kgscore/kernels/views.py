@@ -88,12 +88,15 @@ class Combining(NamedTuple):
 
     def flat(self, prepare: Callable[[Tensor], Tensor]) -> list[Tensor | float | None]:
         """In the order of the native schemas."""
+        if self is PLAIN_SUM:
+            return _PLAIN_SUM_FLAT
         rows = [part for rows, ids in self.reads for part in (prepare(rows), ids)]
         codes = _MESSAGE_CODES[self.message], _COMBINATION_CODES[self.combination]
         return [*codes, self.empty, *rows, *[None] * (6 - len(rows))]
 
 
 PLAIN_SUM = Combining()
+_PLAIN_SUM_FLAT = Combining().flat(Tensor.float) if _CONSTANTS.built else []
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

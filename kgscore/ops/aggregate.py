@@ -13,7 +13,7 @@ from torch import Tensor
 from ..arguments.messages import Messages, Rule, weighted_scales
 from ..graph import Adjacency, Graph
 from ..kernels import kernels_of
-from ..kernels.views import dense_rows
+from ..kernels.views import dense_rows, empty_like
 from ..reference.aggregation import EdgeList, aggregate_messages, combined_messages, finished
 from ..runtime.backends import has_kernels
 from ..runtime.registration import Op, dense, save_call, saved_call
@@ -128,13 +128,14 @@ def _summed(x: Tensor, weights: Tensor | None, incoming: Adjacency, outgoing: Ad
 
 
 def _empty_rows(call: AggregateCall) -> Tensor:
-    return call.x.new_empty(call.x.shape, dtype=call.dtype)
+    return empty_like(call.x, call.dtype)
 
 
 def _aggregate(call: AggregateCall) -> Tensor:
     out = _empty_rows(call)
     if out.numel():
-        weights, bias = (None if vector is None else vector.contiguous() for vector in (call.weights, call.bias))
+        weights = None if call.weights is None else call.weights.contiguous()
+        bias = None if call.bias is None else call.bias.contiguous()
         kernels_of(out).aggregate(_incoming(call), dense_rows(call.x), weights, bias, call.relu, "dot", None, out)
     return out
 
