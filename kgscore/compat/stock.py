@@ -45,6 +45,11 @@ def is_stock(thing: Any, *kinds: type, apart_from: tuple[str, ...] = ()) -> bool
     return True
 
 
+def library_class(thing: Any) -> type:
+    """The first of its classes that torch, a host or kgscore defines, for `is_stock` to compare it with."""
+    return next((base for base in type(thing).__mro__ if base.__module__.partition(".")[0] in _MAKERS), object)
+
+
 @lru_cache(maxsize=256)
 def are_stock_functions(*functions: Any) -> bool:
     """Whether each runs code from torch or a host. It goes by their globals, which `functools.wraps` leaves alone."""
@@ -52,7 +57,10 @@ def are_stock_functions(*functions: Any) -> bool:
         if isinstance(function, (partial, property)):
             function = function.func if isinstance(function, partial) else function.fget
         function = getattr(function, "__func__", function)
-        if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in _MAKERS:
+        home = (
+            function.__module__ if inspect.isbuiltin(function) else getattr(function, "__globals__", {}).get("__name__")
+        )
+        if (home or "").partition(".")[0] not in _MAKERS:
             return False
         if hasattr(function, "__wrapped__") and not are_stock_functions(function.__wrapped__):
             return False

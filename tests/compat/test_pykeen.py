@@ -17,7 +17,10 @@ QUIET = {"use_tqdm": False}
 
 @pytest.fixture(autouse=True)
 def _fuse_at_any_size(monkeypatch):
-    monkeypatch.setattr(fused.models, "_LEAST_WORK", 0)
+    monkeypatch.setattr(fused.fallback, "_LEAST_WORK", 0)
+    # PyKEEN collects several times an epoch, which would take most of these tests' time.
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    fused.fallback._say_once.cache_clear()
 
 
 def twins(name, data, **options):
@@ -33,7 +36,7 @@ def twins(name, data, **options):
         ("ComplEx", {"regularizer": None}, True),
         ("TransE", {}, True),
         ("TransE", {"scoring_fct_norm": 2}, True),
-        ("TransE", {"scoring_fct_norm": 2, "power_norm": True}, False),
+        ("TransE", {"scoring_fct_norm": 2, "power_norm": True}, True),
         ("TransE", {"scoring_fct_norm": 3}, False),
     ],
 )

@@ -22,12 +22,6 @@ LOOPS = (fused.LCWATrainingLoop, training.LCWATrainingLoop)
 EVALUATORS = (fused.RankBasedEvaluator, evaluation.RankBasedEvaluator)
 
 
-@pytest.fixture(autouse=True)
-def _no_garbage_collection(monkeypatch):
-    """PyKEEN collects several times an epoch, which would take most of these tests' time."""
-    monkeypatch.setattr("gc.collect", lambda: 0)
-
-
 def generic(interaction="distmult", interaction_kwargs=None, **embedding):
     options = {"shape": 8, **embedding}
     return models.ERModel(
@@ -225,9 +219,9 @@ def test_a_pykeen_without_the_evaluators_private_method_gets_the_whole_filter(mo
 
 
 def test_a_pykeen_that_calls_only_the_loops_loader_gets_dense_labels(monkeypatch, calls):
-    monkeypatch.delattr(fused.LCWATrainingLoop, "_process_batch")
+    monkeypatch.delattr(fused.loops.CheckedLoop, "_process_batch")
     assert_trained_alike(generic())
-    assert calls == {"score"}
+    assert not calls
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -15,95 +15,108 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...answer_index import AnswerIndex
-from ...models import Decoder, Metrics
+from ...answers import Answers
+from ...models import Metrics
 from ..stock import are_ids, is_stock
-from .models import fused_decoder
-from .queries import one_to_n_vectors, prediction_pairs, predictions_agree
+from .fallback import NotFused, require_method
+from .parts import model_row
+from .queries import failures_as_reasons
+from .ranking import Side
 
-_QUERIES_AT_ONCE = 4096
-# No score of vectors below this size overflows float32. PyKEEN does not count an infinite score as a candidate.
-_LARGEST_WEIGHT = 1e9
+_OPTIONS = ("model", "mapped_triples", "device", "all_pos_triples", "targets", "tqdm_kwargs")
 
 
 class RankBasedEvaluator(evaluation.RankBasedEvaluator):
-    """For kgscore's models and for PyKEEN's own three. It needs no batch size, and ignores one."""
+    """For every model that docs/pykeen.md lists. It needs no batch size, and ignores one."""
 
-    _more_filter_triples: Sequence[Tensor] = ()
+    # None unless `evaluate` has found that the evaluator and the model are stock.
+    _more_filter_triples: Sequence[Tensor] | None = None
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
         call = inspect.signature(super().evaluate).bind(*arguments, **options)
+        try:
+            require_method(evaluation.RankBasedEvaluator, "_evaluate_on_device", *_OPTIONS)
+            if not is_stock(self, RankBasedEvaluator):
+                raise NotFused(f"{type(self).__name__} has code of its own")
+            model_row(call.arguments["model"], "tail")
+        except NotFused as reason:
+            reason.say("Evaluation")
+            return super().evaluate(*arguments, **options)
+        # Held back because PyKEEN would remove their repeats, which can take longer than all the ranking.
         extra = call.arguments.get("additional_filter_triples")
-        if extra is not None and hasattr(super(), "_evaluate_on_device") and self._decoder(call.arguments["model"]):
-            # Held back because PyKEEN would remove their repeats, which can take longer than all the ranking.
-            self._more_filter_triples = [extra] if isinstance(extra, Tensor) else list(extra)
+        self._more_filter_triples = [extra] if isinstance(extra, Tensor) else list(extra or ())
+        if extra is not None:
             call.arguments["additional_filter_triples"] = []
         try:
             return super().evaluate(*call.args, **call.kwargs)
         finally:
-            self._more_filter_triples = ()
+            del self._more_filter_triples
 
-    def _decoder(self, model: Any) -> Decoder | None:
-        # A sigmoid merges large scores into ties.
-        stock = is_stock(self, RankBasedEvaluator) and not model.predict_with_sigmoid
-        return fused_decoder(model, self.mode) if stock else None
+    def _evaluate_on_device(self, *arguments: Any, **options: Any) -> Any:
+        if self._more_filter_triples is not None:
+            if options["all_pos_triples"] is not None:
+                parts = (options["all_pos_triples"], *self._more_filter_triples)
+                options["all_pos_triples"] = torch.cat([part.to(options["device"]) for part in parts])
+            try:
+                return self._evaluate_fused(**options)
+            except NotFused as reason:
+                reason.say("Evaluation")
+        return super()._evaluate_on_device(*arguments, **options)
 
-    def _evaluate_on_device(self, *, model: Any, **options: Any) -> Any:
-        decoder, device, sides = self._decoder(model), options["device"], options["targets"]
-        if self._more_filter_triples and options["all_pos_triples"] is not None:
-            parts = (options["all_pos_triples"], *self._more_filter_triples)
-            options["all_pos_triples"] = torch.cat([part.to(device) for part in parts])
-        triples, subset = options["mapped_triples"].to(device), options.get("restrict_entities_to")
-        among = None if subset is None else _distinct_ids(subset, model.num_entities, device)
-        within = subset is None or (among is not None and torch.isin(triples[:, ::2], among).all())
-        if decoder is None or not within or not _ranks_alike(model.eval().to(device), decoder, triples, sides):
-            return super()._evaluate_on_device(model=model, **options)
-
-        known = AnswerIndex(options["all_pos_triples"].to(device)) if self.filtered else None
-        self.clear()
+    def _evaluate_fused(
+        self, *, model: Any, mapped_triples: Tensor, device: torch.device, targets: Sequence[str], **options: Any
+    ) -> Any:
+        model, triples = model.eval().to(device), mapped_triples.to(device)
+        if not (targets and set(targets) <= {"head", "tail"} and len(triples)):
+            raise NotFused("there are no heads or tails to rank")
         style = {"desc": f"Evaluating on {device}", "total": len(triples), "unit": "triple", "unit_scale": True}
-        with torch.inference_mode(), tqdm(**{**style, **options["tqdm_kwargs"]}) as progress:
-            for batch in triples.split(_QUERIES_AT_ONCE):
-                for side in sides:
-                    self._rank(model, decoder, batch, side, known, among)
-                progress.update(len(batch))
+        with failures_as_reasons():
+            num_entities = model._get_entity_len(mode=self.mode)
+            if not are_ids(triples[:, ::2], num_entities, axes=2):
+                raise NotFused("the triples hold ids that are not the model's")
+        among = _subset(options.get("restrict_entities_to"), triples, num_entities)
+        with torch.inference_mode():
+            sides = [Side(model, self.mode, triples, side, num_entities) for side in targets]
+            index = AnswerIndex(options["all_pos_triples"].to(device)) if self.filtered else None
+            self.clear()
+            self.num_entities = num_entities if among is None else len(among)
+            with tqdm(**{**style, **options["tqdm_kwargs"]}) as progress:
+                done = 0
+                for name, side in zip(targets, sides, strict=True):
+                    known = None if index is None else _known(index, triples, name)
+                    bounds = triples.new_empty((2, len(triples)), dtype=torch.float64)
+                    for places, values in side.bounds(known, among):
+                        bounds[:, places] = values
+                        done += len(places)
+                        progress.update(done // len(sides) - (done - len(places)) // len(sides))
+                    self._record(name, bounds.cpu(), known, among)
             return self.finalize()
 
-    def _rank(
-        self, model: Any, decoder: Decoder, batch: Tensor, side: str, known: AnswerIndex | None, among: Tensor | None
-    ) -> None:
-        heads, relations, tails = batch.unbind(1)
-        exclude = None
-        if known is not None:
-            exclude = known.tails(heads, relations) if side == "tail" else known.heads(relations, tails)
-        pairs, asked = prediction_pairs(model, batch, side)
-        vectors, target = one_to_n_vectors(model, pairs, asked), tails if side == "tail" else heads
-        bounds = decoder.rank(*vectors, target, asked, exclude=exclude, among=among, ties="bounds").cpu()
+    def _record(self, side: str, bounds: Tensor, known: Answers | None, among: Tensor | None) -> None:
         Metrics.from_ranks(bounds[0])  # raises on NaN, which PyKEEN would count as a rank of 0.5
-
-        self.num_entities = len(vectors[2]) if among is None else len(among)
-        candidates = torch.full_like(target, self.num_entities)
-        if exclude is not None:
-            rows, ids = exclude.pairs()
-            # Every filter holds its own target, which stays a candidate.
-            candidates += 1 - (rows if among is None else rows[torch.isin(ids, among)]).bincount(minlength=len(batch))
         ranks = {"optimistic": bounds[0].long(), "pessimistic": bounds[1].long(), "realistic": bounds.mean(0).float()}
         for kind, values in ranks.items():
             self.ranks[side, kind].append(values.numpy())
-        self.num_candidates[side].append(candidates.cpu().numpy())
+        candidates = torch.full((bounds.shape[1],), self.num_entities)
+        if known is not None:
+            before, after = known.starts, known.ends
+            if among is not None:
+                before, after = known.running_totals(lambda places: torch.isin(known.ids[places], among))
+            candidates += 1 - (after - before).cpu()  # every filter holds its own target, which stays a candidate
+        self.num_candidates[side].append(candidates.numpy())
 
 
-def _distinct_ids(subset: Any, num_entities: int, device: torch.device) -> Tensor | None:
-    """PyKEEN indexes its scores with the subset, so a mask works and a repeated id counts twice. Both give None."""
-    if not isinstance(subset, (Tensor, numpy.ndarray, list, tuple, range)):
+def _known(index: AnswerIndex, triples: Tensor, side: str) -> Answers:
+    heads, relations, tails = triples.unbind(1)
+    return index.tails(heads, relations) if side == "tail" else index.heads(relations, tails)
+
+
+def _subset(subset: Any, triples: Tensor, num_entities: int) -> Tensor | None:
+    """PyKEEN indexes its scores with the subset, so a mask works and a repeated id counts twice."""
+    if subset is None:
         return None
-    ids = torch.as_tensor(subset.copy() if isinstance(subset, numpy.ndarray) else subset, device=device)
-    return ids.sort().values if are_ids(ids, num_entities) and len(ids.unique()) == len(ids) else None
-
-
-def _ranks_alike(model: Any, decoder: Decoder, triples: Tensor, sides: Sequence[str]) -> bool:
-    if not (set(sides) <= {"head", "tail"} and are_ids(triples[:, ::2], model.num_entities, axes=2)):
-        return False
-    extremes = (float(value) for weight in model.parameters() for value in weight.detach().aminmax())
-    if any(abs(value) > _LARGEST_WEIGHT for value in extremes):
-        return False
-    return all(predictions_agree(model, decoder, triples, side) for side in sides)
+    if isinstance(subset, (Tensor, numpy.ndarray, list, tuple, range)):
+        ids = torch.as_tensor(subset.copy() if isinstance(subset, numpy.ndarray) else subset, device=triples.device)
+        if are_ids(ids, num_entities) and len(ids.unique()) == len(ids) and torch.isin(triples[:, ::2], ids).all():
+            return ids.sort().values
+    raise NotFused("restrict_entities_to is not a list of distinct ids that includes every evaluated entity")

@@ -1,4 +1,4 @@
-"""Turns a model's ids into the vectors of a fused op, and checks the outcome against the model's own scores."""
+"""Turns a model's ids into the vectors of a row, and checks the row's scores against the model's own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,71 +7,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models import Decoder
-from ...runtime.modes import without_autocast
 from ..stock import agree
+from .fallback import NotFused
+from .form import Row, Vectors, select
 
-_CHECKED_QUERIES, _CHECKED_ENTITIES = 4, 16
+CHECKED_QUERIES, CHECKED_ENTITIES = 4, 16
 
 
-def one_to_n_vectors(model: Any, pairs: Tensor, side: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Anchors, relations and all entities for (head, relation) or (relation, tail) pairs.
+def fetch(
+    model: Any, row: Row, anchors: Tensor, relations: Tensor, candidates: Tensor | None, mode: Any
+) -> tuple[Vectors, Vectors, Vectors]:
+    """The vectors of anchors [B], of relations [B] or [1], and of candidates [K] or else all entities.
 
     They are fetched in the shapes and the order of the model's own scoring, so that normalisers, regularisers and
     dropout all act alike.
     """
-    entities, relations = model.entity_representations[0], model.relation_representations[0]
-    first, second = pairs[:, :1], pairs[:, 1:]
-    if side == "tail":
-        anchor, relation, table = entities(indices=first), relations(indices=second), entities(indices=None)
-    else:
-        table, relation, anchor = entities(indices=None), relations(indices=first), entities(indices=second)
-    return anchor.squeeze(1), relation.squeeze(1), table
+    ends = (anchors[:, None], candidates)
+    heads, tails = ends if row.tail else ends[::-1]
+    head, relation, tail = model._get_representations(h=heads, r=relations[:, None], t=tails, mode=mode)
+    anchor, table = (head, tail) if row.tail else (tail, head)
+    return anchor, relation, select(table, (slice(None), None))
 
 
-def prediction_pairs(model: Any, triples: Tensor, side: str) -> tuple[Tensor, str]:
-    """The pairs, in the model's own relation ids, and the side with which it predicts one side of these triples."""
-    if not model.use_inverse_triples:
-        return triples[:, :2] if side == "tail" else triples[:, 1:], side
-    if side == "tail":
-        return model.relation_inverter.map(batch=triples[:, :2], index=1), "tail"
-    return model.relation_inverter.map(batch=triples[:, 1:], index=0, invert=True).flip(1), "tail"
+def anchors_and_relations(pairs: Tensor, row: Row) -> tuple[Tensor, Tensor]:
+    """From PyKEEN's (head, relation) or (relation, tail) pairs."""
+    return (pairs[:, 0], pairs[:, 1]) if row.tail else (pairs[:, 1], pairs[:, 0])
 
 
-def predictions_agree(model: Any, decoder: Decoder, triples: Tensor, side: str) -> bool:
-    """Whether the decoder gives what `model.predict` does, on a few of the triples."""
-    with _trial(model) as ids:
-        triples = _spread(triples, _CHECKED_QUERIES)
-        return _gives(model.predict(triples, side, ids=ids), model, decoder, *prediction_pairs(model, triples, side))
-
-
-def scores_agree(model: Any, decoder: Decoder, pairs: Tensor, side: str) -> bool:
-    """Whether the decoder gives what `model.score_t` or `model.score_h` does, on a few of the pairs."""
-    with _trial(model) as ids:
-        pairs = _spread(pairs, _CHECKED_QUERIES).to(model.device)
-        expected = model.score_t(pairs, tails=ids) if side == "tail" else model.score_h(pairs, heads=ids)
-        return _gives(expected, model, decoder, pairs, side)
-
-
-def _gives(expected: Tensor, model: Any, decoder: Decoder, pairs: Tensor, side: str) -> bool:
-    anchor, relation, table = one_to_n_vectors(model, pairs, side)
-    with without_autocast(table.device):
-        return agree(decoder(anchor, relation, _spread(table, _CHECKED_ENTITIES), side), expected)
+def check_scores(ours: Tensor, theirs: Tensor) -> None:
+    if not agree(ours, theirs):
+        raise NotFused("the fused scores of a few triples differ from the model's own")
 
 
 @contextmanager
-def _trial(model: Any) -> Iterator[Tensor]:
-    """Yields the entities to check. No trace is left: regularisers and dropout are off, and the seeds are restored."""
-    device, modes = model.device, {module: module.training for module in model.modules()}
-    on_cpu = device.type == "cpu"
+def failures_as_reasons() -> Iterator[None]:
+    """For a check of a few scores. If the fault is the caller's, PyKEEN's own code then reports it in its own words."""
     try:
-        with torch.no_grad(), torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
+        yield
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise NotFused(f"a check of a few scores raised {error!r}") from error
+
+
+@contextmanager
+def trial(model: Any) -> Iterator[None]:
+    """For a check during training, which must leave no trace.
+
+    Regularisers and dropout are off, and the seeds are restored. So are the modules' attributes, because R-GCN and
+    CompGCN keep their last output, and the next step would train on that, without gradients.
+    """
+    device, attributes = model.device, {module: dict(vars(module)) for module in model.modules()}
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type), failures_as_reasons():
             model.eval()
-            yield _spread(torch.arange(model.num_entities, device=device), _CHECKED_ENTITIES)
+            yield
     finally:
-        for module, mode in modes.items():
-            module.training = mode
+        for module, before in attributes.items():
+            vars(module).update(before)
 
 
-def _spread(rows: Tensor, count: int) -> Tensor:
+def spread(rows: Tensor, count: int) -> Tensor:
     return rows[:: max(len(rows) // count, 1)][:count]

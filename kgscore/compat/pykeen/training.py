@@ -5,23 +5,28 @@ on the other: if PyKEEN stops calling one, its own code meets the dense labels t
 """
 
 from collections import UserDict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from pykeen import training
-from pykeen.losses import BCEWithLogitsLoss, CrossEntropyLoss
+from pykeen.losses import BCEAfterSigmoidLoss
 from pykeen.triples import LCWAInstances
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ...answers import Answers
-from ...models import Decoder
-from ...runtime.modes import without_autocast
 from ..stock import is_stock
-from .models import fused_decoder, only_looks_up
-from .queries import one_to_n_vectors, scores_agree
+from .fallback import NotFused, TooSmall, repays
+from .form import Form, Row
+from .loops import CheckedLoop
+from .losses import fused_loss, saturates
+from .parts import depends_on_batch, entity_width, model_row, only_looks_up, representations
+from .queries import CHECKED_ENTITIES, CHECKED_QUERIES, anchors_and_relations, check_scores, fetch, spread
 
 _SIDES = {0: "head", 2: "tail"}
+# PyKEEN builds each query's dense labels on its own, in about the time of this many multiply-adds.
+_WORK_OF_LABELS = 12_000
 
 
 class _Batch(UserDict[str, Any]):
@@ -58,55 +63,90 @@ class _SparseLoader(DataLoader[Any]):
         return batch
 
 
-class LCWATrainingLoop(training.LCWATrainingLoop):
-    """Fuses `BCEWithLogitsLoss` and `CrossEntropyLoss`, for kgscore's models and for PyKEEN's own three."""
+class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
+    """Fuses the scores of every model with a shared table, and with them the losses that docs/pykeen.md lists."""
+
+    _batch_keys = frozenset({"pairs", "target", "weights"})
 
     def _create_training_data_loader(self, *arguments: Any, **options: Any) -> DataLoader[Any]:
         loader: Any = super()._create_training_data_loader(*arguments, **options)
-        instances, decoder = loader.dataset, self._decoder()
-        if decoder is None or "collate_fn" in options or not is_stock(instances, LCWAInstances):
+        instances = loader.dataset
+        if self._fusing is False:
+            return loader
+        try:
+            self._row(loader.batch_size or 1)
+            if not is_stock(instances, LCWAInstances) or "collate_fn" in options:
+                return loader
+            if not len(instances) or instances.compressed.shape[1] != self.num_targets:
+                return loader
+            self._check_batch(instances[0])
+        except NotFused as reason:
+            self._decline(reason)
             return loader
         # A repeated triple gives PyKEEN a label of 2, which a set of answers cannot express.
-        plain_labels = instances.loss_weighter is None and (instances.compressed.data == 1).all()
-        if not (plain_labels and len(instances) and instances.compressed.shape[1] == self.num_targets):
-            return loader
-        if not scores_agree(self.model, decoder, torch.from_numpy(instances.pairs), _SIDES[self.target]):
+        if "weights" in instances[0] or (instances.compressed.data != 1).any():
             return loader
         # The same length and options, so the same seed gives the same batches.
         rows: Any = range(len(instances))
         options = {name: value for name, value in options.items() if name not in ("triples_factory", "sampler")}
         return _SparseLoader(rows, collate_fn=_SparseBatches(instances), **options)
 
-    def _process_batch(
-        self, batch: Any, start: int, stop: int, label_smoothing: float = 0.0, slice_size: int | None = None
+    def _fused_step(
+        self, batch: Mapping[str, Any], rows: slice, label_smoothing: float, slice_size: int | None
     ) -> Tensor:
-        # Whoever has read the dense labels may have changed them, and a callback may have changed the model.
-        sparse = isinstance(batch, _Batch) and len(batch) == 2 and isinstance(batch.data.get("target"), Answers)
-        decoder = self._decoder() if sparse and 0 <= (label_smoothing or 0) <= 1 else None
-        if decoder is None or self._slices_matter(slice_size):
-            return super()._process_batch(batch, start, stop, label_smoothing, slice_size)
-        device, side = self.model.device, _SIDES[self.target]
-        answers = batch.data["target"][start:stop].to(device)
-        vectors = one_to_n_vectors(self.model, batch["pairs"][start:stop].to(device), side)
-        options = {"label_smoothing": label_smoothing or 0.0, "reduction": self.loss.reduction}
-        with without_autocast(device):
-            if isinstance(self.loss, CrossEntropyLoss):
-                loss = decoder.cross_entropy(*vectors, answers, side, **options)
-            else:
-                loss = decoder.bce_loss(*vectors, answers, side, smoothing_rule="pykeen", **options)
-        return loss + self.model.collect_regularization_term()
+        model = self.model
+        pairs = batch["pairs"][rows].to(model.device)
+        row = self._row()
+        # PyKEEN fetches the vectors anew for each slice, so a regulariser counts, and dropout draws, once a slice.
+        sliced = 0 < (slice_size or 0) < self.num_targets
+        if sliced and (depends_on_batch(model) or not all(map(only_looks_up, representations(model)))):
+            raise NotFused("with a slice_size, this model's normalisers, regularisers or dropout act once a slice")
+        self._check_once(lambda: self._check_scores(row, spread(pairs, CHECKED_QUERIES)))
 
-    def _decoder(self) -> Decoder | None:
-        """The model's decoder, if the loop, the loss and the model are all stock."""
-        loss, model = self.loss, self.model
-        if not (is_stock(self, LCWATrainingLoop) and is_stock(loss, CrossEntropyLoss, BCEWithLogitsLoss)):
-            return None
-        plain_loss = loss.reduction in ("mean", "sum") and getattr(loss, "pos_weight", None) is None
-        own_scores = self.score_method == {0: model.score_h, 2: model.score_t}.get(self.target)
-        fits = self.num_targets == model.num_entities > 1
-        return fused_decoder(model, self.mode) if plain_loss and own_scores and fits else None
+        # Dropout has drawn and the regularisers have counted after this, so the step cannot be left to PyKEEN any more.
+        form = row.form(*fetch(model, row, *anchors_and_relations(pairs, row), None, self.mode))
+        return self._loss(form, batch, rows, label_smoothing) + model.collect_regularization_term()
 
-    def _slices_matter(self, slice_size: int | None) -> bool:
-        """PyKEEN fetches the vectors anew for each slice, so a regulariser counts, and dropout draws, once a slice."""
-        embeddings = (*self.model.entity_representations, *self.model.relation_representations)
-        return 0 < (slice_size or 0) < self.num_targets and not all(map(only_looks_up, embeddings))
+    def _loss(self, form: Form, batch: Mapping[str, Any], rows: slice, label_smoothing: float) -> Tensor:
+        device, scores = form.table.device, None
+        # They stay sparse until someone reads them, who may also have changed them.
+        labels = (batch.data if isinstance(batch, _Batch) else batch)["target"][rows].to(device)
+        weights = {} if batch.get("weights") is None else {"weights": batch["weights"][rows].to(device)}
+        try:
+            if weights or not (isinstance(labels, Answers) and len(form.table) == self.num_targets):
+                raise NotFused("the labels have weights or repeats, or a callback has read them")
+            if isinstance(self.loss, BCEAfterSigmoidLoss) and saturates(scores := form.scores()):
+                raise NotFused("in some batches the sigmoid of BCEAfterSigmoidLoss saturates, and so changes the loss")
+            return fused_loss(self.loss, form, labels, label_smoothing or 0.0)
+        except NotFused as reason:
+            reason.say("The scores are fused, but their loss")
+        return self.loss.process_lcwa_scores(
+            predictions=form.scores() if scores is None else scores,
+            labels=labels.to_dense(self.num_targets).float() if isinstance(labels, Answers) else labels,
+            label_smoothing=label_smoothing,
+            num_entities=self.num_targets,
+            **weights,
+        )
+
+    def _row(self, batch_size: int | None = None) -> Row:
+        self._check_loop(LCWATrainingLoop)
+        if self.target not in _SIDES:
+            raise NotFused("the targets are relations")
+        model, side = self.model, _SIDES[self.target]
+        row = model_row(model, side)
+        if self.score_method != (model.score_t if row.tail else model.score_h):
+            raise NotFused("the loop's score_method is not its model's")
+        if not self.num_targets == model._get_entity_len(mode=self.mode) > 1:
+            raise NotFused("the loop's num_targets is not its model's number of entities")
+        if row.projected:
+            raise NotFused(f"to score {side}s, {type(row.interaction).__name__} needs a table for each relation")
+        if batch_size and not repays(batch_size * (self.num_targets * entity_width(model) + _WORK_OF_LABELS)):
+            raise TooSmall("a batch has too little work for a kernel")
+        return row
+
+    def _check_scores(self, row: Row, pairs: Tensor) -> None:
+        ids = spread(torch.arange(self.num_targets, device=pairs.device), CHECKED_ENTITIES)
+        vectors = fetch(self.model, row, *anchors_and_relations(pairs, row), ids, self.mode)
+        row.check_dtypes(*vectors)
+        theirs = self.score_method(pairs, mode=self.mode, **{"tails" if row.tail else "heads": ids})
+        check_scores(row.form(*vectors).scores(), theirs)

@@ -1,0 +1,162 @@
+"""What a row of the table in rows.py consists of, and the scores that follow from one.
+
+An anchor is the known end of a triple, and the candidates are the entities for its other end. All vectors come as
+PyKEEN holds them, with an axis of size 1 after the first: a tensor [B, 1, ...], or a list of them for a model with
+several representations.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...ops import score, score_candidates
+from ...runtime.modes import without_autocast
+from .fallback import NotFused
+
+Vectors = Any
+
+# No 16-bit dtypes: PyKEEN rounds those scores into ties that the kernels, which keep float32, would not see.
+REAL_DTYPES, COMPLEX_DTYPES = (torch.float32, torch.float64), (torch.complex64, torch.complex128)
+
+
+def blocks(vectors: Vectors) -> list[Tensor]:
+    return [vectors] if isinstance(vectors, Tensor) else list(vectors)
+
+
+def select(vectors: Vectors, index: Any) -> Vectors:
+    return vectors[index] if isinstance(vectors, Tensor) else [block[index] for block in vectors]
+
+
+def as_matrix(vectors: Tensor) -> Tensor:
+    """One row of reals for each element of the first axis. Contiguous vectors are not copied."""
+    return (torch.view_as_real(vectors.resolve_conj()) if vectors.is_complex() else vectors).flatten(1)
+
+
+class Form(NamedTuple):
+    """Scores as ``metric(queries, table) + bias [N] + offset [B]``, after which the row's `squashes` apply."""
+
+    row: "Row"
+    queries: Tensor
+    offset: Tensor | None
+    table: Tensor
+    bias: Tensor | None
+
+    def scores(self, ids: Tensor | None = None) -> Tensor:
+        """[B, N], or [B, K] for each query's own candidates. Where an id is -1, the score is finite and meaningless."""
+        row, options = self.row, {"metric": self.row.metric, "bias": self.bias}
+        with without_autocast(self.table.device):
+            if ids is None:
+                scores = score(self.queries, self.table, **options)  # type: ignore[arg-type]
+            else:
+                scores = score_candidates(self.queries, self.table, ids, **options)  # type: ignore[arg-type]
+                scores = scores.masked_fill(ids < 0, 0)
+        scores = -scores.square() if row.squared else scores
+        scores = scores if self.offset is None else scores + self.offset[:, None]
+        for squash in row.squashes:
+            scores = squash(scores)
+        return scores
+
+
+class Row:
+    """How one interaction scores the candidates on one side. The default is a dot product with their own vectors."""
+
+    metric = "dot"
+    squared = False  # the L2 distance is squared; such a row has no bias
+    projected = False  # the table depends on the relation, so all the queries of a call must share one
+    matrices = False  # each relation is a matrix, which its queries should share where they can
+    takes_complex = False
+    ignores_autocast = False  # PyKEEN's formula has no operation that autocast would round
+
+    def __init__(self, interaction: Any, side: str) -> None:
+        self.interaction, self.tail = interaction, side == "tail"
+        self.squashes: list[Callable[[Tensor], Tensor]] = []  # elementwise functions, which may merge scores into ties
+
+    def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
+        raise NotImplementedError
+
+    def offset(self, anchor: Vectors, relation: Vectors) -> Tensor | None:
+        """What all the scores of a query have in common. Ranks do not depend on it."""
+        return None
+
+    def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
+        return candidates
+
+    def bias(self, candidates: Vectors) -> Tensor | None:
+        return None
+
+    def triple_scores(self, anchor: Vectors, relation: Vectors, candidates: Vectors, ids: Tensor) -> Tensor:
+        """What PyKEEN gives the triples [B, K] when it scores them one by one, as it does sampled negatives."""
+        return self.form(anchor, relation, candidates).scores(ids)
+
+    def form(self, anchor: Vectors, relation: Vectors, candidates: Vectors) -> Form:
+        return Form(self, *self.query_side(anchor, relation), *self.table_side(candidates, relation))
+
+    def query_side(self, anchor: Vectors, relation: Vectors) -> tuple[Tensor, Tensor | None]:
+        queries, offset = as_matrix(self.query(anchor, relation)), self.offset(anchor, relation)
+        return queries, None if offset is None else offset.flatten()
+
+    def table_side(self, candidates: Vectors, relation: Vectors) -> tuple[Tensor, Tensor | None]:
+        table, bias = as_matrix(self.table(candidates, relation)), self.bias(candidates)
+        return table, None if bias is None else bias.flatten()
+
+    def check_dtypes(self, *vectors: Vectors) -> None:
+        """PyKEEN runs any interaction on any dtype, and its L1 norm of complex numbers is not that of their parts."""
+        for block in (block for part in vectors for block in blocks(part)):
+            if block.dtype not in REAL_DTYPES and not (self.takes_complex and block.dtype in COMPLEX_DTYPES):
+                raise NotFused(f"{type(self.interaction).__name__} is given vectors of {block.dtype}")
+
+
+class Distance(Row):
+    """Scores as ``-||query - row||_p``, or its p-th power."""
+
+    def __init__(self, interaction: Any, side: str) -> None:
+        super().__init__(interaction, side)
+        if interaction.p not in (1, 2):
+            raise NotFused(f"{type(interaction).__name__} has p={interaction.p!r}, and the kernels have 1 and 2")
+        self.metric, self.squared = f"l{int(interaction.p)}", interaction.p == 2 and bool(interaction.power_norm)
+
+
+class Projected(Distance):
+    """Scores as ``-||project(head) + shift - project(tail)||``, with a projection and a shift for each relation."""
+
+    projected = True
+
+    def project(self, entities: Vectors, relation: Vectors, as_head: bool) -> Tensor:
+        raise NotImplementedError
+
+    def shift(self, relation: Vectors) -> Tensor | float:
+        return 0.0
+
+    def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
+        anchor, shift = self.project(anchor, relation, as_head=self.tail), self.shift(relation)
+        return anchor + shift if self.tail else anchor - shift
+
+    def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
+        return self.project(candidates, relation, as_head=not self.tail)
+
+
+class Network(Row):
+    """Scores as ``network(head, relation) . tail``. For heads, the network's outputs are the relation's table.
+
+    `network` calls the interaction's own layers, in PyKEEN's order and on its shapes, so that dropout draws the same
+    masks and batch norm sees the same batch.
+    """
+
+    heads_at_once = 512  # ConvE's feature maps take 41 kB for each
+
+    def __init__(self, interaction: Any, side: str) -> None:
+        super().__init__(interaction, side)
+        self.projected = not self.tail
+
+    def network(self, head: Tensor, relation: Vectors) -> Tensor:
+        raise NotImplementedError
+
+    def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
+        return self.network(anchor, relation) if self.tail else blocks(anchor)[0]
+
+    def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
+        if self.tail:
+            return blocks(candidates)[0]
+        return torch.cat([self.network(heads, relation) for heads in candidates.split(self.heads_at_once)])

@@ -1,0 +1,106 @@
+"""The ranks of some triples on one side, for a model with a row."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...answers import Answers
+from ...ops import prepare, rank
+from ...runtime.workspace import workspace_limit
+from .fallback import NotFused, TooSmall, repays
+from .form import Form, Vectors, blocks, select
+from .parts import entity_width, model_row
+from .queries import CHECKED_ENTITIES, CHECKED_QUERIES, check_scores, failures_as_reasons, fetch, spread
+
+_QUERIES_AT_ONCE = 1024
+# No score of rows below this size overflows float32. PyKEEN does not count an infinite score as a candidate.
+_LARGEST_VALUE = 1e15
+
+
+class Side:
+    """Use it in evaluation and inference mode. It raises `NotFused` before its ranks could differ from PyKEEN's."""
+
+    def __init__(self, model: Any, mode: Any, triples: Tensor, side: str, num_entities: int) -> None:
+        self.model, self.mode, self.num_entities = model, mode, num_entities
+        self.row = row = model_row(model, "tail" if model.use_inverse_triples else side)
+        if model.predict_with_sigmoid:
+            row.squashes.append(torch.sigmoid)
+        self.anchors, self.targets = (
+            (triples[:, 0], triples[:, 2]) if side == "tail" else (triples[:, 2], triples[:, 0])
+        )
+        self.grouped = row.projected or row.matrices
+        with failures_as_reasons():
+            if model.use_inverse_triples:
+                self.relations = model.relation_inverter.map(batch=triples, index=1, invert=side == "head")[:, 1]
+            else:
+                self.relations = triples[:, 1]
+            work = len(triples) * self.num_entities * entity_width(model)
+            if self.grouped and not repays(work / len(self.relations.unique())):
+                raise TooSmall("each relation has too little work for a kernel")
+            self.candidates = fetch(model, row, self.anchors[:1], self.relations[:1], None, mode)[2]
+            self._check(triples, side)
+
+    def _check(self, triples: Tensor, side: str) -> None:
+        """PyKEEN scores a few triples together, and we one at a time, so that a dependence on the batch shows too."""
+        if any(len(block) != self.num_entities for block in blocks(self.candidates)):
+            raise NotFused("a representation has more rows than the model has entities")
+        ids = spread(torch.arange(self.num_entities, device=triples.device), CHECKED_ENTITIES)
+        places = spread(torch.arange(len(triples), device=triples.device), CHECKED_QUERIES)
+        candidates, vectors = select(self.candidates, ids), [self._vectors(place) for place in places.split(1)]
+        self.row.check_dtypes(*vectors[0], candidates)
+        ours = torch.cat([self.row.form(*pair, candidates).scores() for pair in vectors])
+        check_scores(ours, self.model.predict(triples[places], side, ids=ids, mode=self.mode))
+
+    def _vectors(self, places: Tensor) -> tuple[Vectors, Vectors]:
+        relations = self.relations[places[:1] if self.grouped else places]
+        return fetch(self.model, self.row, self.anchors[places], relations, self.targets[:1], self.mode)[:2]
+
+    def _groups(self) -> tuple[Tensor, ...]:
+        """The places of the triples that have one relation, or of all triples."""
+        if not self.grouped:
+            return (torch.arange(len(self.anchors), device=self.anchors.device),)
+        relations, order = self.relations.sort(stable=True)
+        return order.split(relations.unique_consecutive(return_counts=True)[1].tolist())
+
+    def bounds(self, known: Answers | None, among: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the places of some triples with their optimistic and pessimistic ranks [2, B], until all are done."""
+        row, groups, table = self.row, self._groups(), None
+        # Squashed scores are stored, with a few temporaries of their size.
+        at_once = max(workspace_limit() // (64 * self.num_entities), 1) if row.squashes else _QUERIES_AT_ONCE
+        for group in groups:
+            for number, places in enumerate(group.split(min(at_once, _QUERIES_AT_ONCE))):
+                anchor, relation = self._vectors(places)
+                if table is None or (row.projected and number == 0):
+                    table, bias = row.table_side(self.candidates, relation)
+                    _check_size(table, bias)
+                    reused = not (row.projected or row.squashes) and among is None and len(places) < len(self.anchors)
+                    entities = prepare(table, metric=row.metric) if reused else table
+                form = Form(row, *row.query_side(anchor, relation), table, bias)
+                _check_size(form.queries, form.offset)
+                targets, exclude = self.targets[places], None if known is None else known[places]
+                if row.squashes:
+                    yield places, _counted(form.scores(), targets, exclude, among)
+                else:
+                    options = {"metric": row.metric, "bias": bias, "exclude": exclude, "among": among}
+                    yield places, rank(form.queries, entities, targets, ties="bounds", **options)  # type: ignore[arg-type]
+
+
+def _check_size(*tensors: Tensor | None) -> None:
+    extremes = (float(value) for tensor in tensors if tensor is not None for value in tensor.aminmax())
+    if any(abs(value) > _LARGEST_VALUE for value in extremes):
+        raise NotFused("the vectors are so large that a score may be infinite")
+
+
+def _counted(scores: Tensor, targets: Tensor, exclude: Answers | None, among: Tensor | None) -> Tensor:
+    """What `rank` gives, from stored scores, whose ties a clamp or a sigmoid has made."""
+    own = scores.gather(1, targets[:, None])
+    failed = scores.sum(1).isnan()
+    # NaN is neither above nor level with anything.
+    scores = scores.scatter_(1, targets[:, None], torch.nan)
+    if exclude is not None:
+        scores[exclude.pairs()] = torch.nan
+    scores = scores if among is None else scores[:, among]
+    counts = torch.stack([(scores > own).count_nonzero(1), (scores >= own).count_nonzero(1)])
+    return (counts + 1).double().masked_fill(failed, torch.nan)

@@ -1,0 +1,327 @@
+"""The table from PyKEEN's interactions to a query map, a metric and a bias. form.py says what a row's parts mean.
+
+In the formulas, h, r and t are the vectors of the head, the relation and the tail.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from pykeen import utils
+from torch import Tensor, nn
+
+from ...arguments import METRICS
+from ..stock import is_stock, library_class
+from .fallback import NotFused
+from .form import Distance, Form, Network, Projected, Row, Vectors, as_matrix, blocks
+
+# What a subclass may override and still be fused.
+NOT_SCORING = (
+    "entity_shape",
+    "relation_shape",
+    "post_parameter_update",
+    "post_forward_pass",
+    "reset_parameters",
+    "reset_parameters_",
+    "_reset_parameters_",
+)
+
+
+class DistMult(Row):
+    ignores_autocast = True
+
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return anchor * relation
+
+
+class CP(DistMult):
+    """PyKEEN hands each side its own table."""
+
+    ignores_autocast = False
+
+
+class ComplEx(Row):
+    takes_complex = ignores_autocast = True
+
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return anchor * (relation if self.tail else relation.conj())
+
+    def check_dtypes(self, *vectors: Tensor) -> None:
+        super().check_dtypes(*vectors)
+        if not all(part.is_complex() for part in vectors):
+            raise NotFused("ComplExInteraction is given real vectors")
+
+
+class RotatE(Row):
+    """PyKEEN takes the plain L2 distance whatever `p` is, and reads real vectors as (re, im, re, im, ...)."""
+
+    metric = "l2"
+    takes_complex = ignores_autocast = True
+
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return _complex(anchor) * (_complex(relation) if self.tail else _complex(relation).conj())
+
+    def triple_scores(self, anchor: Tensor, relation: Tensor, candidates: Tensor, ids: Tensor) -> Tensor:
+        """For single triples PyKEEN always rotates the tail. The square of |h - t conj(r)| exceeds that of |h r - t| by
+        (|r|^2 - 1) . (|t|^2 - |h|^2), which is 0 for moduli of 1 but still has a gradient with respect to r."""
+        scores = super().triple_scores(anchor, relation, candidates, ids)
+        if not self.tail:
+            return scores
+        heads, excess, tails = _squared_moduli(anchor), _squared_moduli(relation) - 1, _squared_moduli(candidates)
+        correction = Form(Row(self.interaction, "tail"), excess, -_dot(excess, heads), tails, None).scores(ids)
+        return METRICS["l2"].finish((scores.square() + correction).clamp(min=0))
+
+
+class RESCAL(Row):
+    matrices = True
+
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return torch.einsum("...h,...ht->...t" if self.tail else "...t,...ht->...h", anchor, relation)
+
+
+class HolE(Row):
+    """A circular convolution for tails, and a circular correlation for heads."""
+
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        spectrum = torch.fft.rfft(relation)
+        return torch.fft.irfft(torch.fft.rfft(anchor) * (spectrum if self.tail else spectrum.conj()), anchor.shape[-1])
+
+
+class QuatE(Row):
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        # The 16 products of two quaternions' parts, each sent to its place by the interaction's multiplication table.
+        table = self.interaction.table if self.tail else self.interaction.table.transpose(0, 2)
+        return (anchor[..., None] * relation[..., None, :]).flatten(-2) @ -table.flatten(0, 1)
+
+
+class SimplE(Row):
+    ignores_autocast = True
+
+    def __init__(self, interaction: Any, side: str) -> None:
+        super().__init__(interaction, side)
+        if type(row_of(interaction.base, side)) is not DistMult:
+            raise NotFused("SimplEInteraction has a base other than DistMultInteraction")
+
+    def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
+        return torch.cat(anchor, -1) * torch.cat(relation, -1) / 2
+
+    def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
+        return torch.cat(candidates, -1)
+
+
+class AutoSF(Row):
+    """A signed sum of DistMult terms. The table joins the candidates' blocks that some term uses."""
+
+    ignores_autocast = True
+
+    def __init__(self, interaction: Any, side: str) -> None:
+        super().__init__(interaction, side)
+        self.terms: dict[int, list[tuple[int, int, int]]] = {}
+        for head, relation, tail, sign in interaction.coefficients:
+            self.terms.setdefault(tail if self.tail else head, []).append((head if self.tail else tail, relation, sign))
+
+    def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
+        a, r = blocks(anchor), blocks(relation)
+        sums: list[Any] = [sum(sign * a[i] * r[j] for i, j, sign in terms) for terms in self.terms.values()]
+        return torch.cat(sums, -1)
+
+    def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
+        return torch.cat([blocks(candidates)[block] for block in self.terms], -1)
+
+
+class DistMA(Row):
+    """h . r + r . t + h . t"""
+
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return anchor + relation
+
+    def offset(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return _dot(anchor, relation)
+
+
+class TransF(Row):
+    """2 h . t + r . t - h . r"""
+
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return 2 * anchor + (relation if self.tail else -relation)
+
+    def offset(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return _dot(anchor, -relation if self.tail else relation)
+
+
+class TransE(Distance):
+    ignores_autocast = True
+
+    def query(self, anchor: Tensor, relation: Tensor) -> Tensor:
+        return anchor + relation if self.tail else anchor - relation
+
+
+class UM(Distance):
+    ignores_autocast = True
+
+    def query(self, anchor: Tensor, relation: Vectors) -> Tensor:
+        return anchor
+
+
+class MuRE(Distance):
+    """-||h m + v - t|| + b_h + b_t. An entity is (vector, b), and a relation (v, m)."""
+
+    def __init__(self, interaction: Any, side: str) -> None:
+        super().__init__(interaction, side)
+        # The square expands to a dot product, to which a bias can be added, and which needs no table per relation.
+        self.expands, self.squared = self.squared, False
+        self.metric, self.projected = "dot" if self.expands else self.metric, not (self.expands or self.tail)
+
+    def moved(self, anchor: Vectors, relation: Vectors) -> Tensor:
+        return anchor[0] * relation[1] + relation[0] if self.tail else anchor[0] - relation[0]
+
+    def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
+        q, m = self.moved(anchor, relation), relation[1]
+        if not self.expands:
+            return q
+        return 2 * q if self.tail else torch.cat([2 * q * m, -m.square().expand_as(q)], -1)
+
+    def offset(self, anchor: Vectors, relation: Vectors) -> Tensor:
+        return anchor[1] - self.moved(anchor, relation).square().sum(-1) if self.expands else anchor[1]
+
+    def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
+        e = candidates[0]
+        return e if self.tail else torch.cat([e, e.square()], -1) if self.expands else e * relation[1]
+
+    def bias(self, candidates: Vectors) -> Tensor:
+        return candidates[1] - candidates[0].square().sum(-1) if self.expands and self.tail else candidates[1]
+
+
+class TransH(Projected):
+    def project(self, entities: Tensor, relation: Vectors, as_head: bool) -> Tensor:
+        return entities.addcmul(_dot(entities, relation[0])[..., None], relation[0], value=-1)
+
+    def shift(self, relation: Vectors) -> Tensor:
+        return relation[1]
+
+
+class TransR(Projected):
+    def project(self, entities: Tensor, relation: Vectors, as_head: bool) -> Tensor:
+        mapped = torch.einsum("...e,...er->...r", entities, relation[1])
+        return utils.clamp_norm(mapped, p=self.interaction.p, dim=-1, maxnorm=self.interaction.max_projection_norm)
+
+    def shift(self, relation: Vectors) -> Tensor:
+        return relation[0]
+
+
+class TransD(Projected):
+    def project(self, entities: Vectors, relation: Vectors, as_head: bool) -> Tensor:
+        return utils.project_entity(e=entities[0], e_p=entities[1], r_p=relation[1])
+
+    def shift(self, relation: Vectors) -> Tensor:
+        return relation[0]
+
+
+class SE(Projected):
+    def project(self, entities: Tensor, relation: Vectors, as_head: bool) -> Tensor:
+        return torch.einsum("...e,...re->...r", entities, relation[0 if as_head else 1])
+
+
+class PairRE(Projected):
+    def project(self, entities: Tensor, relation: Vectors, as_head: bool) -> Tensor:
+        return entities * relation[0 if as_head else 1]
+
+
+class ConvE(Network):
+    """A tail is (vector, bias)."""
+
+    def network(self, head: Tensor, relation: Tensor) -> Tensor:
+        shape = self.interaction.shape_info
+        sizes = (shape.input_channels, shape.image_height, shape.image_width)
+        image = torch.cat([part.reshape(-1, *sizes) for part in torch.broadcast_tensors(head, relation)], -2)
+        return self.interaction.hr1d(self.interaction.hr2d(image).flatten(1))
+
+    def offset(self, anchor: Vectors, relation: Tensor) -> Tensor | None:
+        return None if self.tail else anchor[1]
+
+    def bias(self, candidates: Vectors) -> Tensor | None:
+        return candidates[1] if self.tail else None
+
+
+class TuckER(Network):
+    matrices, heads_at_once = True, 16384  # each call contracts the core anew
+
+    def network(self, head: Tensor, relation: Tensor) -> Tensor:
+        of = self.interaction
+        head = of.head_dropout(_normed(of.head_batch_norm, head))
+        # PyKEEN's own einsum, since a dropout mask follows the strides of its input.
+        matrix = of.relation_dropout(utils.einsum("ijk,...j->...ik", of.core_tensor, relation))
+        mapped = utils.einsum("...ik,...i->...k", matrix, head)
+        return of.head_relation_dropout(_normed(of.head_relation_batch_norm, mapped))
+
+
+class ERMLPE(Network):
+    def network(self, head: Tensor, relation: Tensor) -> Tensor:
+        return self.interaction.mlp(torch.cat(torch.broadcast_tensors(head, relation), -1).flatten(1))
+
+
+class ProjE(Network):
+    def __init__(self, interaction: Any, side: str) -> None:
+        super().__init__(interaction, side)
+        if not isinstance(interaction.outer_activation, (nn.Identity, nn.Sigmoid, nn.Tanh)):
+            raise NotFused("ProjEInteraction has an outer activation other than a sigmoid or tanh")
+        if not isinstance(interaction.outer_activation, nn.Identity):
+            self.squashes.append(interaction.outer_activation)
+
+    def network(self, head: Tensor, relation: Tensor) -> Tensor:
+        of = self.interaction
+        return of.inner_activation(head * of.d_e + (relation * of.d_r + of.b_c))
+
+    def bias(self, candidates: Tensor) -> Tensor:
+        return self.interaction.b_p.expand(len(candidates))
+
+
+class CrossE(Network):
+    def network(self, head: Tensor, relation: Vectors) -> Tensor:
+        of, crossed = self.interaction, relation[1] * head
+        combined = of.activation(of.bias + crossed + crossed * relation[0])
+        return combined if of.dropout is None else of.dropout(combined)
+
+
+# By name, so that a version of PyKEEN that lacks one of these interactions loses only that row.
+ROWS: dict[str, type[Row]] = {
+    f"{row.__name__}Interaction": row
+    for rows in (
+        (DistMult, CP, ComplEx, RotatE, RESCAL, HolE, QuatE, SimplE, AutoSF, DistMA, TransF, TransE, UM, MuRE),
+        (TransH, TransR, TransD, SE, PairRE),
+        (ConvE, TuckER, ERMLPE, ProjE, CrossE),
+    )
+    for row in rows
+}
+
+
+def row_of(interaction: Any, side: str) -> Row:
+    """Raises `NotFused` unless the interaction has a row, and runs only PyKEEN's code for it."""
+    kind = library_class(interaction)
+    if not is_stock(interaction, kind, apart_from=NOT_SCORING):
+        raise NotFused(f"{type(interaction).__name__} has a hook, or code that is not PyKEEN's")
+    if kind.__name__ == "ClampedInteraction":
+        row = row_of(interaction.base, side)
+        if interaction.clamp_score is not None:
+            row.squashes.append(partial(torch.clamp, min=interaction.clamp_score[0], max=interaction.clamp_score[1]))
+        return row
+    if kind.__name__ not in ROWS:
+        raise NotFused(f"the adapter has no query map for {type(interaction).__name__}")
+    return ROWS[kind.__name__](interaction, side)
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1)
+
+
+def _complex(vectors: Tensor) -> Tensor:
+    return vectors if vectors.is_complex() else torch.view_as_complex(vectors.unflatten(-1, (-1, 2)))
+
+
+def _squared_moduli(vectors: Tensor) -> Tensor:
+    real, imaginary = as_matrix(vectors).square().unflatten(1, (-1, 2)).unbind(2)
+    return real + imaginary
+
+
+def _normed(batch_norm: nn.Module | None, vectors: Tensor) -> Tensor:
+    return vectors if batch_norm is None else batch_norm(vectors.flatten(1)).view(vectors.shape)
