@@ -12,7 +12,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, repeat
 from pathlib import Path
 from time import perf_counter as clock
 from typing import Any
@@ -122,7 +122,7 @@ def step_seconds(name: str, data: Any, batch_size: int, negatives: int, steps: i
         kind = package.SLCWATrainingLoop if negatives else package.LCWATrainingLoop
         loop = kind(model=copy.deepcopy(model).train(), triples_factory=data, optimizer="adam", **sampler)
         loader = loop._create_training_data_loader(data, sampler=None, batch_size=batch_size, drop_last=True)
-        runs.append((loop, islice((batch for _ in range(steps) for batch in loader), steps)))
+        runs.append((loop, chain.from_iterable(repeat(loader))))
 
     def step(loop: Any, batches: Iterator[Any]) -> None:
         loop.optimizer.zero_grad()
@@ -167,7 +167,9 @@ def small_lines(names: list[str]) -> Iterator[Line]:
             kinds = (fused.RankBasedEvaluator, evaluation.RankBasedEvaluator)
             calls = [evaluator_call(kind(), model, parts, parts[2].mapped_triples) for kind in kinds]
             yield compared(f"{graph}, {name}, evaluation", *numpy.min([list(map(seconds, calls)) for _ in range(3)], 0))
-            for batch_size, negatives in ((8, 0), (32, 0), (64, 0), (256, 1), (512, 16), (64, 128)):
+            for batch_size, negatives in ((8, 0), (32, 0), (64, 0), (256, 1), (512, 16)):
+                if negatives > 1 and name in ("RESCAL", "TuckER", "TransR"):
+                    continue  # PyKEEN gathers a matrix for each negative, which is no small job
                 times = step_seconds(name, parts[0], batch_size, negatives, 8, **options)
                 yield compared(f"{graph}, {name}, B = {batch_size}, {negatives or 'no'} negatives", *times)
 

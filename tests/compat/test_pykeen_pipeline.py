@@ -40,7 +40,7 @@ def assert_same_results(ours, theirs):
 @pytest.mark.parametrize(
     ("changes", "op"),
     [
-        ({"model": "TuckER", "training_loop": "lcwa", "loss": "bceaftersigmoid"}, "bce_loss"),
+        ({"model": "TuckER", "training_loop": "lcwa", "loss": "bcewithlogits"}, "bce_loss"),
         ({"negative_sampler": "basic", "negative_sampler_kwargs": {"num_negs_per_pos": 20}}, "score_candidates"),
     ],
     ids=["lcwa", "slcwa"],

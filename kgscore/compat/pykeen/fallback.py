@@ -12,6 +12,8 @@ logger = logging.getLogger(__package__)
 # With fewer multiply-adds than this, PyKEEN's broadcast is done before a kernel call has been checked.
 # `python -m bench.pykeen_figures small` times the jobs on both sides of each limit that is derived from it.
 _LEAST_WORK = 400_000
+# PyKEEN builds one query's dense labels, or its filter, in the time of at least this many.
+WORK_PER_QUERY = 12_000
 
 
 class NotFused(Exception):

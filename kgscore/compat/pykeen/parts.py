@@ -83,9 +83,9 @@ def representations(model: Any) -> list[Any]:
     return [*model.entity_representations, *model.relation_representations]
 
 
-def entity_width(model: Any) -> int:
-    """About how many multiply-adds a score takes."""
-    return max((math.prod(part.shape) for part in model.entity_representations), default=0)
+def width(parts: Any) -> int:
+    """How many reals the widest of some representations has for one id."""
+    return max((math.prod(part.shape) * (1 + getattr(part, "is_complex", False)) for part in parts), default=0)
 
 
 def depends_on_batch(module: nn.Module) -> bool:

@@ -9,9 +9,9 @@ from torch import Tensor
 from ...answers import Answers
 from ...ops import prepare, rank
 from ...runtime.workspace import workspace_limit
-from .fallback import NotFused, TooSmall, repays
+from .fallback import WORK_PER_QUERY, NotFused, TooSmall, repays
 from .form import Form, Vectors, blocks, select
-from .parts import entity_width, model_row
+from .parts import model_row, width
 from .queries import CHECKED_ENTITIES, CHECKED_QUERIES, check_scores, failures_as_reasons, fetch, spread
 
 _QUERIES_AT_ONCE = 1024
@@ -36,7 +36,7 @@ class Side:
                 self.relations = model.relation_inverter.map(batch=triples, index=1, invert=side == "head")[:, 1]
             else:
                 self.relations = triples[:, 1]
-            work = len(triples) * self.num_entities * entity_width(model)
+            work = len(triples) * (num_entities * width(model.entity_representations) + WORK_PER_QUERY)
             if self.grouped and not repays(work / len(self.relations.unique())):
                 raise TooSmall("each relation has too little work for a kernel")
             self.candidates = fetch(model, row, self.anchors[:1], self.relations[:1], None, mode)[2]

@@ -17,11 +17,15 @@ from .fallback import NotFused, TooSmall, repays
 from .form import Row, Vectors, blocks, select
 from .loops import CheckedLoop
 from .models import LpRegularizer
-from .parts import depends_on_batch, entity_width, has_plain_gradient, model_row, representations
+from .parts import depends_on_batch, has_plain_gradient, model_row, representations, width
 from .queries import CHECKED_ENTITIES, CHECKED_QUERIES, check_scores, spread
 
-# With fewer negatives for each positive, sorting their ids and building the queries costs what the kernel saves.
-_LEAST_NEGATIVES = 16
+# With fewer negatives for each positive, building the queries costs what the kernel saves.
+_LEAST_NEGATIVES = 4
+# The vectors that PyKEEN would gather must be this many times the table, or too few of them are repeats.
+_LEAST_TABLES = 6
+# A step makes many small calls, which take about as long as this many calls of a kernel.
+_CALLS = 8
 
 
 class _Distinct(NamedTuple):
@@ -44,7 +48,7 @@ class SLCWATrainingLoop(CheckedLoop, training.SLCWATrainingLoop):
     def _fused_step(
         self, batch: Mapping[str, Any], rows: slice, label_smoothing: float, slice_size: int | None
     ) -> Tensor:
-        model, sides = self.model, self._rows(batch["negatives"], slice_size)
+        model, sides = self.model, self._rows(batch["negatives"][rows], slice_size)
         device = model.device
         parts = {key: value[rows].to(device) for key, value in batch.items() if value is not None}
         positives, negatives, kept = parts.pop("positives"), parts.pop("negatives"), parts.pop("masks", None)
@@ -74,8 +78,8 @@ class SLCWATrainingLoop(CheckedLoop, training.SLCWATrainingLoop):
             raise TooSmall(f"with under {_LEAST_NEGATIVES} negatives for each positive, PyKEEN's step is as fast")
         head, tail = model_row(model, "head"), model_row(model, "tail")
         # Later batches are no larger, so only the first is asked.
-        if self._fusing is None and not repays(negatives[..., 0].numel() * entity_width(model)):
-            raise TooSmall("a batch has too little work for a kernel")
+        if self._fusing is None and not _repays(model, negatives[..., 0].numel()):
+            raise TooSmall("a batch has too few negatives for a kernel")
         if head.projected or tail.projected:
             raise NotFused(f"{type(head.interaction).__name__} needs a table for each relation")
         embeddings = representations(model)
@@ -90,6 +94,13 @@ class SLCWATrainingLoop(CheckedLoop, training.SLCWATrainingLoop):
         negatives = negatives[:, :CHECKED_ENTITIES]
         theirs = self.model.score_hrt(negatives.reshape(-1, 3)).view(negatives.shape[:2])
         check_scores(_negative_scores(self.model, sides, positives, negatives, None), theirs)
+
+
+def _repays(model: Any, count: int) -> bool:
+    gathered = count * (2 * width(model.entity_representations) + width(model.relation_representations))
+    return repays(gathered / _CALLS) and gathered >= _LEAST_TABLES * model.num_entities * width(
+        model.entity_representations
+    )
 
 
 def _negative_scores(

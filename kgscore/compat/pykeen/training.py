@@ -17,16 +17,14 @@ from torch.utils.data import DataLoader
 
 from ...answers import Answers
 from ..stock import is_stock
-from .fallback import NotFused, TooSmall, repays
+from .fallback import WORK_PER_QUERY, NotFused, TooSmall, repays
 from .form import Form, Row
 from .loops import CheckedLoop
 from .losses import fused_loss, saturates
-from .parts import depends_on_batch, entity_width, model_row, only_looks_up, representations
+from .parts import depends_on_batch, model_row, only_looks_up, representations, width
 from .queries import CHECKED_ENTITIES, CHECKED_QUERIES, anchors_and_relations, check_scores, fetch, spread
 
 _SIDES = {0: "head", 2: "tail"}
-# PyKEEN builds each query's dense labels on its own, in about the time of this many multiply-adds.
-_WORK_OF_LABELS = 12_000
 
 
 class _Batch(UserDict[str, Any]):
@@ -99,7 +97,7 @@ class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
         row = self._row()
         # PyKEEN fetches the vectors anew for each slice, so a regulariser counts, and dropout draws, once a slice.
         sliced = 0 < (slice_size or 0) < self.num_targets
-        if sliced and (depends_on_batch(model) or not all(map(only_looks_up, representations(model)))):
+        if sliced and (depends_on_batch(model) or not all(map(only_looks_up, representations, width(model)))):
             raise NotFused("with a slice_size, this model's normalisers, regularisers or dropout act once a slice")
         self._check_once(lambda: self._check_scores(row, spread(pairs, CHECKED_QUERIES)))
 
@@ -140,7 +138,8 @@ class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
             raise NotFused("the loop's num_targets is not its model's number of entities")
         if row.projected:
             raise NotFused(f"to score {side}s, {type(row.interaction).__name__} needs a table for each relation")
-        if batch_size and not repays(batch_size * (self.num_targets * entity_width(model) + _WORK_OF_LABELS)):
+        work = self.num_targets * width(model.entity_representations) + WORK_PER_QUERY
+        if batch_size and not repays(batch_size * work):
             raise TooSmall("a batch has too little work for a kernel")
         return row
 
