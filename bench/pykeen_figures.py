@@ -67,7 +67,7 @@ class TimedEvaluator(evaluation.RankBasedEvaluator):
 def evaluation_lines(names: list[str]) -> Iterator[Line]:
     """Each model with its defaults, untrained. PyKEEN ranks a sample, which is its default batch of 32 triples."""
     yield "Model", "PyKEEN, s (scaled up)", "Fused, s", "Gain", "Largest difference of a rank"
-    for name in names or [row.removesuffix("Interaction") for row in ROWS]:
+    for name in names or [row.removesuffix("Interaction") for row in ROWS if row != "ClampedInteraction"]:
         parts = splits("FB15k-237", inverse=name in ("ConvE", "ERMLPE"))
         model, triples = getattr(models, name)(triples_factory=parts[0], random_seed=1), parts[2].mapped_triples
         # For CP, a batch of 32 would need 7.6 GB.
@@ -81,12 +81,14 @@ def evaluation_lines(names: list[str]) -> Iterator[Line]:
         yield name, f"{slow:.0f}", f"{fast:.2f}", f"{slow / fast:.0f}x", f"{gap:g}"
 
 
-def configuration(pattern: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def configuration(word: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """PyKEEN's reproduction configurations, without their graphs."""
-    for path in sorted(Path(pykeen.__file__).parent.glob(f"experiments/*/*{pattern}.*")):
-        if path.suffix in (".json", ".yaml"):
+    for path in sorted(Path(pykeen.__file__).parent.glob("experiments/*/*")):
+        if path.suffix in (".json", ".yaml") and word in path.stem:
             options = load_configuration(path)["pipeline"]
             del options["dataset"]
+            # PyKEEN 1.11.1 cannot build ConvE when it is given all three sizes of the image. It infers this one.
+            options["model_kwargs"].pop("input_channels", None)
             yield path.stem, options
 
 
@@ -181,14 +183,19 @@ def config_lines(names: list[str]) -> Iterator[Line]:
     log.setLevel(logging.INFO)
     log.addFilter(lambda record: reasons.append(record.getMessage()))
     counts = numpy.zeros(3, dtype=int)
-    for name, options in (found for pattern in names or [""] for found in configuration(f"{pattern}*")):
+    for name, options in (found for word in names or [""] for found in configuration(word)):
         options = on_graph(options, "CoDEx-S")
         train, test = options["training"], options["testing"]
-        options["training"] = train.clone_and_exchange_triples(train.mapped_triples[::100])
+        kept = torch.arange(train.num_triples) % 100 == 0
+        kept[train.mapped_triples[:, ::2].amax(1).argmax()] = True  # NodePiece counts entities by the largest id
+        options["training"] = train.clone_and_exchange_triples(train.mapped_triples[kept])
+        for tokenizer in options["model_kwargs"].get("tokenizers_kwargs") or ():
+            tokenizer.get("selection_kwargs", {}).update(num_anchors=100)
         commonest = test.mapped_triples[test.mapped_triples[:, 1] == test.mapped_triples[:, 1].mode().values]
         options.update(testing=test.clone_and_exchange_triples(commonest[:16]), evaluation_kwargs={"batch_size": 1})
         batch_size = min(options["training_kwargs"]["batch_size"], 256)
         options["training_kwargs"].update(num_epochs=1, batch_size=batch_size, sub_batch_size=None)
+        options["training_kwargs"].pop("sampler", None)  # R-GCN's needs a connected graph
         options["training_loop_kwargs"] = {"automatic_memory_optimization": False}
         fused.fallback._say_once.cache_clear()
         reasons.clear()

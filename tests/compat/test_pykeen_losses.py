@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pykeen import models
+from pykeen import models, regularizers
 from pykeen.triples import CoreTriplesFactory
 
 from .test_pykeen import _fuse_at_any_size  # noqa: F401
@@ -72,6 +72,13 @@ def test_slcwa_options(name, options, sampler, reason, calls, caplog):
     said = [record.message for record in caplog.records if record.name.startswith("kgscore")]
     assert [reason in message for message in said] == ([True] if reason else [])
     assert bool(calls) == (reason is None)
+
+
+def test_a_penalty_on_scalars_spans_the_batch(calls):
+    model, data = build("MuRE")
+    model.entity_representations[1].regularizer = regularizers.LpRegularizer()
+    assert_stepped_alike(model, data, "SLCWATrainingLoop", {"negative_sampler_kwargs": {"num_negs_per_pos": 17}})
+    assert not calls
 
 
 @pytest.mark.parametrize("name", ["RESCAL", "TuckER", "CompGCN"])

@@ -3,10 +3,12 @@
 import inspect
 import json
 import pickle
+import types
 
 import pytest
 from pykeen import evaluation, hpo, training
 from pykeen import pipeline as host
+from pykeen.nn import modules
 
 from kgscore.compat import pykeen as fused
 
@@ -118,6 +120,18 @@ def test_a_pykeen_with_another_training_step(monkeypatch, calls, caplog):
     assert_same_results(fused.pipeline(**changes), host.pipeline(**changes))
     assert "lacks TrainingLoop._process_batch(batch, start" in said(caplog)[0]
     assert "bce_loss" not in calls
+
+
+def test_a_pykeen_whose_interaction_has_other_attributes(monkeypatch, caplog):
+    def forward(self, h, r, t):
+        return -(h + r - t).norm(dim=-1)
+
+    # As PyKEEN's own code would be in that version.
+    forward = types.FunctionType(forward.__code__, vars(modules))
+    monkeypatch.setattr(modules.TransEInteraction, "forward", forward)
+    monkeypatch.setattr(modules.TransEInteraction, "__init__", lambda self, **_: modules.Interaction.__init__(self))
+    assert_same_results(*(package.pipeline(**options(model="TransE"), random_seed=1) for package in (fused, host)))
+    assert "lacks TransEInteraction.p" in said(caplog)[0]
 
 
 def test_a_pykeen_whose_entry_points_call_each_other_differently(caplog):

@@ -143,7 +143,7 @@ def assert_stepped_alike(model, data, loop="LCWATrainingLoop", loop_options=(), 
 
 
 def test_every_row_has_a_case():
-    assert {f"{name}Interaction" for name in {**SHARED, **SHARED_FOR_TAILS, **PROJECTED}} == set(ROWS)
+    assert {f"{name}Interaction" for name in (*SHARED, *SHARED_FOR_TAILS, *PROJECTED, "Clamped")} == set(ROWS)
 
 
 @pytest.mark.parametrize(("name", "options"), cases(SHARED, SHARED_FOR_TAILS, PROJECTED, ENCODED))
@@ -186,9 +186,10 @@ def test_slcwa_steps(name, options, calls, caplog):
     assert "is not fused" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["TransH", "SimplE", "DistMA"])
+@pytest.mark.parametrize("name", ["TransH", "SimplE", "DistMA", "NodePiece"])
 def test_ranks_in_several_pieces_among_some_entities(name, monkeypatch, caplog):
     monkeypatch.setattr(fused.ranking, "_QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr(fused.ranking, "_ENCODED_AT_ONCE", 10)
     model, _ = build(name, **({"clamp_score": 0.3} if name == "SimplE" else {}))
     assert_ranked_alike(model)
     assert_ranked_alike(model.double(), restrict_entities_to=list(range(2, 20)), pre_filtered_triples=False)

@@ -34,6 +34,7 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
         call = inspect.signature(super().evaluate).bind(*arguments, **options)
+        self._more_filter_triples = None
         try:
             require_method(evaluation.RankBasedEvaluator, "_evaluate_on_device", *_OPTIONS)
             if not is_stock(self, RankBasedEvaluator):
@@ -41,12 +42,12 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
             model_row(call.arguments["model"], "tail")
         except NotFused as reason:
             reason.say("Evaluation")
-            return super().evaluate(*arguments, **options)
-        # Held back because PyKEEN would remove their repeats, which can take longer than all the ranking.
-        extra = call.arguments.get("additional_filter_triples")
-        self._more_filter_triples = [extra] if isinstance(extra, Tensor) else list(extra or ())
-        if extra is not None:
-            call.arguments["additional_filter_triples"] = []
+        else:
+            # Held back because PyKEEN would remove their repeats, which can take longer than all the ranking.
+            extra = call.arguments.get("additional_filter_triples")
+            self._more_filter_triples = [extra] if isinstance(extra, Tensor) else list(extra or ())
+            if extra is not None:
+                call.arguments["additional_filter_triples"] = []
         try:
             return super().evaluate(*call.args, **call.kwargs)
         finally:
@@ -97,7 +98,7 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
         ranks = {"optimistic": bounds[0].long(), "pessimistic": bounds[1].long(), "realistic": bounds.mean(0).float()}
         for kind, values in ranks.items():
             self.ranks[side, kind].append(values.numpy())
-        candidates = torch.full((bounds.shape[1],), self.num_entities)
+        candidates = torch.full((bounds.shape[1],), self.num_entities, device="cpu")
         if known is not None:
             before, after = known.starts, known.ends
             if among is not None:

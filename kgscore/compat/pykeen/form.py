@@ -135,28 +135,3 @@ class Projected(Distance):
 
     def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
         return self.project(candidates, relation, as_head=not self.tail)
-
-
-class Network(Row):
-    """Scores as ``network(head, relation) . tail``. For heads, the network's outputs are the relation's table.
-
-    `network` calls the interaction's own layers, in PyKEEN's order and on its shapes, so that dropout draws the same
-    masks and batch norm sees the same batch.
-    """
-
-    heads_at_once = 512  # ConvE's feature maps take 41 kB for each
-
-    def __init__(self, interaction: Any, side: str) -> None:
-        super().__init__(interaction, side)
-        self.projected = not self.tail
-
-    def network(self, head: Tensor, relation: Vectors) -> Tensor:
-        raise NotImplementedError
-
-    def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
-        return self.network(anchor, relation) if self.tail else blocks(anchor)[0]
-
-    def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
-        if self.tail:
-            return blocks(candidates)[0]
-        return torch.cat([self.network(heads, relation) for heads in candidates.split(self.heads_at_once)])

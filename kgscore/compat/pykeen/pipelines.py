@@ -89,6 +89,8 @@ _search = _calling(hpo.hpo_pipeline, "Objective", _Objective)
 
 @wraps(hpo.hpo_pipeline, assigned=("__doc__", "__annotations__"))
 def hpo_pipeline(**options: Any) -> Any:
+    if options.get("training_loop") is SLCWATrainingLoop:
+        options["training_loop"] = training.SLCWATrainingLoop
     result = _search(**options)
     result.objective.__class__ = hpo.Objective
     return result

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from pykeen.nn import Embedding
 from torch import Tensor
 
 from ...answers import Answers
@@ -14,7 +15,7 @@ from .form import Form, Vectors, blocks, select
 from .parts import model_row, width
 from .queries import CHECKED_ENTITIES, CHECKED_QUERIES, check_scores, failures_as_reasons, fetch, spread
 
-_QUERIES_AT_ONCE = 1024
+_QUERIES_AT_ONCE, _ENCODED_AT_ONCE = 1024, 8192
 # No score of rows below this size overflows float32. PyKEEN does not count an infinite score as a candidate.
 _LARGEST_VALUE = 1e15
 
@@ -39,8 +40,20 @@ class Side:
             work = len(triples) * (num_entities * width(model.entity_representations) + WORK_PER_QUERY)
             if self.grouped and not repays(work / len(self.relations.unique())):
                 raise TooSmall("each relation has too little work for a kernel")
-            self.candidates = fetch(model, row, self.anchors[:1], self.relations[:1], None, mode)[2]
+            self.candidates = self._all_candidates()
             self._check(triples, side)
+
+    def _all_candidates(self) -> Vectors:
+        def vectors(ids: Tensor | None) -> Vectors:
+            return fetch(self.model, self.row, self.anchors[:1], self.relations[:1], ids, self.mode)[2]
+
+        if all(isinstance(part, Embedding) for part in self.model.entity_representations):
+            return vectors(None)
+        # An encoder such as NodePiece's needs many times its output's memory while it runs.
+        ids = torch.arange(self.num_entities, device=self.anchors.device)
+        pieces = [blocks(vectors(some)) for some in ids.split(_ENCODED_AT_ONCE)]
+        joined = [torch.cat(block) for block in zip(*pieces, strict=True)]
+        return joined[0] if len(joined) == 1 else joined
 
     def _check(self, triples: Tensor, side: str) -> None:
         """PyKEEN scores a few triples together, and we one at a time, so that a dependence on the batch shows too."""

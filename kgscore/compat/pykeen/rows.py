@@ -3,17 +3,19 @@
 In the formulas, h, r and t are the vectors of the head, the relation and the tail.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from pykeen import utils
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...arguments import METRICS
 from ..stock import is_stock, library_class
-from .fallback import NotFused
-from .form import Distance, Form, Network, Projected, Row, Vectors, as_matrix, blocks
+from .fallback import NotFused, OtherVersion
+from .form import Distance, Form, Projected, Row, Vectors, as_matrix, blocks
+from .networks import ERMLPE, ConvE, CrossE, ProjE, TuckER
 
 # What a subclass may override and still be fused.
 NOT_SCORING = (
@@ -227,64 +229,15 @@ class PairRE(Projected):
         return entities * relation[0 if as_head else 1]
 
 
-class ConvE(Network):
-    """A tail is (vector, bias)."""
-
-    def network(self, head: Tensor, relation: Tensor) -> Tensor:
-        shape = self.interaction.shape_info
-        sizes = (shape.input_channels, shape.image_height, shape.image_width)
-        image = torch.cat([part.reshape(-1, *sizes) for part in torch.broadcast_tensors(head, relation)], -2)
-        return self.interaction.hr1d(self.interaction.hr2d(image).flatten(1))
-
-    def offset(self, anchor: Vectors, relation: Tensor) -> Tensor | None:
-        return None if self.tail else anchor[1]
-
-    def bias(self, candidates: Vectors) -> Tensor | None:
-        return candidates[1] if self.tail else None
-
-
-class TuckER(Network):
-    matrices, heads_at_once = True, 16384  # each call contracts the core anew
-
-    def network(self, head: Tensor, relation: Tensor) -> Tensor:
-        of = self.interaction
-        head = of.head_dropout(_normed(of.head_batch_norm, head))
-        # PyKEEN's own einsum, since a dropout mask follows the strides of its input.
-        matrix = of.relation_dropout(utils.einsum("ijk,...j->...ik", of.core_tensor, relation))
-        mapped = utils.einsum("...ik,...i->...k", matrix, head)
-        return of.head_relation_dropout(_normed(of.head_relation_batch_norm, mapped))
-
-
-class ERMLPE(Network):
-    def network(self, head: Tensor, relation: Tensor) -> Tensor:
-        return self.interaction.mlp(torch.cat(torch.broadcast_tensors(head, relation), -1).flatten(1))
-
-
-class ProjE(Network):
-    def __init__(self, interaction: Any, side: str) -> None:
-        super().__init__(interaction, side)
-        if not isinstance(interaction.outer_activation, (nn.Identity, nn.Sigmoid, nn.Tanh)):
-            raise NotFused("ProjEInteraction has an outer activation other than a sigmoid or tanh")
-        if not isinstance(interaction.outer_activation, nn.Identity):
-            self.squashes.append(interaction.outer_activation)
-
-    def network(self, head: Tensor, relation: Tensor) -> Tensor:
-        of = self.interaction
-        return of.inner_activation(head * of.d_e + (relation * of.d_r + of.b_c))
-
-    def bias(self, candidates: Tensor) -> Tensor:
-        return self.interaction.b_p.expand(len(candidates))
-
-
-class CrossE(Network):
-    def network(self, head: Tensor, relation: Vectors) -> Tensor:
-        of, crossed = self.interaction, relation[1] * head
-        combined = of.activation(of.bias + crossed + crossed * relation[0])
-        return combined if of.dropout is None else of.dropout(combined)
+def _clamped(interaction: Any, side: str) -> Row:
+    row, limits = row_of(interaction.base, side), interaction.clamp_score
+    if limits is not None:
+        row.squashes.append(partial(torch.clamp, min=limits[0], max=limits[1]))
+    return row
 
 
 # By name, so that a version of PyKEEN that lacks one of these interactions loses only that row.
-ROWS: dict[str, type[Row]] = {
+ROWS: dict[str, Callable[[Any, str], Row]] = {
     f"{row.__name__}Interaction": row
     for rows in (
         (DistMult, CP, ComplEx, RotatE, RESCAL, HolE, QuatE, SimplE, AutoSF, DistMA, TransF, TransE, UM, MuRE),
@@ -293,6 +246,7 @@ ROWS: dict[str, type[Row]] = {
     )
     for row in rows
 }
+ROWS["ClampedInteraction"] = _clamped  # which the SimplE model puts round its interaction
 
 
 def row_of(interaction: Any, side: str) -> Row:
@@ -300,14 +254,12 @@ def row_of(interaction: Any, side: str) -> Row:
     kind = library_class(interaction)
     if not is_stock(interaction, kind, apart_from=NOT_SCORING):
         raise NotFused(f"{type(interaction).__name__} has a hook, or code that is not PyKEEN's")
-    if kind.__name__ == "ClampedInteraction":
-        row = row_of(interaction.base, side)
-        if interaction.clamp_score is not None:
-            row.squashes.append(partial(torch.clamp, min=interaction.clamp_score[0], max=interaction.clamp_score[1]))
-        return row
     if kind.__name__ not in ROWS:
         raise NotFused(f"the adapter has no query map for {type(interaction).__name__}")
-    return ROWS[kind.__name__](interaction, side)
+    try:
+        return ROWS[kind.__name__](interaction, side)
+    except AttributeError as error:
+        raise OtherVersion(f"{kind.__name__}.{error.name}") from error
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
@@ -321,7 +273,3 @@ def _complex(vectors: Tensor) -> Tensor:
 def _squared_moduli(vectors: Tensor) -> Tensor:
     real, imaginary = as_matrix(vectors).square().unflatten(1, (-1, 2)).unbind(2)
     return real + imaginary
-
-
-def _normed(batch_norm: nn.Module | None, vectors: Tensor) -> Tensor:
-    return vectors if batch_norm is None else batch_norm(vectors.flatten(1)).view(vectors.shape)

@@ -85,7 +85,7 @@ class SLCWATrainingLoop(CheckedLoop, training.SLCWATrainingLoop):
         embeddings = representations(model)
         if depends_on_batch(model) or not all(isinstance(e, Embedding) and has_plain_gradient(e) for e in embeddings):
             raise NotFused("sampled negatives need plain embeddings, without an encoder or dropout")
-        if not all(embedding.regularizer is None or _averages_rows(embedding.regularizer) for embedding in embeddings):
+        if not all(map(_penalises_rows, embeddings)):
             raise NotFused("a regulariser is not an Lp norm or a power sum of each vector")
         return head, tail
 
@@ -154,11 +154,13 @@ def _vectors(embeddings: Any, column: _Distinct, counted: Tensor) -> Vectors:
     return select(parts[0] if len(parts) == 1 else parts, (slice(None), None))
 
 
-def _averages_rows(regularizer: Any) -> bool:
-    if is_stock(regularizer, regularizers.NoRegularizer):
+def _penalises_rows(embedding: Any) -> bool:
+    """Whether its penalty, if it has one, is a mean over the ids. The last axis of scalars is that of the ids."""
+    regularizer = embedding.regularizer
+    if regularizer is None or is_stock(regularizer, regularizers.NoRegularizer):
         return True
     kinds = (LpRegularizer, regularizers.LpRegularizer, regularizers.PowerSumRegularizer)
-    return is_stock(regularizer, *kinds) and regularizer.dim == -1
+    return is_stock(regularizer, *kinds) and regularizer.dim == -1 and len(embedding.shape) > 0
 
 
 def _penalise(regularizer: Any, vectors: Tensor, counts: Tensor) -> None:
