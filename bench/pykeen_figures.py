@@ -154,7 +154,7 @@ def step_lines(names: list[str]) -> Iterator[Line]:
         if name in names or not names:
             yield compared(f"LCWA, {name}, {loss}", *step_seconds(name, data, 128, 0, 2, embedding_dim=200, loss=loss))
     for name in names or ["RotatE", "TransE", "ComplEx"]:
-        for negatives in (16, 64, 256):
+        for negatives in (64, 256):
             times = step_seconds(name, data, 512, negatives, 3, embedding_dim=200, loss="nssa")
             yield compared(f"sLCWA, {name}, {negatives} negatives", *times)
 
@@ -162,16 +162,16 @@ def step_lines(names: list[str]) -> Iterator[Line]:
 def small_lines(names: list[str]) -> Iterator[Line]:
     yield "Job", "PyKEEN, ms", "Fused, ms", "Gain"
     for graph in ("Nations", "Kinship"):
-        parts = splits(graph)
-        for name in names or ["DistMult", "ComplEx", "RotatE", "RESCAL", "TuckER", "TransR", "PairRE"]:
+        for name in names or ["DistMult", "ComplEx", "RESCAL", "ConvE", "TransR"]:
+            parts = splits(graph, inverse=name == "ConvE")
             options = {"embedding_dim": 64, "loss": "bcewithlogits"}
             model = getattr(models, name)(triples_factory=parts[0], random_seed=1, **options)
             kinds = (fused.RankBasedEvaluator, evaluation.RankBasedEvaluator)
             calls = [evaluator_call(kind(), model, parts, parts[2].mapped_triples) for kind in kinds]
             yield compared(f"{graph}, {name}, evaluation", *numpy.min([list(map(seconds, calls)) for _ in range(3)], 0))
-            for batch_size, negatives in ((8, 0), (32, 0), (64, 0), (256, 1), (512, 16)):
-                if negatives > 1 and name in ("RESCAL", "TuckER", "TransR"):
-                    continue  # PyKEEN gathers a matrix for each negative, which is no small job
+            for batch_size, negatives in ((8, 0), (32, 0), (256, 1), (512, 40)):
+                if negatives > 1 and name in ("RESCAL", "ConvE", "TransR"):
+                    continue  # a matrix or a network for each negative is no small job
                 times = step_seconds(name, parts[0], batch_size, negatives, 8, **options)
                 yield compared(f"{graph}, {name}, B = {batch_size}, {negatives or 'no'} negatives", *times)
 
@@ -196,6 +196,7 @@ def config_lines(names: list[str]) -> Iterator[Line]:
         batch_size = min(options["training_kwargs"]["batch_size"], 256)
         options["training_kwargs"].update(num_epochs=1, batch_size=batch_size, sub_batch_size=None)
         options["training_kwargs"].pop("sampler", None)  # R-GCN's needs a connected graph
+        options["training_kwargs"].pop("gradient_clipping_max_norm", None)  # on which PyKEEN 1.11.1 raises
         options["training_loop_kwargs"] = {"automatic_memory_optimization": False}
         fused.fallback._say_once.cache_clear()
         reasons.clear()

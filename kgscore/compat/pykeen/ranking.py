@@ -56,12 +56,13 @@ class Side:
         return joined[0] if len(joined) == 1 else joined
 
     def _check(self, triples: Tensor, side: str) -> None:
-        """PyKEEN scores a few triples together, and we one at a time, so that a dependence on the batch shows too."""
-        if any(len(block) != self.num_entities for block in blocks(self.candidates)):
+        """PyKEEN scores a few triples together, and we in smaller batches, so that a dependence on the batch shows too."""
+        if self.mode is None and any(part.max_id != self.num_entities for part in self.model.entity_representations):
             raise NotFused("a representation has more rows than the model has entities")
         ids = spread(torch.arange(self.num_entities, device=triples.device), CHECKED_ENTITIES)
         places = spread(torch.arange(len(triples), device=triples.device), CHECKED_QUERIES)
-        candidates, vectors = select(self.candidates, ids), [self._vectors(place) for place in places.split(1)]
+        batches = places.split(1 if self.grouped else max(len(places) - 1, 1))
+        candidates, vectors = select(self.candidates, ids), [self._vectors(batch) for batch in batches]
         self.row.check_dtypes(*vectors[0], candidates)
         ours = torch.cat([self.row.form(*pair, candidates).scores() for pair in vectors])
         check_scores(ours, self.model.predict(triples[places], side, ids=ids, mode=self.mode))

@@ -97,7 +97,7 @@ class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
         row = self._row()
         # PyKEEN fetches the vectors anew for each slice, so a regulariser counts, and dropout draws, once a slice.
         sliced = 0 < (slice_size or 0) < self.num_targets
-        if sliced and (depends_on_batch(model) or not all(map(only_looks_up, representations, width(model)))):
+        if sliced and (depends_on_batch(model) or not all(map(only_looks_up, representations(model)))):
             raise NotFused("with a slice_size, this model's normalisers, regularisers or dropout act once a slice")
         self._check_once(lambda: self._check_scores(row, spread(pairs, CHECKED_QUERIES)))
 
