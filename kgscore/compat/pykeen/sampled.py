@@ -75,7 +75,7 @@ class SLCWATrainingLoop(CheckedLoop, training.SLCWATrainingLoop):
         if negatives.dim() != 3 or slice_size is not None or self.mode is not None:
             raise NotFused("the negatives are not [batch, count, 3], or there is a slice_size or an inductive mode")
         if negatives.shape[1] < _LEAST_NEGATIVES:
-            raise TooSmall(f"with under {_LEAST_NEGATIVES} negatives for each positive, PyKEEN's step is as fast")
+            raise TooSmall(f"there are under {_LEAST_NEGATIVES} negatives for each positive")
         head, tail = model_row(model, "head"), model_row(model, "tail")
         # Later batches are no larger, so only the first is asked.
         if self._fusing is None and not _repays(model, negatives[..., 0].numel()):
