@@ -56,7 +56,7 @@ class Side:
         return joined[0] if len(joined) == 1 else joined
 
     def _check(self, triples: Tensor, side: str) -> None:
-        """PyKEEN scores a few triples together, and we in smaller batches, so that a dependence on the batch shows too."""
+        """PyKEEN scores a few triples together, and we in smaller batches, so that a dependence on the batch shows."""
         if self.mode is None and any(part.max_id != self.num_entities for part in self.model.entity_representations):
             raise NotFused("a representation has more rows than the model has entities")
         ids = spread(torch.arange(self.num_entities, device=triples.device), CHECKED_ENTITIES)
