@@ -16,21 +16,24 @@ BUILT := $(VENV)/.built
 
 build: $(BUILT)
 
+# $(call quietly,WHAT,COMMAND) shows the command's output only if it fails.
+quietly = @echo "$(1)..."; mkdir -p build; { $(2); } > build/setup.log 2>&1 || { cat build/setup.log; exit 1; }
+
 $(VENV)/.installed: requirements-dev.txt
-	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(RUN) pip install --quiet -r requirements-dev.txt
-	touch $@
+	@test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(call quietly,Installing the dependencies into $(VENV),$(RUN) pip install -r requirements-dev.txt)
+	@touch $@
 
 $(VENV)/.linked: $(VENV)/.installed pyproject.toml
-	KGSCORE_PURE_PYTHON=1 $(RUN) pip install --quiet --no-build-isolation --no-deps --editable .
-	touch $@
+	$(call quietly,Linking kgscore into it,KGSCORE_PURE_PYTHON=1 $(RUN) pip install --no-build-isolation --no-deps --editable .)
+	@touch $@
 
 $(BUILT): $(VENV)/.linked setup.py $(SOURCES)
-	$(VENV)/bin/python setup.py --quiet build_ext --inplace
-	touch $@
+	$(call quietly,Compiling the kernels for a few minutes,$(VENV)/bin/python setup.py build_ext --inplace)
+	@touch $@
 
 demo: $(BUILT)
-	$(RUN) bench.demo $(if $(DATA),"$(DATA)") $(ARGS)
+	@$(RUN) bench.demo $(if $(DATA),"$(DATA)") $(ARGS)
 
 test: $(BUILT)
 	$(RUN) pytest $(ARGS)

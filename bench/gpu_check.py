@@ -73,7 +73,9 @@ def test_steps(device: str) -> list[Step]:
         check("pyg", 2, "torch_geometric", "tqdm"),
         check("pykeen", 2, "pykeen"),
         check("opcheck_and_compiler", 6),
-        suite("op tests", 14, "tests/ops", "tests/models/test_gcn.py", "-m", "not tracing"),
+        suite(
+            "op tests", 14, "tests/ops", "tests/models/test_gcn.py", "tests/compat/test_ultra.py", "-m", "not tracing"
+        ),
     ]
 
 

@@ -49,6 +49,7 @@ def cases(table: str, device: str) -> list[Case]:
         "graphs": [
             *(Case(f"{metric}_candidates_step", (*small, 256)) for metric in ("dot", "modulus")),
             *(Case(job, ("power-law", 128 if device == "cuda" else 4)) for job in ("aggregate", "aggregate_step")),
+            *(Case(job, ("power-law", 2, 64 if device == "cuda" else 4)) for job in ("relational", "relational_step")),
         ],
         "compiled": [
             *(Case(job, small, precision, True) for job in STEPS for precision in PRECISIONS[:4]),
