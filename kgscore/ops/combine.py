@@ -85,7 +85,7 @@ def combined(messages: Messages, weights: Tensor | None, normalised: bool, dtype
         *((None, None, None, None, None) if types is None else group(types.grouped, types.grouped_sources)),
     )
     fields = messages.x, messages.relations, weights, None, None, *groups, *messages.rule, dtype, [False, False, False]
-    return COMBINE(CombineCall(*fields))
+    return COMBINE(CombineCall._make(fields))
 
 
 def _run(call: CombineCall, adjacency: Adjacency, rows: Tensor, how: Combining, out: Tensor) -> Tensor:
