@@ -186,6 +186,9 @@ class Graph:
             raise TypeError(f"edge_mask must be boolean, got {edge_mask.dtype}; numbers go in edge_weight")
         check_length("edge_mask", edge_mask.shape[0], self.num_edges, "edge")
         check_same_device("edge_mask", edge_mask, "the graph", self.sources)
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # as in `__init__`
+                return self.masked(edge_mask)
         kept = torch.nn.functional.pad(edge_mask, (0, self.sources.shape[0] - self.num_edges), value=True)
         if self.kept is not None:
             kept = kept & self.kept if self.stand_ins is None else kept & self.kept & ~self.stand_ins

@@ -60,7 +60,8 @@ def assert_opcheck_passes(dtype):
     _, forward, backward, grouped, sources = graph.types
     groups = (*graph.incoming, forward, *graph.outgoing, backward, *grouped, sources)
     opcheck(
-        ops.combine, (trained[1], trained[0], weights, None, None, *groups, "mul", "max", 0.0, True, torch.float32, [])
+        ops.combine,
+        (trained[1], trained[0], weights, None, None, *groups, "mul", "max", 0.0, True, torch.float32, *[False] * 3),
     )
     rows = (frozen[1], frozen[0], None, torch.randn(20, 6), None)
-    opcheck(ops.combine_backward, (*rows, *groups, "complex", "sum", 0.0, True, dtype, wanted))
+    opcheck(ops.combine_backward, (*rows, *groups, "complex", "sum", 0.0, True, dtype, *wanted))

@@ -55,10 +55,10 @@ Deposit job(Arguments& in) {
           add};
 }
 
-// int format, int warps, int step; and for a `whole` one: int blocks, int workspace
+// int format, int warps, int step; and for a `whole` one: int blocks, int workspace, int most_terms
 FusedShape fused_shape(Arguments& in, bool whole = true) {
-  return {Format(in.integer()), static_cast<int>(in.integer()), static_cast<int>(in.integer()),
-          whole ? in.integer() : 0, whole ? in.integer() : 0};
+  return {Format(in.integer()),     static_cast<int>(in.integer()), static_cast<int>(in.integer()),
+          whole ? in.integer() : 0, whole ? in.integer() : 0,       whole ? in.integer() : 0};
 }
 
 // Tensor parts, Tensor units
@@ -134,7 +134,7 @@ template <class Op> void list_ops(Op op) {
   });
 
   op("fused_scratch_bytes(Tensor entities, int num_queries, int format, int warps, int step, int blocks, "
-     "int workspace) -> int",
+     "int workspace, int most_terms) -> int",
      [](Arguments& in) {
        const Matrix entities = in.matrix();
        const int64_t num_queries = in.integer();
@@ -144,7 +144,7 @@ template <class Op> void list_ops(Op op) {
   op("fused_loss(int device, int stream, bool softmax, Tensor queries, Tensor entities, Tensor? bias, int first_id, "
      "Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, float floor, float scale, Tensor? upstream, "
      "Tensor(s!)? sums, Tensor(v!)? value, Tensor(q!)? d_queries, Tensor(e!)? d_entities, Tensor(b!)? d_bias, "
-     "int format, int warps, int step, int blocks, int workspace, Tensor(w!) scratch) -> int",
+     "int format, int warps, int step, int blocks, int workspace, int most_terms, Tensor(w!) scratch) -> int",
      [](Arguments& in) {
        const Call call(in);
        return call.run(fused_loss, FusedLoss{in.flag(), in.matrix(), in.matrix(), in.floats_or_none(), in.integer(),

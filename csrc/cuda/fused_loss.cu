@@ -86,13 +86,14 @@ struct Scratch {
     const Dtype dtype = shape.format == Format::bfloat16 ? Dtype::bfloat16 : Dtype::float16;
     in_place = shape.format != Format::split && table.dtype == dtype && table.col_stride == 1 && table.cols == cols &&
                table.row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(table.data) % 16 == 0;
-    if (in_place) {
-      entities = {static_cast<uint16_t*>(table.data), table.rows, cols, table.row_stride, nullptr};
-      return;
+    // Tensor cores truncate, so a long sum would shrink. Chunks are joined by ordinary additions.
+    int64_t most_rows = shape.format == Format::split ? table.rows : slots * shape.most_terms;
+    if (!in_place) {
+      most_rows = std::min(most_rows, std::max<int64_t>(shape.workspace / 10 * 7 / (2 * stride + 4), kMostOwnRows));
     }
-    const int64_t fitting = std::max<int64_t>(shape.workspace / 10 * 7 / (2 * stride + 4), kMostOwnRows);
-    const int64_t rows = ceil_div(table.rows, ceil_div(table.rows, fitting));
-    entities = {take<uint16_t>(rows * stride), rows, cols, stride, take<float>(rows)};
+    const int64_t rows = ceil_div(table.rows, ceil_div(table.rows, most_rows));
+    entities = in_place ? RoundedRows{static_cast<uint16_t*>(table.data), rows, cols, table.row_stride, nullptr}
+                        : RoundedRows{take<uint16_t>(rows * stride), rows, cols, stride, take<float>(rows)};
   }
 
  private:
@@ -167,6 +168,7 @@ class FusedRun {
       FusedPass part = whole;
       part.entities.rows = std::min(rows, op_.entities.rows - first), part.first_id += first, part.resumes = i > 0;
       if (part.bias.data) part.bias.data += first * part.bias.stride;
+      if (scratch_.in_place) part.entities.data += first * part.entities.stride;
       if (!scratch_.in_place && chunk != held_) {
         error_ = round_rows(rows_of(op_.entities, first, part.entities.rows), op_.shape.format, part.entities, stream_);
       }

@@ -166,7 +166,7 @@ template <Format kFormat, int kStep, bool kOwnsQueries> class FusedBlock {
     const int stage = step % 2;
     const StagedRows<kFormat> others = staged(stage * kStep);
     const float* units = memory_.other_units[stage];
-    Tile tile = row_products<kStep>(staged(2 * kStep), others, in_.queries.cols);
+    Tile tile = row_products<kStep, !kOwnsQueries>(staged(2 * kStep), others, in_.queries.cols);
     tile.for_each([&](float& score, int half, int other) {
       const int own = Tile::row_of(half);
       // In one order on both sides, so that both passes get the same score.

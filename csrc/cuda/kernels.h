@@ -87,6 +87,7 @@ struct FusedShape {
   Format format;
   int warps, step;                    // a block owns 16 rows for each warp, and meets `step` others at a time
   int64_t blocks = 0, workspace = 0;  // how many blocks fill a card, and the most bytes of scratch
+  int64_t most_terms = 0;             // in a sum that the tensor cores keep to themselves
 };
 
 // A whole loss on dot products. Both sides have at least one row.

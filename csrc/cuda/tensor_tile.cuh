@@ -104,8 +104,9 @@ template <int kStep> struct WarpTile {
 
 KG_INLINE uint2 half_of(const uint4& right, int i) { return i ? uint2{right.z, right.w} : uint2{right.x, right.y}; }
 
-// The dot products of this warp's rows of `own` with the first kStep rows of `others`, over `width` columns.
-template <int kStep, Format kFormat>
+// The dot products of this warp's rows of `own` with the first kStep rows of `others`, over `width` columns. With
+// the two sides exchanged and kSwapped too, they have the same bits.
+template <int kStep, bool kSwapped, Format kFormat>
 KG_INLINE WarpTile<kStep> row_products(const StagedRows<kFormat>& own, const StagedRows<kFormat>& others, int width) {
   constexpr bool kSplit = kFormat == Format::split;
   const int first_row = threadIdx.x / kWarp * kWarpRows;
@@ -122,8 +123,9 @@ KG_INLINE WarpTile<kStep> row_products(const StagedRows<kFormat>& own, const Sta
         if constexpr (kSplit) {
           float high[4] = {};
           mma<false>(high, left, half_of(right, i));
-          mma<false>(small.at[n], left_low, half_of(right, i));
+          if (!kSwapped) mma<false>(small.at[n], left_low, half_of(right, i));
           mma<false>(small.at[n], left, half_of(right_low, i));
+          if (kSwapped) mma<false>(small.at[n], left_low, half_of(right, i));
 #pragma unroll
           for (int j = 0; j < 4; ++j) tile.at[n][j] += high[j];
         } else {

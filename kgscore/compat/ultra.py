@@ -9,6 +9,7 @@ from ..arguments.messages import Messages, Rule
 from ..graph import Graph
 from ..ops.aggregate import aggregated
 from ..runtime.checks import as_ids, check_choice, check_floats
+from ..runtime.modes import can_be_kept
 
 # ULTRA goes back and forth between a graph of relations and one of entities.
 _GRAPHS_KEPT = 2
@@ -42,7 +43,8 @@ def _graph_of(edge_index: Tensor, edge_type: Tensor, num_nodes: int, num_relatio
     if found is None:
         graph = Graph(edge_index.flip(0), num_nodes, norm="none", edge_type=edge_type, num_relations=num_relations)
         found = _Sorted(edge_index.clone(), edge_type.clone(), graph)
-    _recent = (found, *(old for old in recent if old is not found))[:_GRAPHS_KEPT]
+    if can_be_kept(found.graph.sources):
+        _recent = (found, *(old for old in recent if old is not found))[:_GRAPHS_KEPT]
     return found.graph
 
 
@@ -65,7 +67,9 @@ def generalized_rspmm(
     check_floats("relation", relation, ("R", "D"))
     check_floats("input", input, ("V", "D"))
     edges = as_ids("edge_index", edge_index, ("2", "E")), as_ids("edge_type", edge_type, ("E",))
-    limits = torch.finfo(input.dtype)
-    rule = Rule(mul, "sum" if sum == "add" else sum, limits.min if sum == "max" else limits.max, shares_ties=False)
     graph = _graph_of(*edges, len(input), len(relation))
-    return aggregated(Messages(graph, input, edge_weight, None, None, relation, rule, None))
+    messages = Messages(graph, input, edge_weight, None, None, relation, Rule(mul), None)
+    if sum != "add":
+        limits = torch.finfo(messages.dtype)
+        messages.rule = Rule(mul, sum, limits.min if sum == "max" else limits.max, shares_ties=False)
+    return aggregated(messages)

@@ -24,6 +24,7 @@ from .views import (
     Loss,
     Tensors,
     codes_maker,
+    dense_rows,
     flat_slice,
     float_copy_fits,
     own_codes,
@@ -140,11 +141,15 @@ class CpuKernels:
         how: Combining = PLAIN_SUM,
     ) -> None:
         # Each dtype would be another copy of each loop, so those with several rows to an edge take only float32.
-        operands = x.float() if how.reads else x, weights, bias, relu, METRIC_CODES[metric], own, out
-        self._launch(_native.aggregate, *adjacency, *operands, *how.flat(Tensor.float))
+        operands = _float_rows(x) if how.reads else x, weights, bias, relu, METRIC_CODES[metric], own, out
+        self._launch(_native.aggregate, *adjacency, *operands, *how.flat(_float_rows))
 
     def edge_scores(self, adjacency: Adjacency, own: Tensor, other: Tensor, metric: str, out: Tensor) -> None:
         self._launch(_native.edge_scores, *adjacency, own, other, METRIC_CODES[metric], out)
+
+
+def _float_rows(rows: Tensor) -> Tensor:
+    return dense_rows(rows.float())  # in that order, because a conversion may choose another layout
 
 
 def _may_round(operands: Slice) -> bool:

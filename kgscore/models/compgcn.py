@@ -60,8 +60,9 @@ class CompGCNLayer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, relations: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
-        if x.shape[1] != self.in_features:
-            raise ValueError(f"x has width {x.shape[1]} but the layer takes width {self.in_features}")
+        if not x.shape[1] == relations.shape[1] == self.in_features:
+            widths = f"{x.shape[1]} and {relations.shape[1]}"
+            raise ValueError(f"x and relations must both have the layer's width, {self.in_features}, got {widths}")
         loop, along, against = self._composed(x, relations, graph)
         # The mean's third goes on the weights, which are smaller than the nodes.
         own_weight, *edge_weights = (weight / 3 for weight in self.weights)

@@ -44,6 +44,8 @@ class LinkPredictor(nn.Module):
             check_count(name, value, least=1)
         if isinstance(encoder, CompGCN) and not (reciprocal and graph is not None):
             raise ValueError("a CompGCN encoder needs a graph, and reciprocal=True for the inverse relations")
+        if isinstance(encoder, CompGCN) and decoder.relation_width(dim) != dim:
+            raise ValueError(f"CompGCN needs relations as wide as entities, and {type(decoder).__name__}'s are not")
         self.decoder, self.encoder, self.graph = decoder, encoder, graph
         self.num_entities, self.num_relations, self.reciprocal = num_entities, num_relations, reciprocal
         self.entities = nn.Embedding(num_entities, dim)

@@ -48,7 +48,18 @@ class CombineCall(NamedTuple):
     empty: float
     shares_ties: bool
     dtype: torch.dtype
-    wanted: list[bool]  # which of the gradients of x, the relations and the weights
+    # Which gradients a backward pass gives. `torch.jit.trace` cannot record them as a list.
+    wants_x: bool
+    wants_relations: bool
+    wants_weights: bool
+
+    @property
+    def wanted(self) -> tuple[bool, bool, bool]:
+        return self.wants_x, self.wants_relations, self.wants_weights
+
+    @property
+    def backward_reads_x(self) -> bool:
+        return self.reduce != "sum" or self.wants_relations or self.wants_weights
 
     @property
     def incoming(self) -> Adjacency:
@@ -69,7 +80,8 @@ _ARGUMENTS = (
     "Tensor offsets, Tensor sources, Tensor? edges, Tensor? factors, Tensor? types, "
     "Tensor back_offsets, Tensor back_targets, Tensor? back_edges, Tensor? back_factors, Tensor? back_types, "
     "Tensor? type_offsets, Tensor? type_targets, Tensor? type_edges, Tensor? type_factors, Tensor? type_sources, "
-    "str message, str reduce, float empty, bool shares_ties, ScalarType dtype, bool[] wanted)"
+    "str message, str reduce, float empty, bool shares_ties, ScalarType dtype, "
+    "bool wants_x, bool wants_relations, bool wants_weights)"
 )
 
 
@@ -84,7 +96,7 @@ def combined(messages: Messages, weights: Tensor | None, normalised: bool, dtype
         *group(graph.outgoing, None if types is None else types.outgoing),
         *((None, None, None, None, None) if types is None else group(types.grouped, types.grouped_sources)),
     )
-    fields = messages.x, messages.relations, weights, None, None, *groups, *messages.rule, dtype, [False, False, False]
+    fields = messages.x, messages.relations, weights, None, None, *groups, *messages.rule, dtype, False, False, False
     return COMBINE(CombineCall._make(fields))
 
 
@@ -98,9 +110,8 @@ def _run(call: CombineCall, adjacency: Adjacency, rows: Tensor, how: Combining, 
 
 def _rows(call: CombineCall) -> tuple[Tensor, Tensor | None, str]:
     """x, the relations and the message, as the kernels take them."""
-    if call.relations is None:
-        return dense_rows(call.x), None, "copy"
-    return dense_rows(call.x), dense_rows(call.relations), call.message
+    x = dense_rows(call.x) if call.upstream is None or call.backward_reads_x else call.x
+    return (x, None, "copy") if call.relations is None else (x, dense_rows(call.relations), call.message)
 
 
 def _empty_rows(call: CombineCall) -> Tensor:
@@ -150,7 +161,7 @@ def _backward(call: CombineCall) -> list[Tensor]:
         upstream = torch.div(upstream, ties.clamp_(min=1), out=ties)
     gradients = _empty_gradients(call)
     outputs = iter(gradients)
-    if call.wanted[0]:
+    if call.wants_x:
         selected = selecting("source_gradient", call.back_types, None, call.back_targets)
         _run(
             call,
@@ -159,12 +170,12 @@ def _backward(call: CombineCall) -> list[Tensor]:
             summing(relations, call.back_types) if extremes is None else selected,
             next(outputs),
         )
-    if call.wanted[1]:
+    if call.wants_relations:
         selected = selecting("relation_gradient", None, call.type_sources, call.type_targets)
         _run(
             call, call.by_type, upstream, summing(x, call.type_sources) if extremes is None else selected, next(outputs)
         )
-    if call.wanted[2]:
+    if call.wants_weights:
         selected = selecting("weight_gradient", call.back_types, None, call.back_targets)
         _run(call, call.outgoing, upstream, selected, next(outputs).zero_()[None])
     return gradients
@@ -181,15 +192,18 @@ def _backward_twin(call: CombineCall) -> list[Tensor]:
 class FusedCombine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: CombineCall, run: Callable[[CombineCall], Tensor], *_: Tensor | None) -> Tensor:
-        out = run(call)
+        out, (wants_x, wants_relations, wants_weights) = run(call), ctx.needs_input_grad[2:]
+        call = call._replace(wants_x=wants_x, wants_relations=wants_relations, wants_weights=wants_weights)
+        if not call.backward_reads_x:  # so that the caller may change x in place, or free it
+            call = call._replace(x=call.x.new_zeros(()).expand(call.x.shape))
         save_call(ctx, call, COMBINE.tensors, None if call.reduce == "sum" else out)
         return out
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (call, extremes), wanted = saved_call(ctx), list(ctx.needs_input_grad[2:])
-        gradients = iter(COMBINE_BACKWARD(call._replace(upstream=dense(upstream), extremes=extremes, wanted=wanted)))
-        return None, None, *[next(gradients) if want else None for want in wanted]
+        call, extremes = saved_call(ctx)
+        gradients = iter(COMBINE_BACKWARD(call._replace(upstream=dense(upstream), extremes=extremes)))
+        return None, None, *[next(gradients) if want else None for want in call.wanted]
 
 
 COMBINE = Op(

@@ -5,7 +5,7 @@ from torch import nn
 
 from ..answers import sort_pairs
 from ..graph import Graph
-from ..models import GCN, CompGCN, Decoder
+from ..models import GCN, CompGCN
 from .dataset import Dataset
 
 ENCODERS = ("none", "gcn", "compgcn")
@@ -13,7 +13,7 @@ ENCODERS = ("none", "gcn", "compgcn")
 _GCN_LAYERS = 2
 
 
-def build_encoder(name: str, dim: int, decoder: Decoder, dataset: Dataset) -> tuple[nn.Module | None, Graph | None]:
+def build_encoder(name: str, dim: int, dataset: Dataset) -> tuple[nn.Module | None, Graph | None]:
     """The encoder and its graph. Held-out triples stay out of the graph."""
     if name == "gcn":
         return GCN([dim] * (_GCN_LAYERS + 1), residual=True), training_graph(dataset)
@@ -22,24 +22,20 @@ def build_encoder(name: str, dim: int, decoder: Decoder, dataset: Dataset) -> tu
         graph = Graph(
             dataset.train[:, ::2].T, len(dataset.entities), edge_type=dataset.train[:, 1], num_relations=count
         )
-        return _compgcn(dim, decoder, count), graph
+        return _compgcn(dim, count), graph
     return None, None
 
 
-def _compgcn(dim: int, decoder: Decoder, num_relations: int) -> CompGCN:
-    if decoder.relation_width(dim) != dim:
-        raise ValueError(f"compgcn needs relations as wide as entities, and those of {type(decoder).__name__} are not")
+def _compgcn(dim: int, num_relations: int) -> CompGCN:
     # The tables start near 0, where a batch norm would blow their noise up to unit size.
     return CompGCN([dim, dim], num_relations, batch_norm=False, residual=True)
 
 
-def encoder_shapes(name: str, dim: int, decoder: Decoder) -> dict[str, tuple[int, ...]]:
+def encoder_shapes(name: str, dim: int) -> dict[str, tuple[int, ...]]:
     """The encoder's entries in the model's state, in the order of its parameters."""
     if name == "compgcn":
         with torch.device("meta"):
-            return {
-                f"encoder.{key}": tuple(weight.shape) for key, weight in _compgcn(dim, decoder, 1).named_parameters()
-            }
+            return {f"encoder.{key}": tuple(weight.shape) for key, weight in _compgcn(dim, 1).named_parameters()}
     shapes: dict[str, tuple[int, ...]] = {}
     for layer in range(_GCN_LAYERS if name == "gcn" else 0):
         shapes[f"encoder.layers.{layer}.weights.0"] = (dim, dim)

@@ -105,11 +105,11 @@ class Recipe:
             "entities.weight": (len(dataset.entities), self.dim),
             "relations.weight": (2 * len(dataset.relations), self.decoder().relation_width(self.dim)),
         }
-        return shapes | encoder_shapes(self.encoder, self.dim, self.decoder())
+        return shapes | encoder_shapes(self.encoder, self.dim)
 
     def build(self, dataset: Dataset, weights: dict[str, Tensor] | None = None) -> LinkPredictor:
         """A new model or, given its state, one that holds those very tensors."""
-        encoder, graph = build_encoder(self.encoder, self.dim, self.decoder(), dataset)
+        encoder, graph = build_encoder(self.encoder, self.dim, dataset)
         # `LinkPredictor` draws its table twice, which takes seconds for a large one, so it gets a stand-in of one row.
         replaces, count = bool(weights) or self.updates_rows, len(dataset.entities)
         sizes = 1 if replaces else count, len(dataset.relations), self.dim

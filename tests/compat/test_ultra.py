@@ -81,6 +81,13 @@ def test_a_graph_sorted_during_an_evaluation_can_be_trained_on():
     assert rows.grad.any()
 
 
+def test_a_graph_sorted_under_a_transform_is_not_kept():
+    edges, types, rows = torch.randint(5, (2, 20)), torch.randint(5, (20,)), torch.randn(5, 2)
+    hessian = torch.func.hessian(lambda x: generalized_rspmm(edges, types, torch.ones(20), rows, x).square().sum())
+    ultra.forget_graphs()
+    assert torch.equal(hessian(rows), hessian(rows)) and not ultra._recent
+
+
 def test_errors():
     edges, rows = torch.zeros(2, 1, dtype=torch.int64), torch.ones(2, 3)
     with pytest.raises(IndexError, match=r"edge_type holds the id 2, outside \[0, 2\)"):

@@ -109,6 +109,27 @@ def test_a_slot_takes_many_steps_and_its_peak_keeps_rising():
         )
 
 
+@pytest.mark.parametrize("op", ["bce_loss", "cross_entropy"])
+def test_a_long_sum_is_cut_even_where_the_table_is_read_in_place(op):
+    call, (queries, entities, bias) = differentiable_calls(5, 4000)[op], random_operands(5, 4000, 8, torch.float16)
+    with patch.multiple(fused, ENOUGH_TENSOR_BLOCKS=1, MOST_TENSOR_TERMS=100):
+        assert_matches_reference(call, [queries, entities, bias])
+        # Every weight is 1/2, so only the sum can be inexact.
+        labels = kgscore.Answers.from_pairs(*torch.zeros(2, 0, dtype=torch.int64), 5)
+        with torch.autocast(queries.device.type, torch.float16):
+            rows = entities.abs() + 1
+            ours = value_and_gradients(
+                lambda q: kgscore.bce_loss(q, rows, labels, reduction="sum"), [torch.zeros(5, 8)]
+            )
+    assert_near(ours[1], rows.double().sum(0).expand(5, 8) / 2, 2e-6)
+
+
+def test_both_passes_get_the_same_huge_scores():
+    queries, entities = (1e5 * rows for rows in random_operands(64, 64, 64)[:2])
+    target = torch.randint(64, (64,))
+    assert_matches_reference(lambda ops, q, e: ops.cross_entropy(q, e, target), [queries, entities])
+
+
 def test_a_long_split_product_is_shared_among_blocks():
     with patch.object(split, "deposit", wraps=split.deposit) as spy:
         assert_matches_reference(lambda ops, q, e: ops.score(q, e), random_operands(5, 800, 8)[:2])

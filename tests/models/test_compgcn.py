@@ -60,5 +60,9 @@ def test_errors():
         model(x, x[:3], typed_graph())
     with pytest.raises(ValueError, match="edge_type and num_relations=3, got None"):
         model(x, x[:6], kgscore.Graph(torch.zeros(2, 1, dtype=torch.int64), 11))
+    with pytest.raises(ValueError, match="the layer's width, 6, got 6 and 5"):
+        model(x, x[:6, :5], typed_graph())
+    with pytest.raises(ValueError, match="RotatE's are not"):
+        kgscore.LinkPredictor(kgscore.RotatE(), 11, 3, 6, model, graph=typed_graph(), reciprocal=True)
     with pytest.raises(ValueError, match="residual needs equal widths"):
         kgscore.CompGCN([6, 4], 3, residual=True)

@@ -233,3 +233,36 @@ def test_errors():
     ):
         with pytest.raises(error, match=message):
             call()
+
+
+@each_reduction
+def test_16_bit_rows_that_overlap_in_memory(reduce):
+    graph, (x, relations) = random_graph(3, 9, 3)[0], torch.randn(2, 10).bfloat16().unfold(1, 8, 1)
+
+    def results(*tensors):
+        return value_and_gradients(lambda x, r: aggregate(graph, x, relations=r, reduce=reduce), tensors, tensors[0])
+
+    assert all(map(torch.equal, results(x, relations), results(x.contiguous(), relations.contiguous())))
+
+
+def test_a_graph_masked_in_inference_mode_can_be_trained_on():
+    with torch.inference_mode():
+        graph = Graph(torch.tensor([[0, 1], [0, 0]]), 2, self_loops=True).masked(torch.tensor([False, True]))
+    inputs = [torch.ones(2, 1), torch.ones(2)]
+    assert value_and_gradients(lambda x, w: aggregate(graph, x, edge_weight=w), inputs)[2].tolist() == pytest.approx(
+        [0, 0.5]
+    )
+
+
+def test_a_sum_lets_x_change_in_place_and_can_be_traced(native):
+    graph, x, relations = random_graph(5, 9, 2)[0], torch.randn(2, 5, 3), torch.randn(2, 3)
+
+    def layer(x):
+        return x + aggregate(graph, x, relations=relations)
+
+    def in_place(x):
+        x = x * 1
+        return x.add_(aggregate(graph, x, relations=relations))
+
+    assert all(map(torch.equal, value_and_gradients(in_place, [x]), value_and_gradients(layer, [x])))
+    assert torch.equal(torch.jit.trace(layer, -x, check_trace=False)(x), layer(x))

@@ -10,7 +10,7 @@ from ..views import Gradients, Loss
 from .launch import launch, native
 from .products import allows_tf32
 from .routes import route_for, shared_bytes
-from .tuning import ENOUGH_TENSOR_BLOCKS
+from .tuning import ENOUGH_TENSOR_BLOCKS, MOST_TENSOR_TERMS
 
 _FORMATS = CUDA.enum("formats")
 
@@ -35,7 +35,7 @@ def fused_shape(operands: Slice) -> tuple[int, int, int] | None:
         return None
     name, entities = _format(operands), operands.entities
     route = route_for("split" if name == "split" else "fused", entities, operands.queries.shape[0])
-    if route is None:
+    if route is None or operands.queries.shape[0] > MOST_TENSOR_TERMS:
         return None
     tile = _fitting_tile(route.tiles, entities.shape[1], _FORMATS[name], shared_bytes(entities.get_device()))
     return tile and (_FORMATS[name], *tile)
@@ -43,7 +43,7 @@ def fused_shape(operands: Slice) -> tuple[int, int, int] | None:
 
 def fused_loss(softmax: bool, operands: Slice, loss: Loss, out: Gradients, shape: tuple[int, int, int]) -> None:
     queries, entities = operands.queries, operands.entities
-    plan = *shape, ENOUGH_TENSOR_BLOCKS, out.spare_bytes(entities)
+    plan = *shape, ENOUGH_TENSOR_BLOCKS, out.spare_bytes(entities), MOST_TENSOR_TERMS
     scratch = queries.new_empty(
         native.fused_scratch_bytes.default(entities, queries.shape[0], *plan), dtype=torch.uint8
     )

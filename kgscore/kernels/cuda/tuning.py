@@ -29,6 +29,9 @@ FEW_FIRST_CHUNK, FEW_CHUNK_GROWTH = 16384, 64
 # A tensor-core block takes a whole SM, so a pass is split until it has one for each of an H100's. Each part of a split
 # product's sum has at least so many terms, to repay the writing of its result.
 ENOUGH_TENSOR_BLOCKS, LEAST_SPLIT_DEPTH = 132, 256
+# Tensor cores truncate, which takes up to about 1e-8 of a sum for each of its terms. This many keep that below the
+# rounding of float16. It bounds the fused kernels' chunks of entities, and their number of queries.
+MOST_TENSOR_TERMS = 32768
 
 
 def ceil_div(a: int, b: int) -> int:
