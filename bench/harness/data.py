@@ -49,7 +49,9 @@ def large_graph(num_entities: int, num_triples: int, num_relations: int = 50, gr
     heads = torch.randperm(num_triples, generator=generator) % num_entities
     relations = torch.randint(num_relations, (num_triples,), generator=generator)
     places = torch.multinomial(1 / torch.arange(1.0, group + 1), num_triples, True, generator=generator)
-    tails = (heads // group * group + (places + relations % 4) % group) % num_entities
+    places += relations % 4
+    places += places % group == heads % group  # a self-loop would be guessed with nothing learnt
+    tails = (heads // group * group + places % group) % num_entities
     triples = distinct(torch.stack([heads, relations, tails], 1))
     triples, held_out = triples[torch.randperm(len(triples), generator=generator)], min(len(triples) // 20, 5000)
     names = [f"e{i}" for i in range(num_entities)], [f"r{i}" for i in range(num_relations)]

@@ -15,7 +15,12 @@ from ..harness.job import OURS, Call, Job, Setting, Unavailable, compiled
 RELATIONS = 237
 # The documented recipes of FB15k-237 and WN18RR, CoDEx-S's default one, and the wide one of published results.
 SHAPES = [(500, 14541, 200), (200, 40943, 200), (500, 2034, 256), (100, 14541, 2000)]
-SAMPLED_SHAPES = [(500, 14541, 200, 500), (500, 40943, 200, 2000), (500, 1_000_000, 256, 1000)]
+SAMPLED_SHAPES = [
+    (500, 14541, 200, 500),
+    (500, 40943, 200, 2000),
+    (500, 1_000_000, 256, 500),
+    (500, 1_000_000, 256, 4000),
+]
 # A step that always met the same rows would find them in cache.
 BATCHES = 50
 
@@ -78,7 +83,10 @@ class Inputs:
 
 def steps_of(kind: type[Trainer]) -> Callable[[Inputs], Call]:
     def contender(x: Inputs) -> Call:
-        trainer = kind(x.data, x.recipe, x.device, {name: weight.clone() for name, weight in x.weights.items()})
+        # Each side allocates its tables as it would in use: kgscore's trainer asks for huge pages, and torch does not.
+        own = None if kind is Trainer else {name: torch.empty_like(weight) for name, weight in x.weights.items()}
+        trainer = kind(x.data, x.recipe, x.device, own)
+        trainer.model.load_state_dict(x.weights)
         # From sums of 0, a gradient within rounding of 0 would move its weight by the whole rate, in either direction.
         for state in trainer.optimizer.state.values():
             state["sum"].fill_(1e-4)

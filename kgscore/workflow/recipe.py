@@ -18,7 +18,7 @@ LOSSES = ("ce", "bce")
 PRECISIONS = ("float32", "bfloat16")
 # Up to this many entities, each query is scored against all of them by default.
 MOST_FOR_ALL = 100_000
-DEFAULT_NEGATIVES = 1000
+DEFAULT_NEGATIVES = 500
 
 _CHOICES = {"model": MODELS, "encoder": ENCODERS, "loss": LOSSES, "p": (1, 2), "precision": PRECISIONS}
 _DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}

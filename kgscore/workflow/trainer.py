@@ -50,12 +50,14 @@ class Trainer:
         self.history: list[dict[str, Any]] = []  # each epoch's number, mean loss and validation MRR
         check_memory(dataset, recipe, self.device)
 
-        backwards = dataset.train.flip(1) + torch.tensor([0, len(dataset.relations), 0])
-        self.examples = answered = torch.cat([dataset.train, backwards]).to(device)
+        # Int32, since a large graph's examples and their shuffled copy take a good part of its memory.
+        self.examples = answered = dataset.train.int().repeat(2, 1).to(device)
+        backwards = self.examples[len(dataset.train) :]
+        backwards.copy_(backwards.flip(1))[:, 1] += len(dataset.relations)
         if recipe.loss == "bce":
             # An example is then a distinct (head, relation), with all its tails.
-            self.answers, answered = AnswerIndex(answered), distinct(answered)
-            self.examples = distinct(answered * answered.new_tensor([1, 1, 0]))[:, :2]
+            self.answers, answered = AnswerIndex(answered), distinct(answered.long())
+            self.examples = distinct(answered * answered.new_tensor([1, 1, 0]))[:, :2].int()
         self.batch_size = min(recipe.batch_size, len(self.examples))
 
         self.negatives, self.validation = None, dataset.valid
@@ -67,9 +69,6 @@ class Trainer:
             order = torch.randperm(len(dataset.valid), generator=torch.Generator().manual_seed(recipe.seed))
             self.validation = dataset.valid[order[:count]]
 
-        # The tables come last, when the temporaries above are gone.
-        self.examples = self.examples.int()
-        del answered, backwards
         torch.manual_seed(recipe.seed)
         self.model = recipe.build(dataset, weights).to(device)
         self.optimizer = Adagrad(self.model, recipe.lr)
@@ -82,7 +81,8 @@ class Trainer:
     def batches(self) -> tuple[Tensor, ...]:
         """The next epoch's batches. They depend only on the seed and the epoch, so a resumed run repeats them."""
         torch.manual_seed(self._epoch_seed % 2**63)
-        return self.examples[torch.randperm(len(self.examples)).to(self.device)].split(self.batch_size)
+        order = torch.randperm(len(self.examples), dtype=torch.int32 if len(self.examples) < 2**31 else torch.int64)
+        return self.examples.index_select(0, order.to(self.device)).split(self.batch_size)
 
     @property
     def _epoch_seed(self) -> int:

@@ -108,11 +108,11 @@ def test_a_large_graph_is_sampled_by_default_and_validated_on_a_sample(run, umls
     arguments = ("train", umls, "--dim", 4, "--epochs", 1, "--out", tmp_path / "m.pt", "--force")
     monkeypatch.setattr(trainer, "_LEAST_VALIDATED", 50)
     monkeypatch.setattr(trainer, "_VALIDATION_SHARE", 0)
-    for limit, options, negatives in ((135, (), "all"), (134, (), 1000), (134, ("--negatives", "all"), "all")):
+    for limit, options, negatives in ((135, (), "all"), (134, (), 500), (134, ("--negatives", "all"), "all")):
         monkeypatch.setattr(recipe, "MOST_FOR_ALL", limit)
         output = run(*arguments, *options).out
         assert torch.load(tmp_path / "m.pt")["recipe"]["negatives"] == negatives
-        assert ("samples 1,000 negatives" in output) == ("sample of 50 triples" in output) == (negatives == 1000)
+        assert ("samples 500 negatives" in output) == ("sample of 50 triples" in output) == (negatives == 500)
 
 
 @pytest.mark.parametrize("stop", [3, 10], ids=["in the first epoch", "in the second"])
