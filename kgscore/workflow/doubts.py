@@ -3,6 +3,9 @@
 Each function raises LayoutError where a misreading is likely, and returns a warning where it is only possible.
 """
 
+from collections.abc import Container
+
+import torch
 from torch import Tensor
 
 from .layout import COLUMNS_HINT, HEADER_HINT, Layout, LayoutError, named_roles
@@ -37,15 +40,22 @@ def judge_order(ids: Tensor, entities: list[str], relations: list[str], layout: 
     return f"{doubt} the order; if it is another, {COLUMNS_HINT}"
 
 
+def judge_header(layout: Layout, *relations: Container[str]) -> str | None:
+    """The row that was dropped may be a triple, as when --header meets a folder in which only some files have one."""
+    word = layout.header[layout.positions[1]] if layout.header else ""
+    if word.isdigit() or not any(word in names for names in relations):
+        return None
+    return f"{', '.join(map(repr, layout.first.cells))} was read as a header, but other rows have that relation"
+
+
 def judge_first_row(ids: Tensor, entities: list[str], relations: list[str], layout: Layout) -> str | None:
     """A header's words occur in no other row, apart from its own repeats in files that were joined."""
-    if layout.is_named:
-        doubt = f"{', '.join(map(repr, layout.first.cells))} was read as a header, but other rows have that relation"
-        return f"{doubt}; {HEADER_HINT}" if layout.first.cells[layout.positions[1]] in relations else None
-    rows = ids[(ids != ids[0]).any(1).index_fill_(0, ids.new_zeros(1), True)]
-    has_lone_relation = rows[:, 1].bincount()[rows[:, 1]] == 1
-    if not has_lone_relation[0] or len(rows) == 1:
+    differs = ids != ids[0]
+    is_other = differs.any(1)
+    if not is_other.any() or (is_other & ~differs[:, 1]).any():
         return None
+    rows = torch.cat([ids[:1], ids[is_other]])
+    has_lone_relation = rows[:, 1].bincount()[rows[:, 1]] == 1
     is_alone = has_lone_relation & (rows[:, ::2].flatten().bincount()[rows[:, ::2]] == 1).all(1)
     names = entities[rows[0, 0]], relations[rows[0, 1]], entities[rows[0, 2]]
     doubt = f"{', '.join(map(repr, names))} may be a header, since no other row has that relation"

@@ -37,7 +37,7 @@ _WORDS = {"negatives": ("auto", "all"), "holdout": ("auto",)}
 
 @dataclass(frozen=True)
 class Recipe:
-    """`Recipe.of` fills in the defaults of a model. docs/command-line.md explains each field."""
+    """`Recipe.of` fills in the defaults of a model. docs/training.md explains each field."""
 
     model: str = "complex"
     encoder: str = "none"

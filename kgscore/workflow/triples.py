@@ -18,7 +18,7 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from .doubts import judge_first_row, judge_order
+from .doubts import judge_first_row, judge_header, judge_order
 from .layout import (
     Columns,
     Layout,
@@ -86,8 +86,10 @@ def load_triples(
         if not (layout.is_named or is_vouched or columns):
             doubts.append(judge_order(*given))
         # Under `header`, the row that was dropped may have been a title, with the header still to come.
-        if not (is_frame or is_vouched or header is False or (header and layout.is_named)):
+        if not (layout.is_named or is_vouched or is_frame or header is False):
             doubts.append(judge_first_row(*given))
+        if not (layout.is_named and header):
+            doubts.append(judge_header(layout, triples.relations, relations))
     except LayoutError as error:
         where = f", line {error.line}" if is_file and error.line else ""
         if error.line and not is_file:

@@ -147,6 +147,8 @@ def test_what_may_have_been_misread_on_request_is_announced(load):
         assert len(load("A title\tof three\tcells\ndrug\teffect\tgene\n" + CHAIN, header=True)) == 13
     with pytest.warns(UserWarning, match="was read as a header, but other rows have that relation"):
         assert len(load("from,link,to\nup,link,down\n")) == 1
+    with pytest.warns(UserWarning, match="'e0', 'r0', 'e1' was read as a header"):
+        assert len(load(CHAIN, header=True)) == 11
     with pytest.warns(UserWarning, match="the middle column has many names"):
         assert len(load("".join(f"r{i % 2},d{i // 2},g{i}\n" for i in range(12)))) == 12
     with pytest.warns(UserWarning, match="1 lines were read as parts of quoted cells"):
