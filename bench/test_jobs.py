@@ -42,15 +42,23 @@ def test_job(benchmark: Any, request: Any, job: Job, setting: Setting, contender
     benchmark.group = f"{job.name} {row['shape']}"
     # A peer that takes many seconds gains nothing from a warm-up, so the call that is checked is also the one timed.
     once = contender != OURS and setting.shape in job.slow_shapes
-    start = time.perf_counter()
-    result = benchmark.pedantic(call) if once else call()
+    first: dict[str, Any] = {}
+
+    def first_call() -> None:
+        start = time.perf_counter()
+        first.update(result=benchmark.pedantic(call) if once else call(), seconds=time.perf_counter() - start)
+
+    first_peak = peak_bytes(first_call, setting.device)
+    if not first:  # this system cannot measure memory
+        first_call()
     # One that takes a few is timed once more. A compiled one spends its first call compiling.
-    slow = once or (time.perf_counter() - start > 2 and "compiled" not in contender and contender != OURS)
+    slow = once or (first["seconds"] > 2 and "compiled" not in contender and contender != OURS)
+    result = first.pop("result")
     if contender != LIMIT:
         rounding = torch.bfloat16 if torch.is_autocast_enabled(setting.device) else setting.dtype
         job.check(result, _case.setdefault("expected", result), rounding)
     del result
-    row["peak_bytes"] = None if slow else peak_bytes(call, setting.device)
+    row["peak_bytes"] = first_peak if slow else peak_bytes(call, setting.device)
     rounds = 1 if slow else max(int(request.config.getoption("--seconds") / seconds_of(call)), 3)
     if not once:
         benchmark.pedantic(call, rounds=min(rounds, 2000))
