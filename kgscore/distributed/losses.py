@@ -29,9 +29,10 @@ def bce_loss(
     metric: str = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """`kgscore.bce_loss` on the whole table."""
-    with shard_call("bce_loss", queries, entities, metric, bias, among) as call:
+    with shard_call("bce_loss", queries, entities, metric, bias, among, sparse_grad) as call:
         sets = call.checked("answers", call.operands.answers("answers", answers))
         check_loss_options(label_smoothing, smoothing_rule, reduction)
         call.same(label_smoothing=float(label_smoothing), smoothing_rule=smoothing_rule, reduction=reduction)
@@ -50,9 +51,10 @@ def cross_entropy(
     metric: str = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """`kgscore.cross_entropy` on the whole table."""
-    with shard_call("cross_entropy", queries, entities, metric, bias, among) as call:
+    with shard_call("cross_entropy", queries, entities, metric, bias, among, sparse_grad) as call:
         sets = call.checked("target", call.operands.targets("target", target))
         check_loss_options(label_smoothing, "torch", reduction)
         # The kernels and the reference exchange different things.

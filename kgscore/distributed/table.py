@@ -79,7 +79,13 @@ class ShardCall:
 
 @contextmanager
 def shard_call(
-    name: str, queries: Tensor, entities: ShardedEntities, metric: str | None, bias: Bias, among: Tensor | None = None
+    name: str,
+    queries: Tensor,
+    entities: ShardedEntities,
+    metric: str | None,
+    bias: Bias,
+    among: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Iterator[ShardCall]:
     """Check the op's other arguments inside, and use the operands afterwards."""
     if not isinstance(entities, ShardedEntities):
@@ -89,7 +95,9 @@ def shard_call(
         metric, is_number = "dot" if metric is None else metric, isinstance(bias, Tensor) and bias.dim() == 0
         if isinstance(bias, Tensor) and is_number:
             bias = peers.shared(bias.to(peers.device))
-        operands = Operands(queries, entities.local_rows, metric, bias, among, placement=placement)
+        operands = Operands(
+            queries, entities.local_rows, metric, bias, among, placement=placement, sparse_grad=sparse_grad
+        )
         call.same_to_rounding(queries)
         # Each shard has its own vector, or none. A number is the same everywhere, and so is whether it is trained.
         if isinstance(bias, Tensor):

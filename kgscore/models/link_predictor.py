@@ -74,44 +74,46 @@ class LinkPredictor(nn.Module):
 
     def forward(self, anchors: Tensor, relations: Tensor, side: str = "tail", **options: Any) -> Tensor:
         """The scores [B, N] of all entities. `anchors` are the heads when ``side="tail"``, and else the tails."""
-        return self.decoder(**self._vectors(anchors, relations, side), **options)
+        return self.decoder(**self._vectors(anchors, relations, side, options), **options)
 
     def bce_loss(
         self, anchors: Tensor, relations: Tensor, answers: Answers, side: str = "tail", **options: Any
     ) -> Tensor:
-        return self.decoder.bce_loss(**self._vectors(anchors, relations, side), answers=answers, **options)
+        return self.decoder.bce_loss(**self._vectors(anchors, relations, side, options), answers=answers, **options)
 
     def cross_entropy(
         self, anchors: Tensor, relations: Tensor, target: Tensor | Answers, side: str = "tail", **options: Any
     ) -> Tensor:
-        return self.decoder.cross_entropy(**self._vectors(anchors, relations, side), target=target, **options)
+        return self.decoder.cross_entropy(**self._vectors(anchors, relations, side, options), target=target, **options)
 
     @torch.no_grad()
     def rank(self, anchors: Tensor, relations: Tensor, target: Tensor, side: str = "tail", **options: Any) -> Tensor:
-        return self.decoder.rank(**self._vectors(anchors, relations, side), target=target, **options)
+        return self.decoder.rank(**self._vectors(anchors, relations, side, options), target=target, **options)
 
     @torch.no_grad()
     def topk(
         self, anchors: Tensor, relations: Tensor, k: int, side: str = "tail", **options: Any
     ) -> tuple[Tensor, Tensor]:
-        return self.decoder.topk(**self._vectors(anchors, relations, side), k=k, **options)
+        return self.decoder.topk(**self._vectors(anchors, relations, side, options), k=k, **options)
 
     def score_candidates(
         self, anchors: Tensor, relations: Tensor, candidates: Tensor, side: str = "tail", **options: Any
     ) -> Tensor:
         return self.decoder.score_candidates(
-            **self._vectors(anchors, relations, side), candidates=candidates, **options
+            **self._vectors(anchors, relations, side, options), candidates=candidates, **options
         )
 
     def score_triples(self, heads: Tensor, relations: Tensor, tails: Tensor, side: str = "tail") -> Tensor:
         """Each triple's score as `forward` gives it for that side. With `reciprocal`, the two sides differ."""
         table, relation_table, decoder_side = self._tables_for(side)
-        head, tail = _rows("heads", heads, table), _rows("tails", tails, table)
-        relation = _rows("relations", relations, relation_table)
-        if decoder_side == "head":
-            return self.decoder.score_triples(head, relation, tail, side="head")
-        anchor, answer = (head, tail) if side == "tail" else (tail, head)
-        return self.decoder.score_triples(anchor, relation, answer)
+        named = {"heads": heads, "relations": relations, "tails": tails}
+        limits = table.shape[0], relation_table.shape[0], table.shape[0]
+        ids = [
+            ids_in_range(name, as_ids(name, own, ("B",)), n)
+            for (name, own), n in zip(named.items(), limits, strict=True)
+        ]
+        triples = torch.stack(torch.broadcast_tensors(*(ids if side == decoder_side else ids[::-1])), 1)
+        return self.decoder.score_ids(table, relation_table, triples, decoder_side)
 
     def evaluate(self, triples: Tensor, *, known: AnswerIndex | None, **options: Any) -> Metrics:
         """`kgscore.evaluate` on this model, in evaluation mode."""
@@ -128,13 +130,14 @@ class LinkPredictor(nn.Module):
             return table, relations[self.num_relations :], "tail"
         return table, relations, side
 
-    def _vectors(self, anchors: Tensor, relations: Tensor, side: str) -> dict[str, Any]:
+    def _vectors(self, anchors: Tensor, relations: Tensor, side: str, options: dict[str, Any]) -> dict[str, Any]:
         table, relation_table, side = self._tables_for(side)
-        anchor, relation = _rows("anchors", anchors, table), _rows("relations", relations, relation_table)
+        anchor = _rows("anchors", anchors, table, sparse=options.get("sparse_grad", False))
+        relation = _rows("relations", relations, relation_table)
         if anchor.shape[0] != relation.shape[0]:
             raise ValueError(f"there are {anchor.shape[0]} anchors but {relation.shape[0]} relations")
         return {"anchor": anchor, "relation": relation, "entities": table, "side": side}
 
 
-def _rows(name: str, ids: Tensor, table: Tensor) -> Tensor:
-    return nn.functional.embedding(ids_in_range(name, as_ids(name, ids, ("B",)), table.shape[0]), table)
+def _rows(name: str, ids: Tensor, table: Tensor, sparse: bool = False) -> Tensor:
+    return nn.functional.embedding(ids_in_range(name, as_ids(name, ids, ("B",)), table.shape[0]), table, sparse=sparse)

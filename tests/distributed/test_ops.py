@@ -35,6 +35,9 @@ def check_losses(metric, backend, dtype):
             {"label_smoothing": 0.2, "smoothing_rule": "pykeen", "reduction": "none", "among": among},
         ),
         ("score_candidates", torch.randint(-1, N, (9, 7)), {}),
+        ("score_candidates", torch.randint(-1, N, (9, 7)), {"sparse_grad": True}),
+        ("score", None, {"among": among, "sparse_grad": True}),
+        ("cross_entropy", among[:9], {"among": among, "sparse_grad": True}),
         ("score", None, {"activation": "tanh"}),
         ("score", None, {"among": among.repeat(2)}),
         ("cross_entropy", torch.randint(N, (9,)), {}),
@@ -53,7 +56,8 @@ def check_losses(metric, backend, dtype):
             shard = [inputs[0], inputs[1][span], inputs[2][span]]
             actual = value_and_gradients(loss(distributed, ShardedEntities), shard, upstream)
         for ours, theirs, rows in zip(actual, whole, (..., ..., span, span), strict=True):
-            assert ours.dtype == theirs.dtype
+            assert (ours.dtype, ours.is_sparse) == (theirs.dtype, theirs.is_sparse)
+            ours, theirs = ours.to_dense(), theirs.to_dense()
             assert_near(
                 ours,
                 theirs[rows],
