@@ -120,9 +120,10 @@ def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path, model
         (("training", "optimizer", 0, "sum", 0), -1, "training.optimizer.0"),
     ],
 )
-def test_an_impossible_value_is_named(run, graph, tmp_path, keys, value, message):
+def test_an_impossible_value_is_named(tmp_path, keys, value, message):
     path = save_edited(tmp_path / "m.pt", torch.load(FORMAT_1 / "gcn.pt"), keys, value)
-    assert message in run("train", graph, "--resume", "--out", path, status=1).err
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load_checkpoint(path)
 
 
 @pytest.mark.parametrize("encoder", ["none", "gcn"])
