@@ -22,7 +22,7 @@ from .common import add_device, add_reading, describe_best, describe_epoch, prin
 
 _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
     "model": ("the decoder", MODELS),
-    "encoder": ("gcn runs two layers over the training graph", ENCODERS),
+    "encoder": ("a graph convolution over the training triples; compgcn also sees their relations", ENCODERS),
     "loss": ("cross-entropy or binary cross-entropy", LOSSES),
     "dim": ("reals in each vector", None),
     "epochs": ("the most epochs", None),

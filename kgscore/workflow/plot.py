@@ -12,7 +12,7 @@ def plot_history(history: list[dict[str, Any]], path: str | Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ValueError("drawing needs matplotlib: pip install 'kgscore[plot]'") from None
+        raise ValueError("drawing needs matplotlib, which is kgscore's plot extra: pip install matplotlib") from None
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     for axes, key, label in zip(figure.subplots(1, 2), ("loss", "mrr"), ("loss", "validation MRR"), strict=True):
         values = [math.nan if epoch[key] is None else epoch[key] for epoch in history]
