@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kgscore
+from bench import gpu_routes
 from kgscore.kernels.cuda import fused, losses, routes, split
 from kgscore.kernels.cuda.routes import ROUTES, taking
 
@@ -192,6 +193,15 @@ def test_the_screen_follows_its_route():
     assert kgscore.prepare(torch.ones(1, 2)).codes
     with taking("fused", "split"):
         assert not kgscore.prepare(torch.ones(1, 2)).codes
+
+
+@pytest.mark.parametrize("name", ["fused", "split", "screen"])
+def test_the_judge_of_a_route_reaches_a_verdict(name, backend, capsys):
+    if backend == "cuda":
+        pytest.skip("on a card, `gpu_check` runs it")
+    with patch.multiple(gpu_routes, seconds_of=lambda call, device: call() and 1.0, TILES=((4, 32),)):
+        assert gpu_routes.main("cpu", name) == 0
+    assert f"**Verdict on {name}: none, since" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("switch", "taken"), [("", []), ("0", []), ("1", list(ROUTES))])

@@ -17,7 +17,7 @@ def objects(output):
     return [Scored(**json.loads(line)) for line in output.splitlines()]
 
 
-@pytest.mark.parametrize("encoder", ["none", "gcn"])
+@pytest.mark.parametrize("encoder", ["none", "gcn", "compgcn"])
 def test_queries_scores_and_exported_vectors_agree(run, graph, tmp_path, encoder):
     model, queries = tmp_path / "m.pt", tmp_path / "queries.csv"
     run("train", graph, "--model", "distmult", "--encoder", encoder, "--dim", 4, "--epochs", 2, "--out", model)

@@ -142,7 +142,9 @@ def test_a_name_cannot_steer_the_terminal(run, tmp_path):
     assert "x\\x1b[2J\\ty\t" in run("predict", tmp_path / "m.pt", "--head", "a", "--relation", "r").out
 
 
-@pytest.mark.parametrize("options", [(), ("--encoder", "gcn", "--loss", "bce")], ids=str)
+@pytest.mark.parametrize(
+    "options", [(), ("--encoder", "gcn", "--loss", "bce"), ("--encoder", "compgcn", "--precision", "bfloat16")], ids=str
+)
 def test_resuming_after_an_interruption_gives_the_same_bits(run, umls, tmp_path, monkeypatch, options):
     arguments = ("train", umls, "--dim", 16, "--epochs", 4, *options, "--out")
     run(*arguments, tmp_path / "whole.pt")

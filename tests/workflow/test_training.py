@@ -44,7 +44,9 @@ def plain_loss(run, batch):
 
 @pytest.mark.parametrize("negatives", ["all", 7])
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize(("model", "encoder"), [*itertools.product(MODELS, ["none"]), ("complex", "gcn")])
+@pytest.mark.parametrize(
+    ("model", "encoder"), [*itertools.product(MODELS, ["none"]), ("complex", "gcn"), ("distmult", "compgcn")]
+)
 def test_steps_equal_autograd_and_torchs_adagrad(model, encoder, loss, negatives):
     options = Recipe.of(model, encoder=encoder, loss=loss, negatives=negatives, dim=6, batch_size=16, n3=0.1)
     data = random_graph(50)
