@@ -35,4 +35,4 @@ def rank_from_counts(counts: Tensor, target_scores: Tensor, ties: str) -> Tensor
     """`counts` is [3, B]: the rivals above the target, level with it, and unordered."""
     above, level, unordered = (counts.cpu() if counts.is_mps else counts).double()  # that device has no float64
     ranks = torch.stack([above, above + level]) if ties == "bounds" else above.add(level, alpha=TIE_SHARES[ties])
-    return (ranks + 1).masked_fill(unordered.logical_or(target_scores.isnan().to(ranks.device)), torch.nan)
+    return ranks.add_(1).masked_fill(unordered.logical_or(target_scores.isnan().to(ranks.device)), torch.nan)
