@@ -142,8 +142,12 @@ def test_a_compiled_function_follows_autocast_inside_it_and_round_it(one_per_dev
     torch.compiler.reset()
     compiled = torch.compile(plain, fullgraph=True, backend="aot_eager")
     inside = torch.compile(under_autocast(plain), fullgraph=True, backend="aot_eager")
-    pairs = (compiled, plain), (under_autocast(compiled), under_autocast(plain)), (inside, under_autocast(plain))
-    for pair in pairs:
-        for ours, theirs in zip(*(value_and_gradients(function, inputs) for function in pair), strict=True):
-            assert ours.dtype == theirs.dtype
-            assert_near(ours, theirs)
+    mixed, around = under_autocast(plain), under_autocast(compiled)
+    for function, expected in (compiled, plain), (around, mixed), (inside, mixed):
+        ours, theirs = value_and_gradients(function, inputs), value_and_gradients(expected, inputs)
+        assert [tensor.dtype for tensor in ours] == [tensor.dtype for tensor in theirs]
+        assert_near(ours[0], theirs[0])
+        # torch traces a backward pass under the autocast round the call, which then rounds the fallback's own `mm`.
+        rounds = function is around and one_per_device == "reference"
+        for gradient, wanted in zip(ours[1:], theirs[1:], strict=True):
+            assert_near(gradient, wanted, torch.finfo(torch.bfloat16).eps if rounds else 2e-5)
