@@ -18,7 +18,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "csrc/cuda"
 PLAIN, FUSED = "just_past_a_tile and l1", "just_past_the_tensor_core_tiles"
-WRONG = "Tensor-likes are not close"
+WRONG = "are not close"  # torch's words, for tensors and for scalars
 
 
 class Fault(NamedTuple):
