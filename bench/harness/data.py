@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from kgscore.workflow import Dataset, load_dataset
-from kgscore.workflow.dataset import distinct
+from kgscore.workflow.data.dataset import distinct
 
 from .job import Unavailable
 

@@ -12,7 +12,7 @@ import torch
 
 from ..models import Metrics
 from ..workflow import Dataset, Scored
-from ..workflow.report import Report
+from ..workflow.trained.report import Report
 
 
 class Once(argparse.Action):

@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from ..runtime.backends import backend
 from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, trainer_from
-from ..workflow.destination import Destination, reserve
-from ..workflow.encoders import ENCODERS
-from ..workflow.folders import split_files
-from ..workflow.recipe import LOSSES, MODELS, MOST_FOR_ALL, PRECISIONS
+from ..workflow.data.folders import split_files
+from ..workflow.training.destination import Destination, reserve
+from ..workflow.training.encoders import ENCODERS
+from ..workflow.training.recipe import LOSSES, MODELS, MOST_FOR_ALL, PRECISIONS
 from .common import add_device, add_reading, describe_best, describe_epoch, print_report, reading_of, sizes_of
 
 _RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {

@@ -1,12 +1,12 @@
 """From triple files to a trained model: what the command line is a thin layer over."""
 
-from .dataset import Dataset, load_dataset
-from .destination import reserve
-from .recipe import Recipe
-from .runs import new_trainer, resumed_trainer, trainer_from
-from .trained_model import Scored, TrainedModel, load_model
-from .trainer import Trainer
-from .triples import Triples, load_triples
+from .data.dataset import Dataset, load_dataset
+from .data.triples import Triples, load_triples
+from .trained.trained_model import Scored, TrainedModel, load_model
+from .training.destination import reserve
+from .training.recipe import Recipe
+from .training.runs import new_trainer, resumed_trainer, trainer_from
+from .training.trainer import Trainer
 
 __all__ = [
     "Dataset",

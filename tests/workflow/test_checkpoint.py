@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kgscore
-from kgscore.workflow.checkpoint import load_checkpoint
+from kgscore.workflow.training.checkpoint import load_checkpoint
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 REMOVED = object()

@@ -8,8 +8,9 @@ import sys
 import pytest
 import torch
 
-from kgscore.workflow import Trainer, destination
-from kgscore.workflow.checkpoint import load_checkpoint
+from kgscore.workflow import Trainer
+from kgscore.workflow.training import destination
+from kgscore.workflow.training.checkpoint import load_checkpoint
 
 TINY = ("--dim", 4, "--epochs", 3)
 

@@ -9,9 +9,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import kgscore
 from kgscore.cli import train
-from kgscore.workflow import Dataset, Recipe, Trainer, memory, recipe, trainer
-from kgscore.workflow.negatives import SharedNegatives
-from kgscore.workflow.recipe import LOSSES, MODELS
+from kgscore.workflow import Dataset, Recipe, Trainer
+from kgscore.workflow.training import memory, recipe, trainer
+from kgscore.workflow.training.negatives import SharedNegatives
+from kgscore.workflow.training.recipe import LOSSES, MODELS
 
 from ..allocations import NewTensors
 from ..support import PLAIN_SCORES, assert_near

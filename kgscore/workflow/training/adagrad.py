@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.adagrad import adagrad
 
-from ..models import LinkPredictor
-from ..runtime.rows import add_rows, zeros_table
+from ...models import LinkPredictor
+from ...runtime.rows import add_rows, zeros_table
 
 # Adagrad's first steps move every weight by its whole rate, which suits sparse embeddings but wrecks a dense layer.
 _ENCODER_RATE_SHARE = 0.01

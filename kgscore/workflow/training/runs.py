@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.dataset import load_dataset
+from ..data.folders import read_splits
 from .checkpoint import Checkpoint, load_checkpoint
-from .dataset import load_dataset
-from .folders import read_splits
 from .memory import check_memory, weight_bytes
 from .recipe import Recipe
 from .trainer import Trainer

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..answer_index import AnswerIndex
-from ..answers import sort_pairs
+from ...answer_index import AnswerIndex
+from ...answers import sort_pairs
 from .folders import read_splits, renumber
 from .triples import Triples
 

@@ -12,18 +12,18 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..answer_index import AnswerIndex
-from ..models import LinkPredictor
-from ..models.decoder import SIDES
-from ..runtime.checks import check_choice, check_count
-from .checkpoint import load_checkpoint
-from .dataset import Dataset
-from .folders import read_lines
-from .layout import cell_text
+from ...answer_index import AnswerIndex
+from ...models import LinkPredictor
+from ...models.decoder import SIDES
+from ...runtime.checks import check_choice, check_count
+from ..data.dataset import Dataset
+from ..data.folders import read_lines
+from ..data.layout import cell_text
+from ..data.triples import Triples, load_triples
+from ..training.checkpoint import load_checkpoint
+from ..training.recipe import Recipe
 from .plot import plot_history
-from .recipe import Recipe
 from .report import Report, make_report
-from .triples import Triples, load_triples
 
 UNKNOWN = "?"  # in a query, the end to predict
 

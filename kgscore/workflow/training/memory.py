@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from .dataset import Dataset
+from ..data.dataset import Dataset
 from .recipe import Recipe
 
 # The splits, the examples both ways, and an epoch's shuffled copy of those.

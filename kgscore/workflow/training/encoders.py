@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from ..answers import sort_pairs
-from ..graph import Graph
-from ..models import GCN, CompGCN
-from .dataset import Dataset
+from ...answers import sort_pairs
+from ...graph import Graph
+from ...models import GCN, CompGCN
+from ..data.dataset import Dataset
 
 ENCODERS = ("none", "gcn", "compgcn")
 

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.checks import check_range
+from ...runtime.checks import check_range
+from ..data.dataset import Dataset
 from .archive import Archive, Stored
-from .dataset import Dataset
 from .recipe import Recipe
 from .trainer import Trainer
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..answer_index import AnswerIndex
-from ..answers import Answers
-from ..arguments import METRICS, Bias
-from ..models import Decoder, Metrics, RotatE
-from ..models.decoders import ComplexDecoder
+from ...answer_index import AnswerIndex
+from ...answers import Answers
+from ...arguments import METRICS, Bias
+from ...models import Decoder, Metrics, RotatE
+from ...models.decoders import ComplexDecoder
+from ..data.dataset import Dataset, distinct
 from .adagrad import Adagrad, Rows
-from .dataset import Dataset, distinct
 from .memory import check_memory
 from .negatives import SharedNegatives
 from .recipe import Recipe

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..arguments.operands import MOST_COLUMNS
-from ..models import ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
-from ..runtime.checks import check_choice, check_count
-from ..runtime.rows import zeros_table
-from .dataset import Dataset
+from ...arguments.operands import MOST_COLUMNS
+from ...models import ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
+from ...runtime.checks import check_choice, check_count
+from ...runtime.rows import zeros_table
+from ..data.dataset import Dataset
 from .encoders import ENCODERS, build_encoder, encoder_shapes
 
 MODELS = ("distmult", "complex", "transe", "rotate")

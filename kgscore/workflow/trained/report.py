@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..answer_index import AnswerIndex
-from ..models import LinkPredictor, Metrics
-from .dataset import Dataset, is_among
-from .folders import read_splits
+from ...answer_index import AnswerIndex
+from ...models import LinkPredictor, Metrics
+from ..data.dataset import Dataset, is_among
+from ..data.folders import read_splits
 
 
 class Report(NamedTuple):

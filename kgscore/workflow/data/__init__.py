@@ -1,0 +1,1 @@
+"""Reads files of triples, and splits them for training, validation and testing."""

@@ -1,0 +1,1 @@
+"""Uses a trained model: predictions, metrics and exports."""

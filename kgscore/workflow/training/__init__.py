@@ -1,0 +1,1 @@
+"""Trains a model on a dataset, and saves and resumes the run."""
