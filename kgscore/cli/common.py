@@ -12,6 +12,7 @@ import torch
 
 from ..models import Metrics
 from ..workflow import Dataset, Scored
+from ..workflow.data.triples import Reading
 from ..workflow.trained.report import Report
 
 
@@ -45,11 +46,18 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--columns", type=_columns, metavar="H,R,T", help=description)
     description = "whether the first row is a header (default: if its words are known ones)"
     parser.add_argument("--header", action=argparse.BooleanOptionalAction, help=description)
+    description = "the character between cells (default: a tab, comma, semicolon or space)"
+    parser.add_argument("--separator", metavar="CHARACTER", help=description)
     parser.add_argument("--skip-incomplete", action="store_true", help="drop and count rows with an empty cell")
 
 
-def reading_of(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("columns", "header", "skip_incomplete")}
+def reading_of(options: argparse.Namespace) -> Reading:
+    return Reading(
+        columns=options.columns,
+        header=options.header,
+        separator=options.separator,
+        skip_incomplete=options.skip_incomplete,
+    )
 
 
 def add_model(parser: argparse.ArgumentParser, **options: Any) -> None:

@@ -1,14 +1,16 @@
 """Reads a folder of split files, or one file, under one numbering of the names."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from .triples import Triples, load_triples
+from .triples import Reading, Triples, load_triples
 
 _SPLIT_NAMES = {"train": "train(ing)?", "valid": "val(id(ation)?)?|dev", "test": "test(ing)?", "facts": "facts"}
 # The endings of plain, LibKGE and OpenKE files. A folder often has its graph in two forms, and then the first is read.
@@ -32,10 +34,22 @@ def split_files(path: Path) -> dict[str, Path]:
     raise ValueError(f"{path} has no train.txt, .tsv, .csv or .del; to have one file split for you, name that file")
 
 
-def read_splits(path: Path, entities: dict[str, int], relations: dict[str, int], **reading: Any) -> dict[str, Tensor]:
+def input_files(paths: Path | Sequence[Path]) -> list[Path]:
+    """Every file that `read_splits` would read."""
+    return [file for path in ([paths] if isinstance(paths, Path) else paths) for file in split_files(path).values()]
+
+
+def read_splits(
+    paths: Path | Sequence[Path],
+    entities: dict[str, int],
+    relations: dict[str, int],
+    notes: list[str] | None = None,
+    **reading: Unpack[Reading],
+) -> dict[str, Tensor]:
     """The ids of each of `split_files`. New names are added to the numberings. `reading` goes to `load_triples`."""
-    splits = {}
-    for split, file in split_files(path).items():
+    splits: dict[str, Tensor] = {}
+    paths = [paths] if isinstance(paths, Path) else paths
+    for path, split, file in ((path, *item) for path in paths for item in split_files(path).items()):
         is_openke = file != path and file.name.lower().endswith("2id.txt")
         if is_openke or (file != path and file.suffix.lower() == ".del"):
             fixed: dict[str, Any] = {"columns": (1, 3, 2) if is_openke else (1, 2, 3), "header": False}
@@ -45,7 +59,8 @@ def read_splits(path: Path, entities: dict[str, int], relations: dict[str, int],
             triples = replace(triples, entities=names[0], relations=names[1])
         else:
             triples = load_triples(file, relations=relations, **reading)
-        splits[split] = renumber(triples, entities, relations)
+        ids = renumber(triples, entities, relations)
+        splits[split] = torch.cat([splits[split], ids]) if split in splits else ids
     return splits
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypedDict
 
 import torch
 from torch import Tensor
@@ -40,6 +40,15 @@ _SKIP_HINT = "; --skip-incomplete (skip_incomplete=True in Python) drops such ro
 _PANDAS_HINT = ", but first see that read_csv had dtype=str and keep_default_na=False, which keep a name such as NA"
 
 
+class Reading(TypedDict, total=False):
+    """The options of `load_triples`, for the functions that pass them on."""
+
+    columns: Columns | None
+    header: bool | None
+    separator: str | None
+    skip_incomplete: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Triples:
     """`ids` is [T, 3]: head, relation and tail, as positions in the two lists of names."""
@@ -58,6 +67,7 @@ def load_triples(
     *,
     columns: Columns | None = None,
     header: bool | None = None,
+    separator: str | None = None,
     skip_incomplete: bool = False,
     relations: Container[str] = (),
 ) -> Triples:
@@ -77,7 +87,7 @@ def load_triples(
     place = str(source) if is_file else "the frame" if is_frame else "the rows"
     try:
         if is_file:
-            triples, layout = _load_file(Path(source), columns, header, skip_incomplete)
+            triples, layout = _load_file(Path(source), columns, header, separator, skip_incomplete)
         else:
             rows, layout = _frame_rows(source, columns) if is_frame else _listed_rows(source, columns, header)
             triples = _Collector(layout, skip_incomplete).collect(rows)
@@ -207,13 +217,16 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _load_file(path: Path, columns: Columns | None, header: bool | None, skips: bool) -> tuple[Triples, Layout]:
+def _load_file(
+    path: Path, columns: Columns | None, header: bool | None, separator: str | None, skips: bool
+) -> tuple[Triples, Layout]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         # Undecodable bytes are let through as surrogates, so that the error can name their line.
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             lines = _lines(file)
-            delimiter = find_delimiter(sample := list(islice(lines, _SAMPLED_LINES)))
+            sample = list(islice(lines, _SAMPLED_LINES))
+            delimiter = separator or find_delimiter(sample)
             layout = find_layout(list(sample_rows(read_rows(sample, delimiter), delimiter)), delimiter, columns, header)
             reader, collector = read_rows(chain(sample, lines), delimiter), _Collector(layout, skips)
             triples = collector.collect(reader)
