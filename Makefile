@@ -109,4 +109,4 @@ format: $(VENV)/.installed
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build dist kgscore/*.so $(BUILT)
+	rm -rf build dist kgscore/_C.* $(BUILT)
