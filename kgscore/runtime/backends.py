@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from .library import CPU, CUDA, library_problem
+from .library import CPU, CUDA, library_problem, why_no_cuda
 
 INSTRUCTION_SETS = CPU.enum("instruction_sets")  # best first
 # The tests' build of the CUDA kernels for the host. It takes the place of the CPU kernels.
@@ -67,7 +67,7 @@ def cpu_backend() -> str:
 
 def fallback_reason(device_type: str) -> str:
     if device_type == "cuda" and not library_problem and not CUDA.built:
-        return "it was built without nvcc; rebuild it with CUDA_HOME set"
+        return why_no_cuda()
     return library_problem or f"this build has none for {device_type} tensors"
 
 

@@ -19,9 +19,9 @@ for _ in range(2):
 """
 
 
-def run(**environment):
+def run(folder=None, **environment):
     command = [sys.executable, "-W", "always", "-c", SCORE_TWICE]
-    return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, env={**os.environ, **environment}, capture_output=True, text=True)
 
 
 @pytest.fixture
@@ -35,6 +35,19 @@ def test_a_library_that_fails_to_load_says_why_once_and_falls_back(broken_librar
     assert result.stdout.splitlines() == ["reference 2.0"] * 2
     assert result.stderr.count("slower PyTorch fallback") == 1
     assert f"{broken_library} failed to load" in result.stderr
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_python_in_a_checkout_takes_the_installed_library_or_says_why_not(tmp_path, edited):
+    checkout, installed = tmp_path / "checkout", tmp_path / "installed"
+    for folder in (checkout, installed):
+        shutil.copytree(kgscore.__path__[0], folder / "kgscore", ignore=shutil.ignore_patterns("_C.*", "__pycache__"))
+    (installed / "kgscore" / "_C.abi3.so").symlink_to(library_path)
+    if edited:
+        (checkout / "kgscore" / "kernels" / "another.py").touch()
+    result = run(checkout, PYTHONPATH=str(installed), KGSCORE_BACKEND="")
+    assert result.stdout.split()[0] == ("reference" if edited else kgscore.backend())
+    assert (f"imported the source folder {checkout}" in result.stderr) == ("fallback" in result.stderr) == edited
 
 
 def test_native_turns_the_fallback_into_an_error(broken_library):
