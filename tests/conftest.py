@@ -1,7 +1,9 @@
 import os
 from contextlib import ExitStack
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -11,6 +13,11 @@ import kgscore
 from kgscore.runtime.backends import INSTRUCTION_SETS
 
 from .support import drawing_on_the_cpu
+
+# Libraries that would write under the home folder get a temporary one, in subprocesses too.
+_scratch = TemporaryDirectory(prefix="tests-home-")
+for variable in ("PYSTOW_HOME", "PYKEEN_HOME", "MPLCONFIGDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "TRITON_HOME"):
+    os.environ[variable] = os.path.join(_scratch.name, variable)
 
 settings.register_profile(
     "kgscore",
@@ -29,6 +36,10 @@ BACKENDS = [FORCED] if FORCED in kgscore.available_backends() else list(kgscore.
 def pytest_sessionstart():
     if kgscore.backend() == "reference" and FORCED != "reference":
         raise pytest.UsageError("kgscore's native library is missing, so only the fallback would be tested")
+
+
+def pytest_unconfigure():
+    _scratch.cleanup()
 
 
 def pytest_report_header():
@@ -53,24 +64,39 @@ def backend(request):
 
 @pytest.fixture
 def native(backend):
-    if backend == "reference":
-        pytest.skip("a property of the kernels")
+    """For a property of the native kernels."""
     return backend
 
 
 @pytest.fixture
 def one_per_device(backend):
-    """For what never reaches the kernels' own code, where one instruction set stands for all."""
-    if backend in INSTRUCTION_SETS and backend != next(name for name in BACKENDS if name in INSTRUCTION_SETS):
-        pytest.skip("the same as on the best instruction set")
+    """For what never reaches the kernels' own code, where the best instruction set stands for all."""
     return backend
 
 
 @pytest.fixture
 def id_errors(backend):
     """For tests of bad ids, which on a GPU end the process with a device assertion."""
-    if backend.startswith("cuda"):
-        pytest.skip("a device assertion cannot be caught")
+    return backend
+
+
+BACKENDS_OF_FIXTURES = {
+    "native": lambda backend: backend != "reference",
+    "one_per_device": lambda backend: backend not in [name for name in BACKENDS if name in INSTRUCTION_SETS][1:],
+    "id_errors": lambda backend: not backend.startswith("cuda"),
+}
+
+
+def applies(item):
+    """Whether a case meets the conditions of its fixtures and of its `only_if` marks, which take its parameters."""
+    conditions = [mark.kwargs["holds"] for mark in item.iter_markers("only_if")]
+    conditions += [holds for name, holds in BACKENDS_OF_FIXTURES.items() if name in getattr(item, "fixturenames", ())]
+    return all(holds(*(item.callspec.params[name] for name in signature(holds).parameters)) for holds in conditions)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(scope="session")

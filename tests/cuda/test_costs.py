@@ -10,9 +10,10 @@ from bench import cuda_costs
 from kgscore.kernels.cuda import products, pullback
 from kgscore.kernels.cuda.routes import taking
 
+from ..marks import only_if
 from ..support import LOSSES, assert_matches_reference, differentiable_calls, random_operands, workspace
 
-pytestmark = pytest.mark.skipif("cuda-host" not in kgscore.available_backends(), reason="needs the host build")
+pytestmark = only_if(lambda: "cuda-host" in kgscore.available_backends())
 SMALL, LARGE = (cuda_costs.SHAPES[size][0] for size in ("small", "large"))
 each_loss = pytest.mark.parametrize("op", ["bce_loss", "cross_entropy"])
 

@@ -5,9 +5,10 @@ import torch
 
 import kgscore
 
+from ..marks import only_if
 from ..support import METRICS, assert_near, differentiable_calls, random_answers, random_operands, value_and_gradients
 
-needs_gpu = pytest.mark.skipif("cuda" not in kgscore.available_backends(), reason="needs a GPU and a CUDA build")
+needs_gpu = only_if(lambda: "cuda" in kgscore.available_backends())
 
 
 def everything(metric):

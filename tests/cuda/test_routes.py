@@ -10,6 +10,7 @@ from bench import gpu_routes
 from kgscore.kernels.cuda import fused, losses, routes, split
 from kgscore.kernels.cuda.routes import ROUTES, taking
 
+from ..marks import has_screen, only_if
 from ..support import (
     LAYOUTS,
     LOSSES,
@@ -23,16 +24,14 @@ from ..support import (
 )
 from .tensor_cores import HARDSHIPS, hard_inputs, row_error, split_errors
 
+# The routes need the same tensor cores as the screen.
+pytestmark = only_if(lambda backend: backend.startswith("cuda") and has_screen(backend))
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]  # the last takes the split format
 
 
 @pytest.fixture(autouse=True)
 def _on_every_route(backend):
-    if not backend.startswith("cuda"):
-        pytest.skip("needs a GPU, or the host build of the CUDA kernels")
     with taking(*ROUTES, least_queries=1, least_width=1):
-        if not fused.fused_shape(kgscore.arguments.Slice(torch.ones(1, 1), torch.ones(1, 1), None, "dot")):
-            pytest.skip("needs sm_80 or later")
         yield
 
 
@@ -196,9 +195,8 @@ def test_the_screen_follows_its_route():
 
 
 @pytest.mark.parametrize("name", ["fused", "split", "screen"])
+@only_if(lambda backend: backend == "cuda-host")  # on a card, `gpu_check` runs it
 def test_the_judge_of_a_route_reaches_a_verdict(name, backend, capsys):
-    if backend == "cuda":
-        pytest.skip("on a card, `gpu_check` runs it")
     with patch.multiple(gpu_routes, seconds_of=lambda call, device: call() and 1.0, TILES=((4, 32),)):
         assert gpu_routes.main("cpu", name) == 0
     assert f"**Verdict on {name}: none, since" in capsys.readouterr().out

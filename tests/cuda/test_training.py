@@ -7,10 +7,12 @@ import pytest
 import kgscore
 from kgscore.cli import main
 
+from ..marks import only_if
+
 CUDA = [name for name in kgscore.available_backends() if name.startswith("cuda")]
 
 
-@pytest.mark.skipif(not CUDA, reason="needs a GPU, or the host build of the CUDA kernels")
+@only_if(lambda: CUDA)
 def test_training_on_kinship_reaches_the_reference_s_mrr(umls, capsys):
     def mrr(backend):
         device = "cuda" if backend == "cuda" else "cpu"

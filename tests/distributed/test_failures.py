@@ -12,6 +12,7 @@ import kgscore
 from kgscore import Answers, distributed
 from kgscore.distributed import ShardedEntities
 
+from ..marks import only_if
 from ..support import answers_of
 from .processes import Processes
 
@@ -95,9 +96,8 @@ def check_the_content_is_compared():
     assert distributed.bce_loss(queries, table, stored) == distributed.bce_loss(queries, table, same)
 
 
+@only_if(lambda processes: processes > 1)
 def test_arguments_that_differ_between_processes(processes):
-    if processes.size == 1:
-        pytest.skip("needs a second process")
     processes.run(check_one_process_differs)
     processes.run(check_the_content_is_compared)
 
@@ -134,9 +134,8 @@ def use_a_group_of_the_last_two():
     return distributed.topk(torch.ones(1, 1), table, 3)[1].tolist()
 
 
+@only_if(lambda processes: processes > 2)
 def test_a_subgroup(processes):
-    if processes.size < 3:
-        pytest.skip("needs a process outside the group")
     assert processes.run(use_a_group_of_the_last_two) == [None, [[2, 3, 0]], [[2, 3, 0]]]
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import kgscore
 from kgscore import Graph, aggregate
 
+from ..marks import only_if
 from ..support import DTYPES, LAYOUTS, assert_matches_reference, assert_near, threads, value_and_gradients, workspace
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -87,9 +88,8 @@ def test_relu_keeps_nan_and_blocks_gradients(width):
 
 
 @pytest.mark.parametrize("width", [16, 201, 208])
+@only_if(lambda backend: backend != "cuda-host")
 def test_an_output_larger_than_the_cache(native, width):
-    if native == "cuda-host":
-        pytest.skip("a branch of the CPU kernel")
     nodes = 2_200_000 // width
     x, sources = torch.randn(nodes, width), torch.randperm(nodes)
     assert torch.equal(aggregate(Graph(torch.stack([sources, torch.arange(nodes)]), nodes), x), x[sources])

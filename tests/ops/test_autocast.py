@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import kgscore
 
+from ..marks import only_if
 from ..support import (
     DIFFERENTIABLE,
     LAYOUTS,
@@ -51,9 +52,8 @@ def test_scores_take_the_dtype_of_autocast_and_losses_stay_float32(op, dtype):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
+@only_if(lambda op, metric: metric != "dot" or op not in FOLLOWING)
 def test_distances_and_candidates_ignore_autocast(op, metric):
-    if metric == "dot" and op in FOLLOWING:
-        pytest.skip("it follows autocast")
     call, inputs = differentiable_calls(7, 40, metric)[op], random_operands(7, 40, 6)
     plain = lambda *leaves: call(kgscore, *leaves)  # noqa: E731
     assert all(map(torch.equal, value_and_gradients(under_autocast(plain), inputs), value_and_gradients(plain, inputs)))

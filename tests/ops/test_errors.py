@@ -4,6 +4,7 @@ import torch
 import kgscore
 from kgscore import Answers
 
+from ..marks import only_if
 from ..support import answers_of
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -28,9 +29,8 @@ def test_an_id_out_of_range(id_errors, op, bad):
 
 @pytest.mark.parametrize("bad", [5, -1])
 @pytest.mark.parametrize("op", TAKES_IDS)
+@only_if(lambda backend: backend == "cuda-host")  # a card does not survive one
 def test_an_id_out_of_range_is_a_device_assertion(backend, op, bad):
-    if backend != "cuda-host":
-        pytest.skip("only the host build survives one")
     with pytest.raises(RuntimeError, match="device-side assert"):
         TAKES_IDS[op][1](torch.ones(2, 3), torch.ones(5, 3), torch.tensor([1, bad]))
 

@@ -9,6 +9,7 @@ import kgscore
 from kgscore.runtime.backends import INSTRUCTION_SETS
 from kgscore.runtime.screening import screening
 
+from ..marks import has_screen, only_if
 from ..support import METRICS, random_operands
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -107,12 +108,11 @@ def test_an_exported_table_is_right_on_every_backend(native):
 
 
 @pytest.mark.parametrize("change", ["backend", "version", "metric", "shape"])
+@only_if(lambda backend: has_screen(backend))
 def test_codes_of_another_maker_are_not_read(backend, change):
     queries, entities, _ = random_operands(1, 5000, 40)
     with screening("always"):
         prepared, expected = kgscore.prepare(entities), kgscore.topk(queries, entities, 5)
-        if backend not in prepared.codes:
-            pytest.skip("this backend has no screen")
         wrong = kgscore.prepare(-entities).codes[backend]
         prepared.codes[backend] = wrong
         assert not torch.equal(kgscore.topk(queries, prepared, 5)[1], expected[1])
@@ -122,11 +122,10 @@ def test_codes_of_another_maker_are_not_read(backend, change):
         assert_same_lists(kgscore.topk(queries, prepared, 5), expected)
 
 
+@only_if(lambda backend: backend in INSTRUCTION_SETS)
 def test_a_backend_that_changes_in_the_middle_of_a_call(backend, monkeypatch):
     """As another thread's `use_backend` would make it: each time that the choice is read, it is the next one."""
     names = [name for name in kgscore.available_backends() if name in INSTRUCTION_SETS]
-    if backend not in names or len(names) < 2:
-        pytest.skip("needs two instruction sets")
     queries, entities, _ = random_operands(3, 20000, 40)
     entities[100:110], target = entities[5], torch.full((3,), 5)
     prepared, expected = kgscore.prepare(entities), kgscore.topk(queries, entities, 5)[1]

@@ -8,16 +8,10 @@ from hypothesis import strategies as st
 import kgscore
 from kgscore.runtime.screening import screening
 
+from ..marks import has_screen, on_cpu, on_cuda, only_if
 from ..support import DTYPES, LAYOUTS, METRICS, random_answers, random_operands, threads, workspace
 
-pytestmark = [pytest.mark.usefixtures("screens"), pytest.mark.parametrize("metric", METRICS)]
-
-
-@pytest.fixture
-def screens(backend, metric):
-    with screening("always"):
-        if not kgscore.prepare(torch.ones(1, 2), metric=metric).codes:
-            pytest.skip("this backend has no screen for the metric")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.parametrize("metric", METRICS), only_if(has_screen)]
 
 
 def results(queries, table, target, k, **options):
@@ -122,9 +116,8 @@ def test_any_call(metric, shape, k, kinds, dtype, layout, resources, seed):
 
 
 @pytest.mark.parametrize("easy_share", [0, 0.8, 1])
+@on_cpu
 def test_a_call_that_divides_its_queries_between_the_paths(backend, metric, easy_share):
-    if backend.startswith("cuda"):
-        pytest.skip("CUDA chooses by tile")
     queries, entities, _ = random_operands(400, 9000, 128)
     target = torch.randint(9000, (400,))
     easy = torch.rand(400) < easy_share
@@ -134,9 +127,8 @@ def test_a_call_that_divides_its_queries_between_the_paths(backend, metric, easy
 
 
 @pytest.mark.parametrize("clustered", [False, True])
+@on_cpu
 def test_wide_rows_whose_path_is_chosen_by_a_trial(backend, metric, clustered):
-    if backend.startswith("cuda"):
-        pytest.skip("CUDA chooses by tile")
     queries, entities, _ = random_operands(600, 1500, 1000)
     if clustered:  # ten entities stand out for each query, so the trial succeeds
         centres = 3 * torch.randn(150, 1000)
@@ -145,9 +137,8 @@ def test_wide_rows_whose_path_is_chosen_by_a_trial(backend, metric, clustered):
 
 
 @pytest.mark.parametrize("when", ["automatic", "always"])
+@on_cpu
 def test_threads_that_divide_the_queries_and_share_the_codes(backend, metric, when):
-    if backend.startswith("cuda"):
-        pytest.skip("a plan of the CPU kernels")
     queries, entities, bias = random_operands(300, 3000, 64)
     target = torch.randint(3000, (300,))
     with threads(2):
@@ -163,10 +154,9 @@ def test_threads_that_divide_the_queries_and_share_the_codes(backend, metric, wh
 
 
 @pytest.mark.parametrize("when", ["always", "automatic"])
+@only_if(lambda backend, when: when == "always" or not backend.startswith("cuda"))
 def test_the_codes_decide_most_pairs(backend, metric, when):
     """Without this, the tests above would pass with a screen that rescored everything, or that never ran."""
-    if backend.startswith("cuda") and when == "automatic":
-        pytest.skip("not the default on CUDA")
     queries, entities, _ = random_operands(1, 12000, 64)
     with screening(when):
         prepared = kgscore.prepare(entities, metric=metric)
@@ -180,9 +170,8 @@ def test_the_codes_decide_most_pairs(backend, metric, when):
         assert kgscore.rank(queries, prepared, best[:, -1]).isnan()
 
 
+@on_cpu
 def test_a_large_batch_is_screened_by_default_without_being_prepared(backend, metric):
-    if backend.startswith("cuda"):
-        pytest.skip("not the default on CUDA")
     queries, entities, _ = random_operands(256, 12000, 64)
     target = torch.randint(12000, (256,))
     queries = entities[target] + queries / 4
@@ -198,9 +187,8 @@ def test_a_large_batch_is_screened_by_default_without_being_prepared(backend, me
 
 
 @pytest.mark.parametrize("width", [200, 512, 1024])
+@on_cuda
 def test_targets_in_the_middle_of_the_pack_leave_cuda_few_enough_pairs(backend, metric, width):
-    if not backend.startswith("cuda"):
-        pytest.skip("the CPU chooses by query")
     queries, entities, _ = random_operands(128, 128, width)
     bias, target = torch.zeros(128).index_fill(0, torch.tensor([0]), -1e3), torch.randint(1, 128, (128,))
     with screening("always"):
