@@ -37,6 +37,12 @@ def _columns(text: str) -> list[str | int]:
     return list(map(int, parts)) if all(part.isdecimal() for part in parts) else list(parts)
 
 
+def _separator(text: str) -> str:
+    """A tab or a control character is hard to type, so it may be written as errors print it: \\t or \\x1f."""
+    text = {"\\t": "\t", "tab": "\t", "space": " "}.get(text, text)
+    return re.sub(r"\\x([0-9a-fA-F]{2})", lambda match: chr(int(match[1], 16)), text)
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default="cpu", help="such as cpu or cuda (default: cpu)")
 
@@ -44,11 +50,11 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 def add_reading(parser: argparse.ArgumentParser) -> None:
     description = "the head, relation and tail columns, as names in the header or as numbers from 1"
     parser.add_argument("--columns", type=_columns, metavar="H,R,T", help=description)
-    description = "whether the first row is a header (default: if its words are known ones)"
+    description = "whether the first row is a header (default: only if it has known words)"
     parser.add_argument("--header", action=argparse.BooleanOptionalAction, help=description)
-    description = "the character between cells (default: a tab, comma, semicolon or space)"
-    parser.add_argument("--separator", metavar="CHARACTER", help=description)
-    parser.add_argument("--skip-incomplete", action="store_true", help="drop and count rows with an empty cell")
+    description = "what is between cells, such as '|' or '\\t' (default: a tab, comma, semicolon or space)"
+    parser.add_argument("--separator", type=_separator, metavar="TEXT", help=description)
+    parser.add_argument("--skip-incomplete", action="store_true", help="drop and count rows that lack a usable name")
 
 
 def reading_of(options: argparse.Namespace) -> Reading:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ..runtime.backends import backend
 from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, trainer_from
-from ..workflow.data.folders import split_files
+from ..workflow.data.folders import input_files
 from ..workflow.training.destination import Destination, reserve
 from ..workflow.training.encoders import ENCODERS
 from ..workflow.training.recipe import LOSSES, MODELS, MOST_FOR_ALL, PRECISIONS
@@ -98,7 +98,7 @@ def run(options: argparse.Namespace) -> None:
 def _train(options: argparse.Namespace, destination: Destination | None) -> None:
     given = {name: getattr(options, name) for name in _RECIPE_OPTIONS if getattr(options, name) is not None}
     if destination and destination.path.exists():
-        inputs = split_files(options.data).values()
+        inputs = input_files(options.data)
         if any(map(destination.path.samefile, inputs)):
             raise ValueError(f"--out {options.out} would overwrite the triples")
         if not (options.resume or options.force):

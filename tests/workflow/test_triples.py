@@ -1,3 +1,4 @@
+import csv
 import gzip
 import itertools
 import re
@@ -50,6 +51,10 @@ def load(tmp_path):
         "head_id,relation,tail_id,source\n" + COMMAS.replace("\n", ",pubmed\n"),
         "source,type,target,p\n" + COMMAS.replace("\n", ",0.5\n"),
         "S,P,O\n" + COMMAS,
+        "head_id:token\trelation_id:token\ttail_id:token\n" + CLEAN,
+        "head_id:token\ttail_id:token\trelation_id:token\na b\t007\tlikes\n007\tZoë\tsees\n",
+        'head,relation,tail,note\na b,likes,007,"two\nlines"\n007,sees,Zoë,\n',
+        "# made today, by me, for you\nhead,relation,tail\n" + COMMAS,
         "source\tmetaedge\ttarget\n" + CLEAN,
         "head,relation,tail\na b,likes,007\n\ufeffhead,relation,tail\n007,sees,Zoë\n",
         ":START_ID(Person),:TYPE,:END_ID(Thing)\n" + COMMAS,
@@ -109,19 +114,19 @@ def test_chosen_columns(load, content, columns):
         ("h,r,t,note\n" + "a,b,c,\n" * 600 + ",b,c,\n" + 'a,b,c,"x\r\ny"\n' * 9, "line 602: .* cell is empty"),
         (CLEAN.encode("utf-16"), "line 1: this is not UTF-8"),
         (COMMAS + 'x,y,"open\nx,y,z\n', "line 4: bad quoting"),
-        (COMMAS + 'x,y,"open\nx,y,z"\n', "line 4: .* is a quote left open"),
+        (COMMAS + 'x,y,"open\nx,y,z"\n', "line 4: .* quote left open"),
         ('a\tb\t"c"\na\tb\tc\n', "line 2: 'c' appears both with and without quotes"),
         ("<http://a> <http://b> <http://c> .\n", "line 1: this is N-Triples"),
         ('<http://a>\t<http://b>\t"c" .\n', "line 1: this is N-Triples"),
         ("2\n0 1 0\n1 2 0\n", "line 1: .*OpenKE"),
         ("".join(f"e{i}\te{i + 1}\tr{i % 2}\n" for i in range(12)), "line 1: the middle column .* 1,3,2"),
         ("a\tb\tc\t0.5\n", "line 1: there are 4 columns and no header"),
-        ("drug\teffect\tgene\n" + CHAIN, "line 1: 'drug', 'effect', 'gene' may be a header"),
+        ("drug\teffect\tgene\n" + CHAIN, "line 1: .'drug', 'effect', 'gene'. may be a header"),
         ("head,source,relation,tail,target\na,b,c,d,e\n", "line 1: 'head' and 'source' could each be the head"),
         ("source,target,kind\na,b,c\n", "line 1: .* may be a header"),
         ("".join(f"d{i}\tg{i}\tr{i % 2}\n" for i in range(12)), "line 1: the middle column"),
         ('"a" b,r,c\n', "line 1: bad quoting"),
-        ("a,b;c,d;e\n", "either commas or semicolons"),
+        ("a,b;c,d;e\n", "separated by ';' or ','"),
         ("a b\n", "line 1: .* separated by tabs, commas, semicolons or spaces"),
         ("Ann Lee,Bob Ray\nBob Ray,Cy Fox\n", "line 1: expected three cells"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", "line 1: .*Git LFS pointer"),
@@ -140,23 +145,8 @@ def test_a_first_triple_that_resembles_a_header_is_kept(load):
     assert len(load("node1,knows,node2\nnode2,knows,node3\n")) == len(load("x,r,y\ny,s,z\n")) == 2
 
 
-def test_what_may_have_been_misread_on_request_is_announced(load):
-    with pytest.warns(UserWarning, match="the first triple 'e3', 'effect', 'gene' may be a header"):
-        assert len(load("e3\teffect\tgene\n" + CHAIN)) == 13
-    with pytest.warns(UserWarning, match="the first triple 'drug', 'effect', 'gene' may be a header"):
-        assert len(load("A title\tof three\tcells\ndrug\teffect\tgene\n" + CHAIN, header=True)) == 13
-    with pytest.warns(UserWarning, match="was read as a header, but other rows have that relation"):
-        assert len(load("from,link,to\nup,link,down\n")) == 1
-    with pytest.warns(UserWarning, match="'e0', 'r0', 'e1' was read as a header"):
-        assert len(load(CHAIN, header=True)) == 11
-    with pytest.warns(UserWarning, match="the middle column has many names"):
-        assert len(load("".join(f"r{i % 2},d{i // 2},g{i}\n" for i in range(12)))) == 12
-    with pytest.warns(UserWarning, match="1 lines were read as parts of quoted cells"):
-        assert load('head,relation,tail,note\na,r,b,"two\nlines"\n') == [("a", "r", "b")]
-
-
 def test_columns_that_are_not_there(load):
-    with pytest.raises(ValueError, match="no header row has the columns 'x'"):
+    with pytest.raises(ValueError, match=r"no header row .* has the columns 'x'"):
         load(CLEAN, columns=("x", "y", "z"))
     with pytest.raises(ValueError, match="numbered 1 to 3"):
         load(CLEAN, columns=(0, 1, 2))
@@ -258,3 +248,38 @@ def test_an_overlong_line_is_named_without_being_read(load):
     # The archive is cut short, which reading all of the line would report first.
     with pytest.raises(ValueError, match="line 3: this line has over 1,000,000 characters"):
         load(gzip.compress(CLEAN.encode() + b"a," * 10**7, 1)[:-99], "graph.tsv.gz")
+
+
+@pytest.mark.parametrize(
+    "missing", [pandas.NA, pandas.NaT, None, numpy.float32("nan"), numpy.datetime64("NaT")], ids=repr
+)
+def test_a_missing_value_is_refused_in_an_array_as_in_a_frame(missing):
+    frame = pandas.DataFrame([*EXPECTED, ("a", "likes", missing)], dtype=object)
+    for source in (frame, frame.to_numpy(), frame.to_numpy().tolist()):
+        with pytest.raises(ValueError, match=r"row 2: .* cell is empty"):
+            load_triples(source)
+
+
+@pytest.mark.parametrize("separator", [" ", ",", "\t"])
+def test_a_line_just_under_the_limit_is_read(load, separator):
+    # Quadratic time in the run of spaces would take a quarter of an hour.
+    assert load(separator.join(['"a b" ', "likes", " " * 999_000 + "007\n"])) == EXPECTED[:1]
+    limit = csv.field_size_limit()
+    rows = ("head", "relation", "tail", "note"), ("a", "likes", "b", "x" * 999_000)
+    assert load("".join(separator.join(row) + "\n" for row in rows)) == [("a", "likes", "b")]
+    assert csv.field_size_limit() == limit
+
+
+def test_punctuation_in_names_is_no_separator(load):
+    for row in (
+        "ex:a ex:r ex:b",
+        "http://x/a#1 http://x/b#2 http://x/c#3",
+        "a@x r b@y",
+        "a at 10:30:00",
+        "a|b\tr\tc|d",
+    ):
+        assert load(f"{row}\n" * 3) == [tuple(row.split())] * 3
+
+
+def test_a_header_of_clear_words_stands_though_they_are_entities_too(load):
+    assert load("head,relation,tail\ntail,opposite,head\n") == [("tail", "opposite", "head")]

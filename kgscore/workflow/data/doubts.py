@@ -1,67 +1,96 @@
-"""Judges, from the names that recur, whether a table's first row and the order of its columns were read rightly.
+"""Refuses a table whose first row or column order may have been misread. The evidence is which names recur.
 
-Each function raises LayoutError where a misreading is likely, and returns a warning where it is only possible.
+No check changes what was read. Each raises a `ReadError` that names the option which settles the doubt.
 """
 
 from collections.abc import Container
 
-import torch
-from torch import Tensor
+from .layout import COLUMNS_HINT, HEADER_HINT, Layout, has_clear_word, named_roles
+from .numbering import Numbered
+from .text import ReadError
 
-from .layout import COLUMNS_HINT, HEADER_HINT, Layout, LayoutError, named_roles
-
-# Fewer rows show no pattern, and what under one row in so many does is unusual.
-_FEW = 10
-
-
-def judge_order(ids: Tensor, entities: list[str], relations: list[str], layout: Layout) -> str | None:
-    """The two ends share names, and the relation shares none."""
-    heads, tails = (ids[:, column].bincount(minlength=len(entities)) > 0 for column in (0, 2))
-    middle, sizes = set(relations), (int(heads.sum()), int(tails.sum()))
-    in_middle = [i for i, name in enumerate(entities) if name in middle]
-    # Each pair's shared names, as a share of all its names. Where ids are numbers, every pair has some.
-    shared = int(heads[in_middle].sum()), int(tails[in_middle].sum())
-    shares = [count / (size + len(middle) - count) for count, size in zip(shared, sizes, strict=True)]
-    as_read = int((heads & tails).sum()) / len(entities)
-    h, r, t = (position + 1 for position in layout.positions)
-    if len(ids) < _FEW and relations[0].isdigit():
-        return None
-    for end, order in enumerate((f"{h},{t},{r}", f"{r},{h},{t}")):
-        # A schema describes its relations, which gives a few of them as entities. But they are not the many.
-        if shares[end] > 2 * max(as_read, shares[1 - end]) and (shares[end] >= 0.5 or sizes[1 - end] < len(middle)):
-            cause = f"the middle column shares names with column {(h, t)[end]}, so both seem to hold entities"
-            raise LayoutError(f"{cause}; {COLUMNS_HINT}: {order} if so, or {h},{r},{t} if not", layout.first.line)
-    if as_read > max(shares) or len(ids) < _FEW or len(middle) <= 2 * min(sizes):
-        return None
-    doubt = f"the middle column has many names for a relation, such as {relations[0]!r}, and no shared names tell"
-    if sizes[1] <= sizes[0]:
-        raise LayoutError(f"{doubt} the order; {COLUMNS_HINT}", layout.first.line)
-    # A few subjects with many properties each are common enough to be let through.
-    return f"{doubt} the order; if it is another, {COLUMNS_HINT}"
+_MIN_ROWS_TO_JUDGE = 10  # a shorter table shows no pattern in how many names a column has
+_RARE_ONE_IN = 10  # a trait is unusual if at most one row in ten has it
 
 
-def judge_header(layout: Layout, *relations: Container[str]) -> str | None:
-    """The row that was dropped may be a triple, as when --header meets a folder in which only some files have one."""
-    word = layout.header[layout.positions[1]] if layout.header else ""
-    if word.isdigit() or not any(word in names for names in relations):
-        return None
-    return f"{', '.join(map(repr, layout.first.cells))} was read as a header, but other rows have that relation"
+def check_header(table: Numbered, layout: Layout, known: Container[str], header: bool | None, is_shared: bool) -> None:
+    """Refuses a header that may be a triple. If options are shared by several files, `header` may not fit this one."""
+    cells, line = layout.first.cells, layout.first.line
+    is_from_pandas = list(filter(None, cells)) == list(map(str, range(max(sum(map(bool, cells)), 3))))
+    if header is None and is_from_pandas:
+        raise ReadError(f"{cells} may be the header that pandas writes; {HEADER_HINT}", line)
+    if is_shared and header is False and has_clear_word(cells) and all(named_roles(cells)):
+        raise ReadError(f"--no-header would keep {cells} as a triple", line)
+    if layout.has_header and not is_from_pandas:
+        head, relation, tail = (cells[i] for i in layout.positions)
+        shares_relation = relation in table.relations or relation in known
+        shares_entity = head in table.entities or tail in table.entities
+        if not header and (shares_relation or (shares_entity and not has_clear_word(cells))):
+            # Below a title, --header could mean either row, so the header is named.
+            advice = HEADER_HINT.replace("--header", f"--columns '{head},{relation},{tail}'", int(line > 1))
+            raise ReadError(f"{cells} may be a header, but other rows use its names; {advice}", line)
+        if is_shared and shares_relation and not layout.is_named:
+            raise ReadError(f"--header would drop {cells}, but other rows have that relation", line)
+        if table.header_repeats and shares_relation and shares_entity:
+            raise ReadError(f"a later row repeats the header {cells}; remove the header rows, and add --no-header")
 
 
-def judge_first_row(ids: Tensor, entities: list[str], relations: list[str], layout: Layout) -> str | None:
-    """A header's words occur in no other row, apart from its own repeats in files that were joined."""
-    differs = ids != ids[0]
-    is_other = differs.any(1)
-    if not is_other.any() or (is_other & ~differs[:, 1]).any():
-        return None
-    rows = torch.cat([ids[:1], ids[is_other]])
-    has_lone_relation = rows[:, 1].bincount()[rows[:, 1]] == 1
-    is_alone = has_lone_relation & (rows[:, ::2].flatten().bincount()[rows[:, ::2]] == 1).all(1)
-    names = entities[rows[0, 0]], relations[rows[0, 1]], entities[rows[0, 2]]
-    doubt = f"{', '.join(map(repr, names))} may be a header, since no other row has that relation"
-    has_words = len(names[1]) > 1 and any(named_roles(names))
-    if is_alone[0] and not layout.header and (_FEW * is_alone[1:].sum() < len(rows) or has_words):
-        raise LayoutError(f"{doubt} or those entities; {HEADER_HINT}", layout.first.line)
-    if is_alone[0] or _FEW * has_lone_relation.sum() <= len(rows):
-        return f"the first triple {doubt}; {'remove it if so' if layout.header else HEADER_HINT}"
-    return None
+def check_triples(table: Numbered, layout: Layout, known: Container[str]) -> None:
+    """Refuses a triple that may be a header: the first if its names do not recur, or any such row of known words."""
+    is_copy = (table.ids == table.ids[0]).all(1)  # joined files repeat their header, so its copies are no evidence
+    is_copy[0] = False
+    ids = table.ids[~is_copy] if is_copy.any() else table.ids
+    with_lone_relation = (ids[:, 1].bincount() == 1)[ids[:, 1]].nonzero().flatten()
+    if len(ids) == 1 or not len(with_lone_relation):
+        return
+    is_unusual = _RARE_ONE_IN * len(with_lone_relation) <= len(ids)
+    has_lone_ends = (ids[:, ::2].flatten().bincount()[ids[with_lone_relation, ::2]] == 1).all(1)
+    for row, is_isolated in zip(with_lone_relation[:1000].tolist(), has_lone_ends.tolist(), strict=False):
+        names = table.names(ids[row])
+        cause = f"{names} may be a header, since no other row has that relation"
+        if names[1] in known:
+            continue
+        if row == 0 and not layout.has_header and (is_isolated or is_unusual):
+            raise ReadError(f"{cause}; {HEADER_HINT}", layout.first.line)
+        if is_isolated and ((row == 0 and is_unusual and not layout.is_named) or all(named_roles(names))):
+            if_header = f"remove it, or, if only a title is above it, {COLUMNS_HINT} by name"
+            if_triple = f"--header --columns {layout.spell()}" if layout.has_header else "--no-header"
+            raise ReadError(f"{cause}; if it is one, {if_header}; if it is a triple, add {if_triple}")
+
+
+def check_columns(table: Numbered, layout: Layout, known: Container[str]) -> None:
+    """Refuses a relation column that seems to hold something else: entities, edge ids or Gephi's direction."""
+    is_edge_id = len(table.relations) == len(table.ids) >= _MIN_ROWS_TO_JUDGE
+    if layout.width > 3 and (is_edge_id or set(table.relations) <= {"Directed", "Undirected", "Mixed"}):
+        cause = f"the column {layout.first.cells[layout.positions[1]]!r} holds {table.relations[0]!r}"
+        raise ReadError(f"{cause}, which may be no relation; {COLUMNS_HINT}", layout.first.line)
+    if not layout.is_named and table.relations[0] not in known:
+        _check_order(table, layout, known)
+
+
+def _check_order(table: Numbered, layout: Layout, known: Container[str]) -> None:
+    """Refuses a table whose middle column seems to hold entities. Heads and tails share names, and relations do not."""
+    is_short, is_numeric = len(table.ids) < _MIN_ROWS_TO_JUDGE, table.relations[0].isdigit()
+    if is_short and is_numeric:
+        return
+    middle = set(table.relations)
+    in_middle = [i for i, name in enumerate(table.entities) if name in middle]
+    ends = [table.ids[:, column].bincount(minlength=len(table.entities)) > 0 for column in (0, 2)]
+    sizes, shared = [int(end.sum()) for end in ends], [int(end[in_middle].sum()) for end in ends]
+    # Jaccard similarities of the columns' names. They are compared, since any two columns of numbers overlap.
+    with_middle = [count / (size + len(middle) - count) for count, size in zip(shared, sizes, strict=True)]
+    between_ends = int((ends[0] & ends[1]).sum()) / len(table.entities)
+    for end, order in enumerate([(0, 2, 1), (1, 0, 2)]):
+        other = 1 - end
+        # A schema uses a few relations as entities, so the overlap must be large, or the other end have fewer names.
+        is_large = with_middle[end] >= 0.5 or sizes[other] < len(middle)
+        if with_middle[end] > 2 * max(between_ends, with_middle[other]) and is_large:
+            cause = f"the middle column shares names with the {('first', 'last')[end]}, so both seem to hold entities"
+        elif not is_numeric and table.names(table.ids[0])[2 * other] in known:
+            cause = f"the {('first', 'last')[other]} column starts with a known relation, and the middle one does not"
+        elif not is_short and between_ends <= max(with_middle) and len(middle) > 2 * sizes[other] <= 2 * sizes[end]:
+            cause = f"the middle column has many names, so the {('first', 'last')[other]} seems to hold the relations"
+        else:
+            continue
+        advice = f"{COLUMNS_HINT}: {layout.spell(order)} if so, or {layout.spell()} if not"
+        raise ReadError(f"{cause}, as in {table.names(table.ids[0])}; {advice}", layout.first.line)

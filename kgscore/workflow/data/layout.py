@@ -1,16 +1,20 @@
-"""Works out, from a file's first lines, how its cells are separated and which columns hold the triples."""
+"""Finds a table's separator, header and columns from its first rows. `doubts` then tests them on the whole table."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from .text import ReadError, Row, clean_rows, split_lines
 
 Columns = Sequence[str | int]
 
-# The two ends are recognised as a pair, so that a further column called "source" is not taken for the head.
-END_WORDS = (
+COLUMNS_HINT = "give the head, relation and tail columns with --columns (columns= in Python)"
+HEADER_HINT = "add --header if it is one, or --no-header if it is a triple (header= in Python)"
+SEPARATOR_HINT = "--separator (separator= in Python)"
+
+# The head and the tail are recognised as a pair, so that a lone column called "source" is not taken for the head.
+_END_WORDS = (
     ("head", "tail"),
     ("sub(j|ject)?", "obj(ect)?"),
     ("(entity|node)1", "(entity|node)2"),
@@ -21,163 +25,149 @@ END_WORDS = (
     ("s", "o"),
     ("x(id|name|index)", "y(id|name|index)"),
 )
-# A later pattern names the relation only if no earlier one does.
-RELATION_WORDS = (
-    "rel|relation(ship)?|predicate|(rel|relation(ship)?|edge)type",
-    "(meta)?edge|type",
-    "interaction|property|pred|label|link",
-    "r|p",
-)
-_SUFFIXES = "(entity|node)?(id|name|label|uri|iri|curie|index|idx)?"
-
-COLUMNS_HINT = "give the head, relation and tail columns with --columns (columns= in Python)"
-HEADER_HINT = "add --header if it is one, or --no-header if it is a triple (header= in Python)"
-# Each row that a separator cuts like the others is a vote for it. Names often hold spaces, and hardly ever tabs.
-_VOTES = {"\t": 2, ",": 1, ";": 1, " ": 0.5}
-_MOST_TITLE_ROWS = 20
-_OTHER_FORMATS = {
-    r"\s*(<[^>]*>|_:\S+)\s+<[^>]*>\s+.+\.\s*$|\s*@prefix\s": "N-Triples or Turtle; convert it to three columns",
-    r"version https://git-lfs": "a Git LFS pointer, not the data; fetch that with `git lfs pull`",
-}
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-
-
-class LayoutError(ValueError):
-    def __init__(self, cause: str, line: int | None = None) -> None:
-        super().__init__(cause)
-        self.line = line
-
-
-class Row(NamedTuple):
-    before: int  # how many rows come before it
-    line: int
-    cells: list[str]  # without trailing empty ones
+_CLEAR_WORDS = "rel|relation(ship)?|predicate|(rel|relation(ship)?|edge)type|metaedge"
+# Vague words also name other columns, and relations themselves. They count only in a header with no clear word.
+_VAGUE_WORDS = ("edge|type", "interaction|property|pred|label|link")
+_WORD_SUFFIX = "(entity|node)?(id|name|label|uri|iri|curie|index|idx)?"
+_IGNORED_IN_HEADER = re.compile(r"(?<=id)\(.*\)|(?<=\w):(token(_seq)?|str(ing)?|int|long)$|[\W_]")
+_MAX_TITLE_ROWS = 20
+# The weight of each separator's votes. Names often hold spaces, and hardly ever tabs.
+_SEPARATORS = {"\t": 2, ",": 1, ";": 1, " ": 0.5}
 
 
 class Layout(NamedTuple):
-    delimiter: str
-    header: list[str] | None
+    """Where a table's triples are."""
+
+    separator: str  # empty for rows that were never lines of text
     first: Row  # the header, or else the first row of data
+    has_header: bool
     positions: tuple[int, ...]  # of the head, the relation and the tail
     width: int
-    is_named: bool  # whether a header's words gave the positions
+    is_named: bool  # whether the header has known words for all three, or the names that `columns` gave
+    labels: Sequence[Any] = ()  # a DataFrame's, which `columns` takes in place of numbers
+
+    def spell(self, order: Sequence[int] = (0, 1, 2)) -> str:
+        """The value of `columns` that reads the present head, relation and tail columns in this order."""
+        positions = [self.positions[role] for role in order]
+        return ",".join(repr(self.labels[i]) if self.labels else str(i + 1) for i in positions)
 
 
-def read_rows(lines: Iterable[str], delimiter: str) -> Any:
-    """A csv reader. Between tabs a quote is an ordinary character, as published graphs expect; see `cell_text`."""
-    if delimiter == "\t":
-        return csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
-    # The reader takes spaces before a quoted cell but not after it.
-    quoted = re.compile(rf'((?:^|{delimiter}) *"(?:[^"]|"")*") *(?={delimiter}|\r?$)')
-    lines = (quoted.sub(r"\1", line) if '" ' in line else line for line in lines)
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _find_word(pattern: str, cells: Sequence[str]) -> set[int]:
+    """The columns that are named by the pattern or, if there are none, by the pattern and a suffix such as _id."""
+    words = [_IGNORED_IN_HEADER.sub("", cell[:100].casefold()) for cell in cells]
+    exact = {i for i, word in enumerate(words) if re.fullmatch(pattern, word)}
+    return exact or {i for i, word in enumerate(words) if re.fullmatch(f"({pattern}){_WORD_SUFFIX}", word)}
 
 
-def trimmed(cell: str) -> str:
-    return cell.strip().lstrip("\ufeff").lstrip()
-
-
-def cell_text(cell: str, delimiter: str) -> str:
-    """Without the spaces round it and, between tabs, without the quotes that a spreadsheet puts round a whole cell."""
-    text = trimmed(cell)
-    quoted = delimiter == "\t" and text.startswith('"') and _QUOTED.fullmatch(text)
-    return quoted[1].replace('""', '"').strip() if quoted else text
-
-
-def check_text(text: str, line: int | None = None) -> None:
-    if _NOT_TEXT.search(text):
-        raise LayoutError("this is not UTF-8 text; save the file as UTF-8 (in a spreadsheet, as 'CSV UTF-8')", line)
+def has_clear_word(cells: Sequence[str]) -> bool:
+    """Whether a cell is a word such as "relation" or "predicate", which only a header would hold."""
+    return bool(_find_word(_CLEAR_WORDS, cells))
 
 
 def named_roles(cells: Sequence[str]) -> list[set[int]]:
-    """The columns that a header's words name as the head, the relation and the tail."""
-    words = [re.sub(r"(?<=id)\(.*\)|[\W_]", "", cell.casefold()) for cell in cells]
-
-    def find(word: str) -> set[int]:
-        exact, suffixed = (
-            {i for i, own in enumerate(words) if re.fullmatch(f"({word}){end}", own)} for end in ("", _SUFFIXES)
-        )
-        return exact or suffixed
-
-    pairs = [pair for pair in ((find(head), find(tail)) for head, tail in END_WORDS) if all(pair)]
-    # Single letters may be statistics, beside ends that are named by words.
-    pairs = [pair for pair in pairs if len(words[min(pair[0])]) > 1] or pairs
+    """The columns that a header's words name as the head, as the relation and as the tail."""
+    pairs = [pair for words in _END_WORDS if all(pair := [_find_word(word, cells) for word in words])]
+    # Beside ends that are named by words, single letters such as t and p are statistics.
+    pairs = [pair for pair in pairs if len(re.sub(r"[\W_]", "", cells[min(pair[0])])) > 1] or pairs
     heads, tails = (set().union(*(pair[end] for pair in pairs)) for end in (0, 1))
-    return [heads, next(filter(None, map(find, RELATION_WORDS)), set()), tails]
+    vague = set().union(*(_find_word(words, cells) for words in _VAGUE_WORDS))
+    return [heads, _find_word(_CLEAR_WORDS, cells) or vague or _find_word("r|p", cells), tails]
 
 
-def sample_rows(reader: Any, delimiter: str) -> Iterator[Row]:
-    """The rows that are not blank, as far as they parse."""
-    with suppress(csv.Error):
-        for before, row in enumerate(reader):
-            cells = [cell_text(cell, delimiter) for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield Row(before, getattr(reader, "line_num", before + 1), cells)
-
-
-def find_delimiter(lines: Sequence[str]) -> str:
-    for number, text in enumerate(lines, 1):
-        check_text(text, number)
-    line, text = next(((number, text) for number, text in enumerate(lines, 1) if text.strip(" \t\r\n,;")), (1, ""))
-    for pattern, name in _OTHER_FORMATS.items():
-        if re.match(pattern, text):
-            raise LayoutError(f"this is {name}", line)
-    votes = {}
-    for delimiter, weight in _VOTES.items():
-        # A line such as "Ann Lee,Bob Ray" is two names, and no vote for spaces.
-        own = [line for line in lines if delimiter != " " or not re.search("[\t,;]", line)]
-        widths = Counter(len(row.cells) for row in sample_rows(read_rows(own, delimiter), delimiter))
-        votes[delimiter] = weight * max((count for width, count in widths.items() if width >= 3), default=0)
-    best = max(votes, key=votes.__getitem__)
-    if text and not votes[best]:
-        cause = "bad quoting: a cell that starts with a quote must end with one, or else " * ('"' in text)
-        raise LayoutError(f"{cause}expected three cells, separated by tabs, commas, semicolons or spaces", line)
-    if best == "," and votes[","] == votes[";"]:
-        raise LayoutError("either commas or semicolons could separate the cells; add a header row", line)
+def find_separator(lines: Sequence[str]) -> str:
+    """The usual separator that cuts most lines into the same number of cells. Other punctuation is only suggested."""
+    lines = [line for line in lines if line.strip(" \t\r\n,;")] or ["\t".join("hrt")]
+    marks = re.findall(r"""[^\w\t\r\n ,;.'"/()<>\[\]-]+""", re.sub(r"\d(:\d\d)+", "", lines[-1][:1000]))[:10]
+    votes = {separator: _count_votes(lines, separator) for separator in dict.fromkeys([*_SEPARATORS, *marks])}
+    best = max(_SEPARATORS, key=lambda separator: _SEPARATORS[separator] * votes[separator])
+    # Punctuation in names can be regular by chance, so a tie counts only against spaces, or for these two.
+    tying = marks if best == " " else [";", "|"]
+    others = [s for s in votes if s not in (best, " ") and votes[s] >= max(1, votes[best] + (s not in tying))]
+    if others and (best != "\t" or not votes[best]):
+        choices = " or ".join(
+            repr(separator) for separator in [*others, best] if 2 * votes[separator] > votes[others[0]]
+        )
+        raise ReadError(f"the cells seem to be separated by {choices}; say so with {SEPARATOR_HINT}", 1)
+    if not votes[best]:
+        quoting = "bad quoting: a cell that starts with a quote must end with one, or else " * ('"' in lines[0])
+        cause = "expected three cells, separated by tabs, commas, semicolons or spaces"
+        raise ReadError(f"{quoting}{cause}; give any other separator with {SEPARATOR_HINT}", 1)
     return best
 
 
-def find_layout(rows: Sequence[Row], delimiter: str, columns: Columns | None, header: bool | None) -> Layout:
+def _count_votes(lines: Sequence[str], separator: str) -> int:
+    """The number of lines that the separator cuts into one same number of cells, which is three or more."""
+    if separator == " ":  # "Ann Lee,Bob Ray" is two names
+        lines = [line for line in lines if not re.search("[\t,;]", line)]
+    elif separator not in _SEPARATORS:  # in "ex:ann knows ex:bob", colons are parts of the names
+        words = [re.split("[,;]" if separator == "|" else "[,; ]+", line.strip()) for line in lines]
+        lines = [
+            line
+            for line, w in zip(lines, words, strict=True)
+            if len(w) < 3 or not (separator in w[0] and separator in w[-1])
+        ]
+    widths = Counter(len(row.cells) for row in clean_rows(split_lines(lines, separator), separator))
+    return max((count for width, count in widths.items() if width >= 3), default=0)
+
+
+def find_layout(rows: Sequence[Row], separator: str, columns: Columns | None, header: bool | None) -> Layout:
+    """The layout of a table that starts with these rows, under the options of `load_triples`."""
     full = [row for row in rows if len(row.cells) >= 3]
     if not full:
-        raise LayoutError("expected a head, a relation and a tail" if rows else "there are no triples")
+        raise ReadError("expected a head, a relation and a tail in each row" if rows else "there are no triples")
     numbers = [column - 1 for column in columns or () if isinstance(column, int)]
     names = [str(column).strip().casefold() for column in columns or ()] if len(numbers) < 3 else []
 
-    def roles_of(row: Row) -> list[set[int]]:
+    def roles_in(row: Row) -> list[set[int]]:
         chosen = [{i for i, cell in enumerate(row.cells) if cell.casefold() == name} for name in names]
         return chosen or named_roles(row.cells)
 
-    # One row of three cells may be a title with commas in it. More are data, and no header follows data.
-    searched = [] if header is False else full[: _MOST_TITLE_ROWS if names else 2]
-    named = next((row for row in searched if all(roles_of(row))), None)
+    searched = [] if header is False else full[: _MAX_TITLE_ROWS if names else 1 + _starts_with_title(full, header)]
+    named = next((row for row in searched if all(roles_in(row))), None)
+    if named and any(_shares_names(row, full) for row in searched[: searched.index(named)]):
+        named = None
     if names and not named:
-        raise LayoutError(f"no header row has the columns {', '.join(map(repr, columns or ()))}", 1)
+        raise ReadError(f"no header row above the triples has the columns {', '.join(map(repr, columns or ()))}", 1)
     top = named or (full[0] if header else None)
     first, width = top or rows[0], Counter(len(row.cells) for row in ([top] if top else full)).most_common(1)[0][0]
     if not top and len(first.cells) == 1 and first.cells[0].isdigit():
         if not numbers:
-            raise LayoutError(
-                "this looks like the count that starts an OpenKE file, whose columns are head, tail, relation; "
-                "if it is one, give its folder, or --columns 1,3,2",
-                first.line,
-            )
+            cause = "this looks like the count that starts an OpenKE file, whose columns are head, tail, relation"
+            raise ReadError(f"{cause}; if it is one, give its folder, or --columns 1,3,2", first.line)
         first = rows[1]
-    if header is None and list(filter(None, first.cells)) == list(map(str, range(max(sum(map(bool, first.cells)), 3)))):
-        raise LayoutError(f"{', '.join(first.cells)} may be the header that pandas writes; {HEADER_HINT}", first.line)
+    roles = [{i} for i in numbers] if columns and not names else roles_in(top) if top else [set()] * 3
+    positions = _positions(roles, first if top else full[0], width, is_chosen=bool(columns))
+    return Layout(separator, first, bool(top), positions, width, bool(named))
 
-    roles = [{number} for number in numbers] if columns and not names else roles_of(top) if top else [set()] * 3
+
+def _starts_with_title(rows: Sequence[Row], header: bool | None) -> bool:
+    """Whether the first row is set apart, by a blank row, its length or a #. Under `header`, it may be the header."""
+    title, below = rows[0], rows[:2][-1]
+    is_apart = below.before > title.before + 1 or len(title.cells) != len(below.cells) or title.cells[0][:1] == "#"
+    return is_apart and (not header or has_clear_word(below.cells))
+
+
+def _shares_names(row: Row, rows: Sequence[Row]) -> bool:
+    return any(a and a == b for other in rows if other != row for a, b in zip(row.cells, other.cells, strict=False))
+
+
+def _positions(roles: list[set[int]], first: Row, width: int, is_chosen: bool) -> tuple[int, ...]:
+    """One column for each role. In a table of three columns, those that no word names keep their order."""
     for role, found in zip(("head", "relation", "tail"), roles, strict=True):
         if len(found) > 1:
-            rivals = " and ".join(repr(first.cells[i]) for i in sorted(found))
-            raise LayoutError(f"{rivals} could each be the {role}; {COLUMNS_HINT}, by name or number", first.line)
+            candidates = " and ".join(repr(first.cells[i]) for i in sorted(found))
+            raise ReadError(f"{candidates} could each be the {role}; {COLUMNS_HINT}, by name or number", first.line)
     if width > 3 and not all(roles):
-        raise LayoutError(f"there are {width} columns and no header that names all three; {COLUMNS_HINT}", first.line)
+        cause = f"there are {width} columns and no header that names all three, in {str(first.cells)[:200]}"
+        raise ReadError(f"{cause}; {COLUMNS_HINT}", first.line)
     unnamed = (i for i in range(3) if {i} not in roles)
-    positions = tuple(min(found) if found else next(unnamed) for found in roles)
+    head, relation, tail = positions = tuple(min(found) if found else next(unnamed) for found in roles)
     if not all(0 <= position < width for position in positions):
-        raise LayoutError(f"the columns are numbered 1 to {width}, got {list(columns or ())}", first.line)
-    return Layout(delimiter, top.cells if top else None, first, positions, width, bool(named))
+        raise ReadError(f"the columns are numbered 1 to {width}, got {[i + 1 for i in positions]}", first.line)
+    # A vague word does not outweigh the column in the relation's usual place, as in subject,verb,object,label.
+    middle = (head + tail) // 2 if roles[0] else 1
+    is_contested = relation != middle and (abs(head - tail) == 2 or not roles[0]) and not is_chosen
+    if is_contested and not has_clear_word(first.cells) and not first.cells[middle].startswith(first.cells[head] + "_"):
+        cause = f"{first.cells[middle]!r} and {first.cells[relation]!r} could each be the relation"
+        raise ReadError(f"{cause}; {COLUMNS_HINT}", first.line)
+    return positions

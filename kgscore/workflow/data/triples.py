@@ -1,43 +1,29 @@
-"""Reads triples of names from a file or from rows in memory, and numbers the names in order of appearance."""
+"""Reads triples of names from files or from memory, and numbers the names in order of appearance."""
 
 import csv
-import gzip
-import math
+import lzma
 import os
-import re
 import warnings
 import zlib
-from array import array
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, TextIO, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
-from .doubts import judge_first_row, judge_header, judge_order
-from .layout import (
-    Columns,
-    Layout,
-    LayoutError,
-    Row,
-    cell_text,
-    check_text,
-    find_delimiter,
-    find_layout,
-    read_rows,
-    sample_rows,
-    trimmed,
-)
+from . import doubts, formats
+from .file_names import JSON_LINES_SUFFIXES, PARQUET_SUFFIXES, RDF_FORMATS, format_suffix, open_bytes
+from .layout import HEADER_HINT, SEPARATOR_HINT, Columns
+from .numbering import SKIP_HINT, Numbered, RowCollector
+from .rdf import are_one_graph, read_rdf
+from .text import ReadError, long_cells
 
-_SAMPLED_LINES = 200
-_ROWS_AT_ONCE = 256  # few enough not to set off the garbage collector
-_LONGEST_LINE = 1_000_000
-_SKIP_HINT = "; --skip-incomplete (skip_incomplete=True in Python) drops such rows"
 _PANDAS_HINT = ", but first see that read_csv had dtype=str and keep_default_na=False, which keep a name such as NA"
+_SEVERAL_HINT = ". Options apply to every file, so if the files differ, start each with a header of known words"
 
 
 class Reading(TypedDict, total=False):
@@ -51,12 +37,21 @@ class Reading(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False)
 class Triples:
-    """`ids` is [T, 3]: head, relation and tail, as positions in the two lists of names."""
+    """Triples as ids, with the names that the ids stand for.
+
+    Attributes:
+        ids: [T, 3] int64. The head, relation and tail of each triple, as positions in the two lists of names.
+        entities: The entities' names, in order of first appearance.
+        relations: The relations' names, likewise.
+        skipped: The number of rows that `skip_incomplete` dropped.
+        literals: The number of RDF triples that were left out because they have a literal, or a quoted triple.
+    """
 
     ids: Tensor
     entities: list[str]
     relations: list[str]
-    skipped: int = 0  # incomplete rows
+    skipped: int = 0
+    literals: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -71,204 +66,171 @@ def load_triples(
     skip_incomplete: bool = False,
     relations: Container[str] = (),
 ) -> Triples:
-    """Reads a delimited text file, gzipped or not, a pandas DataFrame, an array or a list of rows. Names stay text.
+    """Reads triples, and numbers their names. Names stay text, so `007` and `7` differ.
+
+    A file's suffix chooses its format: RDF, Parquet, JSON lines, or else delimited text. Where the first row or a
+    column's role is in doubt, the error names the option that settles it. A warning counts any rows left out.
 
     Args:
-        columns: the head, relation and tail columns, where a header does not make them plain. They are a frame's
-            labels, or else names in the header or numbers counted from 1.
-        header: whether the first row is one. By default one of known words is, and a doubtful row is refused.
-        skip_incomplete: drop rows that lack a head, a relation or a tail, in place of refusing them.
-        relations: names that are known to be relations. A first row that has one settles every doubt.
+        path_or_frame: A path, a list of paths that make one graph, a pandas DataFrame, an array or a list of rows.
+        columns: The head, relation and tail columns: a DataFrame's labels, or else names in the header or numbers
+            counted from 1. By default a header of known words gives them, or else they are the first three.
+        header: Whether the first row is a header. By default only a row of known words is.
+        separator: The text between cells. By default it is a tab, a comma, a semicolon or a space.
+        skip_incomplete: Drop and count the rows whose head, relation or tail is missing or has a line break.
+        relations: Names that are known to be relations. A first row that has one is taken for a triple.
+
+    Returns:
+        The triples in the order of their rows, repeats included.
+
+    Raises:
+        ValueError: The input is malformed or ambiguous. The message gives the file, the line and the cause.
+
+    Examples:
+        >>> triples = load_triples([("Ada", "knows", "Bram"), ("Bram", "knows", "Cleo")])
+        >>> triples.ids.tolist(), triples.entities, triples.relations
+        ([[0, 0, 1], [1, 0, 2]], ['Ada', 'Bram', 'Cleo'], ['knows'])
     """
+    reading = Reading(columns=columns, header=header, separator=separator, skip_incomplete=skip_incomplete)
+    source, notes = path_or_frame, list[str]()
+    if not hasattr(source, "iloc"):
+        items = iter(source if isinstance(source, Iterable) and not isinstance(source, str) else [source])
+        first = list(islice(items, 1))
+        source = chain(first, items)
+        if first and isinstance(first[0], (str, os.PathLike)):
+            source = list(source)
+    # A single triple, given in place of a list of them, is not mistaken for three paths.
+    is_triple = isinstance(source, list) and len(source) > 1 and isinstance(source[0], str)
+    if isinstance(source, list) and not (is_triple and not any(map(_may_be_path, source))):
+        parts = read_files([(file, reading) for file in distinct_files(map(Path, source))], relations, notes)
+    else:
+        parts = [_read(source, reading, relations, notes, file_count=0)]
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    if len(parts) == 1:
+        return parts[0]
+    entity_ids: dict[str, int] = {}
+    relation_ids: dict[str, int] = {}
+    ids = torch.cat([renumber(part, entity_ids, relation_ids) for part in parts])
+    skipped, literals = sum(part.skipped for part in parts), sum(part.literals for part in parts)
+    return Triples(ids, list(entity_ids), list(relation_ids), skipped, literals)
+
+
+def _may_be_path(item: Any) -> bool:
+    return "." in str(item) or os.path.exists(str(item))
+
+
+def distinct_files(files: Iterable[Path]) -> list[Path]:
+    """The files in order, without any that was named before."""
+    return list({os.path.realpath(file): file for file in files}.values())
+
+
+def renumber(triples: Triples, entities: dict[str, int], relations: dict[str, int]) -> Tensor:
+    """The triples' ids [T, 3] under two other numberings, which gain the names that they lack."""
+    entity_ids, relation_ids = (
+        torch.tensor([numbering.setdefault(name, len(numbering)) for name in names], dtype=torch.int64)
+        for names, numbering in ((triples.entities, entities), (triples.relations, relations))
+    )
+    heads, kinds, tails = triples.ids.unbind(1)
+    return torch.stack([entity_ids[heads], relation_ids[kinds], entity_ids[tails]], 1)
+
+
+def read_files(files: Sequence[tuple[Path, Reading]], relations: Container[str], notes: list[str]) -> list[Triples]:
+    """Reads the files of one graph, each under its options. The relations of earlier files count as known."""
+    shares_labels = are_one_graph([file for file, _ in files])
+    seen: dict[str, None] = {}
+    known: Mapping[str, None] = ChainMap(seen, relations)  # type: ignore[arg-type]  # only `in` is used
+    parts = []
+    for file, reading in files:
+        parts.append(_read(file, reading, known, notes, len(files), shares_labels))
+        seen.update(dict.fromkeys(parts[-1].relations))
+    if not any(parts):
+        raise ValueError(f"{files[0][0]}: there are no triples without a literal")
+    return parts
+
+
+def _read(
+    source: Any, reading: Reading, known: Container[str], notes: list[str], file_count: int, shares_labels: bool = True
+) -> Triples:
+    """Reads one file, DataFrame or list of rows, and puts its name into errors and notes."""
+    columns, header, separator = reading.get("columns"), reading.get("header"), reading.get("separator")
     if columns is not None and (isinstance(columns, str) or len(columns) != 3 or len(set(columns)) != 3):
         raise ValueError(f"columns must be three different columns, the head, relation and tail, got {columns!r}")
-    source = path_or_frame
-    is_file, is_frame = isinstance(source, (str, os.PathLike)), hasattr(source, "iloc")
-    place = str(source) if is_file else "the frame" if is_frame else "the rows"
+    if separator is not None and (not isinstance(separator, str) or not separator or set(separator) & set('"\r\n')):
+        raise ValueError(f"separator must be text with no quote or line break in it, got {separator!r}")
+    is_frame = hasattr(source, "iloc")
+    place = str(source) if file_count else "the frame" if is_frame else "the rows"
     try:
-        if is_file:
-            triples, layout = _load_file(Path(source), columns, header, separator, skip_incomplete)
+        if file_count:
+            table = _read_file(source, reading, known, file_count > 1, shares_labels)
         else:
-            rows, layout = _frame_rows(source, columns) if is_frame else _listed_rows(source, columns, header)
-            triples = _Collector(layout, skip_incomplete).collect(rows)
-        given, doubts = (triples.ids, triples.entities, triples.relations, layout), []
-        is_vouched = triples.relations[triples.ids[0, 1]] in relations
-        if not (layout.is_named or is_vouched or columns):
-            doubts.append(judge_order(*given))
-        # Under `header`, the row that was dropped may have been a title, with the header still to come.
-        if not (layout.is_named or is_vouched or is_frame or header is False):
-            doubts.append(judge_first_row(*given))
-        if not (layout.is_named and header):
-            doubts.append(judge_header(layout, triples.relations, relations))
-    except LayoutError as error:
-        where = f", line {error.line}" if is_file and error.line else ""
-        if error.line and not is_file:
+            rows = formats.frame_table(source, columns) if is_frame else formats.listed_table(source, columns, header)
+            table = _collect(rows, reading, known, is_one_of_several=False)
+    except ReadError as error:
+        where, cause = "", str(error)
+        if error.line and file_count:
+            where = f", {'row' if format_suffix(source) in PARQUET_SUFFIXES else 'line'} {error.line}"
+        elif error.line:
             where = f", row {source.index[error.line - 1] if is_frame else error.line - 1}"
         # pandas reads a name such as NA as a missing value, and skipping its rows would lose them.
-        hint = _PANDAS_HINT * (is_frame and _SKIP_HINT in str(error))
-        raise ValueError(f"{place}{where}: {error}{hint}") from None
-    for doubt in filter(None, [*doubts, triples.skipped and f"incomplete rows skipped: {triples.skipped:,}"]):
-        warnings.warn(f"{place}: {doubt}", stacklevel=2)
-    return triples
+        cause += _PANDAS_HINT * (is_frame and "empty" + SKIP_HINT in cause)
+        cause += _SEVERAL_HINT * (file_count > 1 and any(word in cause for word in ("--columns", "-header")))
+        raise ValueError(f"{place}{where}: {cause}") from None
+    if table.skipped:
+        notes.append(f"{place}: incomplete rows skipped: {table.skipped:,}")
+    if table.literals:
+        notes.append(f"{place}: triples with a literal left out: {table.literals:,}")
+    return Triples(table.ids, table.entities, table.relations, table.skipped, table.literals)
 
 
-class _Numbering(dict[str, int]):
-    """From a cell as it was read to its name's id. Only a cell's first appearance is cleaned and checked."""
-
-    def __init__(self, delimiter: str) -> None:
-        self.delimiter = delimiter
-        self.names: list[str] = []
-        self.quoted: dict[str, int] = {}
-
-    def __missing__(self, cell: str) -> int:
-        if cell.isprintable() and cell[:1] not in ' "' and cell[-1] != " " and not self.quoted:  # nothing to clean
-            self[cell] = number = len(self.names)
-            self.names.append(cell)
-            return number
-        name = cell_text(cell, self.delimiter)
-        if not name.isprintable():
-            check_text(name)
-            if "\n" in name or "\r" in name:
-                raise LayoutError(f"the name {name[:40]!r} runs over several lines; is a quote left open?")
-        if not name:
-            raise LayoutError(f"a head, relation or tail cell is empty{_SKIP_HINT}")
-        # A quoted cell is filed apart, since its name may itself be another quoted cell.
-        own, other = (self, self.quoted) if name == trimmed(cell) else (self.quoted, self)
-        if name in other and self.names[other[name]] == name and name not in own and cell_text(name, "\t") == name:
-            raise LayoutError(
-                f"{name!r} appears both with and without quotes round it, which may or may not be one name; "
-                "remove the quotes, or save the file as CSV"
-            )
-        if name not in own:
-            own[name] = len(self.names)
-            self.names.append(name)
-        self[cell] = own[name]
-        return own[name]
-
-
-class _Collector:
-    """Numbers rows of cells."""
-
-    def __init__(self, layout: Layout, skips: bool) -> None:
-        self.layout, self.skips, self.skipped = layout, skips, 0
-        self.rows_read = layout.first.before + (layout.header is not None)
-        self.entities, self.relations = _Numbering(layout.delimiter), _Numbering(layout.delimiter)
-        self.ends, self.kinds = array("q"), array("q")
-        self.usual: dict[str, int] = {}  # relation cells that cannot be those of a blank row or a repeated header
-
-    def collect(self, reader: Iterator[Sequence[str]]) -> Triples:
-        rows = islice(reader, self.rows_read, None)
-        while batch := list(islice(rows, _ROWS_AT_ONCE)):
-            self.rows_read += len(batch)
-            for i, row in enumerate([] if self._add_usual(batch) else batch):
-                try:
-                    self._add(row)
-                except LayoutError as error:
-                    # Counted back from the end of the batch. In a file, a quoted cell may span lines.
-                    later = batch[i + 1 :]
-                    breaks = len(re.findall("\r\n|\r|\n", ",".join(chain.from_iterable(later))))
-                    error.line = getattr(reader, "line_num", self.rows_read + breaks) - breaks - len(later)
-                    raise
-        if not self.kinds:
-            raise LayoutError("there are no triples")
-        ends, kinds = (torch.frombuffer(ids, dtype=torch.int64) for ids in (self.ends, self.kinds))
-        ids = torch.stack([ends[::2], kinds, ends[1::2]], 1)
-        return Triples(ids, self.entities.names, self.relations.names, self.skipped)
-
-    def _add_usual(self, batch: list[Sequence[str]]) -> bool:
-        """What `_add` does for rows that need no second look, with no Python instruction for each of them."""
-        head, relation, tail = self.layout.positions
-        # This numbers a row's head before it sees the tail, which would keep the name of a row that is skipped.
-        if self.skips or set(map(len, batch)) != {self.layout.width}:
-            return False
-        try:
-            kinds = list(map(self.usual.__getitem__, map(itemgetter(relation), batch)))
-            ends = list(map(self.entities.__getitem__, chain.from_iterable(map(itemgetter(head, tail), batch))))
-        except (KeyError, LayoutError):
-            return False
-        self.kinds.fromlist(kinds)
-        self.ends.fromlist(ends)
-        return True
-
-    def _add(self, row: Sequence[str]) -> None:
-        delimiter, header, _, (head, relation, tail), width, _ = self.layout
-        if self.skips or len(row) != width or row[relation] not in self.usual:
-            cells = [cell_text(cell, delimiter) for cell in row]
-            # Joined files repeat their header. But one of numbers, as pandas writes, may be a triple further down.
-            if not any(cells) or (cells[:width] == header and not cells[relation].isdigit()):
-                return
-            is_whole = all(i < len(cells) and cells[i] for i in (head, relation, tail))
-            if self.skips and not is_whole:
-                self.skipped += 1
-                return
-            if len(cells) < width or any(cells[width:]):
-                raise LayoutError(f"expected {width} cells, found {len(cells)}{_SKIP_HINT * (not is_whole)}")
-            if header is None or cells[relation] != header[relation]:
-                self.usual[row[relation]] = self.relations[row[relation]]
-        self.ends.extend((self.entities[row[head]], self.entities[row[tail]]))
-        self.kinds.append(self.relations[row[relation]])
-
-
-def _lines(file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
-        if len(line) == _LONGEST_LINE:
-            check_text(line, number)
-            raise LayoutError(f"this line has over {_LONGEST_LINE:,} characters; each triple needs its own", number)
-        yield line
-
-
-def _load_file(
-    path: Path, columns: Columns | None, header: bool | None, separator: str | None, skips: bool
-) -> tuple[Triples, Layout]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+def _read_file(
+    path: Path, reading: Reading, known: Container[str], is_one_of_several: bool, shares_labels: bool
+) -> Numbered:
+    suffix, columns, header = format_suffix(path), reading.get("columns"), reading.get("header")
     try:
-        # Undecodable bytes are let through as surrogates, so that the error can name their line.
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            lines = _lines(file)
-            sample = list(islice(lines, _SAMPLED_LINES))
-            delimiter = separator or find_delimiter(sample)
-            layout = find_layout(list(sample_rows(read_rows(sample, delimiter), delimiter)), delimiter, columns, header)
-            reader, collector = read_rows(chain(sample, lines), delimiter), _Collector(layout, skips)
-            triples = collector.collect(reader)
+        if suffix in RDF_FORMATS:
+            graph = read_rdf(path, shares_labels)
+            if not len(graph.ids) and not graph.literals:
+                raise ReadError("there are no triples")
+            return graph
+        with open_bytes(path) as file, long_cells():
+            if suffix in PARQUET_SUFFIXES:
+                table = formats.parquet_table(file, columns)
+            elif suffix in JSON_LINES_SUFFIXES:
+                table = formats.json_lines_table(file, columns, header)
+            else:
+                table = formats.text_table(file, columns, header, reading.get("separator"))
+            return _collect(table, reading, known, is_one_of_several)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # the decompressors' errors have no errno
+            raise
+        raise ReadError(f"not a whole {path.suffix[1:].replace('gz', 'gzip')} file ({error})") from None
+
+
+def _collect(table: formats.Table, reading: Reading, known: Container[str], is_one_of_several: bool) -> Numbered:
+    """Numbers a table's rows, and refuses it if what was read is in doubt."""
+    layout, columns, has_separator = table.layout, reading.get("columns"), bool(reading.get("separator"))
+    has_numbers = bool(columns) and all(isinstance(column, int) for column in columns or ())
+    of_rows = (
+        layout._replace(has_header=False, positions=(0, 1, 2), width=table.row_width) if table.row_width else layout
+    )
+    try:
+        skips = reading.get("skip_incomplete", False)
+        numbered = RowCollector(of_rows, skips, has_numbers, has_separator).collect(table.rows)
+        if not len(numbered.ids):
+            hint = f" below {layout.first.cells}, which may be a header; {HEADER_HINT}"
+            raise ReadError("there are no triples" + hint * (of_rows.has_header and reading.get("header") is None))
+        if not table.row_width:
+            header = True if columns and not has_numbers else reading.get("header")  # names imply a header
+            doubts.check_header(numbered, layout, known, header, is_one_of_several)
+            if header is None or (header and not columns):
+                doubts.check_triples(numbered, layout, known)
+        if not columns:
+            doubts.check_columns(numbered, layout, known)
     except csv.Error as error:
-        raise LayoutError(str(error) if "limit" in str(error) else f"bad quoting ({error})", reader.line_num) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path}: not a whole gzip file ({error})") from None
-    if joined := reader.line_num - collector.rows_read:
-        warnings.warn(
-            f"{path}: {joined} lines were read as parts of quoted cells; check for a stray quote", stacklevel=3
-        )
-    return triples, layout
-
-
-def _text(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    # pandas turns a column of integers into floats as soon as one is missing, and 7.0 must still be the name 7.
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return value.decode() if isinstance(value, bytes) else str(value)
-
-
-def _frame_rows(frame: Any, columns: Columns | None) -> tuple[Iterator[Sequence[str]], Layout]:
-    """The three chosen columns as rows of text. The labels are the header."""
-    labels = list(frame.columns)
-    if columns is not None and any(labels.count(column) != 1 for column in columns):
-        raise ValueError(f"columns must each name one of the frame's columns {labels}, got {list(columns)}")
-    numbers = None if columns is None else [labels.index(column) + 1 for column in columns]
-    layout = find_layout([Row(0, 0, list(map(str, labels)))], ",", numbers, header=True)
-    chosen = (frame.iloc[:, position].astype(object) for position in layout.positions)
-    rows = zip(*(map(_text, cells.where(cells.notna(), None)) for cells in chosen), strict=True)
-    return rows, layout._replace(header=None, positions=(0, 1, 2), width=3)
-
-
-def _listed_rows(table: Any, columns: Columns | None, header: bool | None) -> tuple[Iterator[Sequence[str]], Layout]:
-    rows = map(_texts, table if isinstance(table, Iterable) else [table])
-    sample = list(islice(rows, _SAMPLED_LINES))
-    return chain(sample, rows), find_layout(list(sample_rows(sample, ",")), ",", columns, header)
-
-
-def _texts(row: Any) -> Sequence[str]:
-    if not isinstance(row, (list, tuple)) and not getattr(row, "ndim", 0):
-        raise TypeError(f"expected a path, a DataFrame, an array or a list of rows, but found a {type(row).__name__}")
-    return list(map(_text, row.tolist() if hasattr(row, "tolist") else row))
+        raise ReadError(f"bad quoting ({error})", getattr(table.rows, "line_num", None)) from None
+    except ReadError as error:
+        if layout.separator == " " and not has_separator:
+            error.args = (f"{error}. The cells were split at spaces; give another with {SEPARATOR_HINT}",)
+        raise
+    return numbered

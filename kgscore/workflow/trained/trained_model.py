@@ -18,7 +18,7 @@ from ...models.decoder import SIDES
 from ...runtime.checks import check_choice, check_count
 from ..data.dataset import Dataset
 from ..data.folders import read_lines
-from ..data.layout import cell_text
+from ..data.text import cell_text
 from ..data.triples import Triples, load_triples
 from ..training.checkpoint import load_checkpoint
 from ..training.recipe import Recipe

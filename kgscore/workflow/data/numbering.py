@@ -1,0 +1,177 @@
+"""Checks a table's rows, and numbers their names in order of appearance."""
+
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from operator import itemgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .layout import SEPARATOR_HINT, Layout
+from .text import ReadError, cell_text, check_text, follows_csv, trimmed
+
+SKIP_HINT = "; --skip-incomplete (skip_incomplete=True in Python) drops such rows"
+_ROWS_AT_ONCE = 256  # few enough not to set off the garbage collector
+_LINE_BREAK = re.compile("\r\n|\r|\n")
+
+
+class Numbered(NamedTuple):
+    """The triples of one table or RDF file. `ids` is [T, 3]."""
+
+    ids: Tensor
+    entities: list[str]
+    relations: list[str]
+    skipped: int = 0
+    literals: int = 0
+    header_repeats: int = 0
+
+    def names(self, triple: Tensor) -> list[str]:
+        """The names of the head, relation and tail whose ids are `triple`."""
+        head, relation, tail = triple.tolist()
+        return [self.entities[head], self.relations[relation], self.entities[tail]]
+
+
+class _Names(dict[str, int]):
+    """Maps a raw cell to the id of its name. A cell is cleaned and checked only at its first appearance."""
+
+    def __init__(self, separator: str) -> None:
+        self.separator = separator
+        self.names: list[str] = []
+        self.quoted: dict[str, int] = {}
+
+    def __missing__(self, cell: str) -> int:
+        if cell.isprintable() and cell[:1] not in ' "' and cell[-1] != " " and not self.quoted:  # nothing to clean
+            self[cell] = number = len(self.names)
+            self.names.append(cell)
+            return number
+        name = cell_text(cell, self.separator)
+        if not name.isprintable():
+            check_text(name)
+            if _LINE_BREAK.search(name):
+                raise ReadError(f"the name {name[:40]!r} runs over several lines, or a quote is left open{SKIP_HINT}")
+        if not name:
+            raise ReadError(f"a head, relation or tail cell is empty{SKIP_HINT}")
+        # Names that lost their quotes are kept in a second dictionary, since such a name may equal another raw cell.
+        alike, unlike = (self, self.quoted) if name == trimmed(cell) else (self.quoted, self)
+        if name in unlike and self.names[unlike[name]] == name and name not in alike and cell_text(name, "\t") == name:
+            raise ReadError(
+                f"{name!r} appears both with and without quotes around it, which may or may not be one name; "
+                "remove the quotes, or save the file as CSV"
+            )
+        if name not in alike:
+            alike[name] = len(self.names)
+            self.names.append(name)
+        self[cell] = alike[name]
+        return alike[name]
+
+
+class RowCollector:
+    """Numbers the rows of one table.
+
+    Args:
+        layout: where the triples are.
+        skip_incomplete: drop and count the rows that lack a usable head, relation or tail.
+        has_numbers: whether the user gave the columns by number, which lets rows differ in length.
+        has_separator: whether the user gave the separator.
+    """
+
+    def __init__(self, layout: Layout, skip_incomplete: bool, has_numbers: bool, has_separator: bool) -> None:
+        self.layout, self.skip_incomplete = layout, skip_incomplete
+        self.has_numbers, self.has_separator = has_numbers, has_separator
+        self.header = layout.first.cells if layout.has_header else None
+        self.skipped = self.header_repeats = 0
+        self.entities, self.relations = _Names(layout.separator), _Names(layout.separator)
+        self.entity_ids, self.relation_ids = array("q"), array("q")
+        self.checked_relations: dict[str, int] = {}  # raw cells that cannot belong to a blank row or a repeated header
+
+    def collect(self, reader: Iterator[Sequence[str]]) -> Numbered:
+        """Reads all rows, from the table's very first."""
+        rows_read = self.layout.first.before + self.layout.has_header
+        rows, extra_lines = islice(reader, rows_read, None), 0
+        while batch := list(islice(rows, _ROWS_AT_ONCE)):
+            rows_read += len(batch)
+            last_line = getattr(reader, "line_num", rows_read)
+            spans_lines, extra_lines = last_line - rows_read > extra_lines, last_line - rows_read
+            for i, row in enumerate(batch if spans_lines or not self._add_batch(batch) else []):
+                try:
+                    if spans_lines and not self.has_separator:
+                        self._check_quotes(row)
+                    self._add_row(row)
+                except ReadError as error:
+                    later = batch[i + 1 :]
+                    breaks = len(_LINE_BREAK.findall(",".join(chain.from_iterable(later)))) * spans_lines
+                    error.line = last_line - breaks - len(later)
+                    raise
+        ids = torch.empty(len(self.relation_ids), 3, dtype=torch.int64)
+        if len(ids):
+            ids[:, ::2] = torch.frombuffer(self.entity_ids, dtype=torch.int64).view(-1, 2)
+            ids[:, 1] = torch.frombuffer(self.relation_ids, dtype=torch.int64)
+        return Numbered(ids, self.entities.names, self.relations.names, self.skipped, 0, self.header_repeats)
+
+    def _add_batch(self, batch: list[Sequence[str]]) -> bool:
+        """The fast path, with no Python instruction for each row. It returns False if a row needs `_add_row`."""
+        head, relation, tail = self.layout.positions
+        # A row's head is numbered before its tail is seen, which would keep the name of a row that is skipped.
+        if self.skip_incomplete or set(map(len, batch)) != {self.layout.width}:
+            return False
+        try:
+            relations = list(map(self.checked_relations.__getitem__, map(itemgetter(relation), batch)))
+            entities = list(map(self.entities.__getitem__, chain.from_iterable(map(itemgetter(head, tail), batch))))
+        except (KeyError, ReadError):
+            return False
+        self.relation_ids.fromlist(relations)
+        self.entity_ids.fromlist(entities)
+        return True
+
+    def _add_row(self, row: Sequence[str]) -> None:
+        (head, relation, tail), width = self.layout.positions, self.layout.width
+        if self.skip_incomplete or len(row) != width or row[relation] not in self.checked_relations:
+            cells = [cell_text(cell, self.layout.separator) for cell in row]
+            if not any(cells):
+                return
+            # Joined files repeat their header. But a header of numbers, as pandas writes, may be a triple further down.
+            if cells[:width] == self.header and not cells[relation].isdigit():
+                self.header_repeats += 1
+                return
+            is_whole = all(
+                i < len(cells) and cells[i] and not _LINE_BREAK.search(cells[i]) for i in (head, relation, tail)
+            )
+            if self.skip_incomplete and not is_whole:
+                self.skipped += 1
+                return
+            if len(cells) < width or any(cells[width:]):
+                self._check_length(row, is_whole)
+            if self.header is None or cells[relation] != self.header[relation]:
+                self.checked_relations[row[relation]] = self.relations[row[relation]]
+        self.entity_ids.extend((self.entities[row[head]], self.entities[row[tail]]))
+        self.relation_ids.append(self.relations[row[relation]])
+
+    def _check_length(self, row: Sequence[str], is_whole: bool) -> None:
+        """Lets a longer or shorter row pass if the user numbered the columns, and no name seems to be cut in two."""
+        separator, relation = self.layout.separator, self.layout.positions[1]
+        cause = f"expected {self.layout.width} cells, found {len(row)}"
+        if not is_whole:
+            raise ReadError(cause + SKIP_HINT)
+        if separator and follows_csv(separator):
+            cause += f"; put quotes around any name that has {separator!r} in it"
+            is_prose = len({cell.startswith(" ") for cell in row[1:]}) > 1  # as in Ann,lives_in,Washington, D.C.
+            is_shifted = [cell in self.checked_relations for cell in row[relation : relation + 2]] == [False, True]
+            if max(self.layout.positions) > 2 or (len(row) > self.layout.width and (is_prose or is_shifted)):
+                raise ReadError(f"{cause}, and give each row the same columns")
+        if not self.has_numbers or (separator == " " and not self.has_separator):
+            options = "--separator ' ' " * (separator == " ") + f"--columns {self.layout.spell()}"
+            raise ReadError(
+                f"{cause}; if the other cells are no part of the triple, add {options} (columns= in Python)"
+            )
+
+    def _check_quotes(self, row: Sequence[str]) -> None:
+        """Refuses a cell that seems to have swallowed the rows between two stray quotes."""
+        separator = self.layout.separator
+        if any(_LINE_BREAK.search(cell) and cell.count(separator) >= self.layout.width - 1 for cell in row):
+            raise ReadError(
+                "a quoted cell that ends here has lines that look like rows; is a quote left open? "
+                f"If the quotes are meant, confirm that this is CSV by giving {separator!r} as {SEPARATOR_HINT}"
+            )
