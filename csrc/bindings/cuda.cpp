@@ -154,7 +154,7 @@ template <class Op> void list_ops(Op op) {
   op("split_rows(int device, int stream, Tensor rows, Tensor(p!) parts, Tensor(u!) units) -> int", [](Arguments& in) {
     const Call call(in);
     const Matrix rows = in.matrix();
-    return call.run(round_rows, rows, Format::split, split_rows(in));
+    return call.run(round_rows, rows, Floats{}, Format::split, split_rows(in));
   });
 
   op("split_product(int device, int stream, Tensor left, Tensor parts, Tensor units, bool transposed, Tensor(o!) out, "

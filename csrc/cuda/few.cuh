@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_kernel(Pairs pairs, IdSets ex
 #pragma unroll
   for (int query = 0; query < kFewQueries; ++query) {
     if (query >= queries.rows) break;
-    ScoreRow<1> row{query, entity - lane_index(), {chains[query].value() + bias}, {entity < table.rows}};
+    ScoreRow<1> row{query, entity - lane_index(), {add_bias(chains[query].value(), bias)}, {entity < table.rows}};
     for_each_id(exclude, query, pairs.first_id + entity, 1, [&](int64_t) { row.live[0] = false; });
     reduce(row);
   }

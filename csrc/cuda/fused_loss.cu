@@ -123,7 +123,7 @@ class FusedRun {
   int run() {
     const bool forward = !loss_.upstream.data, wants_queries = op_.out.queries;
     error_ = check_ids(loss_.labels.answers, op_.queries.rows, stream_);
-    if (!error_) error_ = round_rows(op_.queries, op_.shape.format, scratch_.queries, stream_);
+    if (!error_) error_ = round_rows(op_.queries, {}, op_.shape.format, scratch_.queries, stream_);
     const Terms known = op_.softmax ? Terms::softmax_gradient : Terms::bce;
     const bool at_once = forward && (!op_.softmax || (!loss_.labels.answers.starts && loss_.labels.floor == 0));
     if (forward) {
@@ -170,7 +170,8 @@ class FusedRun {
       if (part.bias.data) part.bias.data += first * part.bias.stride;
       if (scratch_.in_place) part.entities.data += first * part.entities.stride;
       if (!scratch_.in_place && chunk != held_) {
-        error_ = round_rows(rows_of(op_.entities, first, part.entities.rows), op_.shape.format, part.entities, stream_);
+        error_ = round_rows(rows_of(op_.entities, first, part.entities.rows), part.bias, op_.shape.format,
+                            part.entities, stream_);
       }
       held_ = chunk;
       if (!error_) visit(part, first);

@@ -173,8 +173,12 @@ template <Format kFormat, int kStep, bool kOwnsQueries> class FusedBlock {
       const float query_unit = kOwnsQueries ? memory_.own_units[own] : units[other];
       if (kFormat != Format::bfloat16)
         score = score * query_unit * (kOwnsQueries ? units[other] : memory_.own_units[own]);
-      score += kOwnsQueries ? memory_.bias[stage][other] : bias_at(own);
     });
+    if (in_.bias.data) {
+      tile.for_each([&](float& score, int half, int other) {
+        score = add_bias(score, kOwnsQueries ? memory_.bias[stage][other] : bias_at(Tile::row_of(half)));
+      });
+    }
     if (const int64_t present = others_.rows - int64_t{step} * kStep; present < kStep) {
       tile.for_each(
           [&](float& score, int, int other) { score = other < static_cast<int>(present) ? score : -INFINITY; });

@@ -150,7 +150,7 @@ int cross_entropy(const LossChunk&, Stream);
 // The most shared memory that a block may have, or 0 if the code for this card has no tensor-core instructions. The
 // screen and these need them.
 int64_t tensor_core_bytes(int device);
-int round_rows(const Matrix& rows, Format, const RoundedRows& out, Stream);
+int round_rows(const Matrix& rows, const Floats& bias, Format, const RoundedRows& out, Stream);
 int split_product(const SplitProduct&, Stream);
 int64_t fused_shared_bytes(int64_t width, const FusedShape&);  // 0 if there is no such kernel
 int64_t fused_scratch_bytes(const Matrix& entities, int64_t num_queries, const FusedShape&);

@@ -36,7 +36,7 @@ struct Segment {
     for (int at = 0; at < 4 * kLaneQuads; ++at) {
       const int col = offset(at / 4) + at % 4;
       float& score = scores[at / 4].at[at % 4];
-      score = col < count ? score + value_or(chunk.bias, first + col, 0) : -INFINITY;
+      score = col < count ? add_bias(score, value_or(chunk.bias, first + col, 0)) : -INFINITY;
     }
   }
 

@@ -72,7 +72,7 @@ template <class Metric> KG_INLINE float pair_score(const Pairs& pairs, int64_t q
     chains.add(queries.convert(queries.fetch(query_row, k)),
                pairs.entities.convert(pairs.entities.fetch(entity_row, k)));
   }
-  return chains.value() + value_or(pairs.bias, entity, 0);
+  return add_bias(chains.value(), value_or(pairs.bias, entity, 0));
 }
 
 }  // namespace kgscore::cuda

@@ -6,13 +6,15 @@ namespace kgscore::cuda {
 namespace {
 
 // A warp per row.
-__global__ void round_rows_kernel(Rows rows, Format format, RoundedRows out) {
+__global__ void round_rows_kernel(Rows rows, Floats bias, Format format, RoundedRows out) {
   const int64_t row = global_warp();
   if (row >= rows.rows) return;
   const float unit = format == Format::bfloat16 ? 1 : float16_unit(row_extent(rows, row)), inverse = 1 / unit;
+  // A masked row becomes zeros. Otherwise it could round to infinity, and its weights of 0 would give NaN.
+  const bool masked = value_or(bias, row, 0) == -INFINITY;
   if (lane_index() == 0) out.units[row] = unit;
   for (int64_t col = 4 * lane_index(); col < out.cols; col += 4 * kWarp) {
-    const Quad x = rows.read_quad(row, col);
+    const Quad x = masked ? Quad{} : rows.read_quad(row, col);
     const float a = x.at[0] * inverse, b = x.at[1] * inverse, c = x.at[2] * inverse, d = x.at[3] * inverse;
     const uint2 high = format == Format::bfloat16 ? uint2{round_pair<true>(a, b), round_pair<true>(c, d)}
                                                   : uint2{round_pair<false>(a, b), round_pair<false>(c, d)};
@@ -25,8 +27,8 @@ __global__ void round_rows_kernel(Rows rows, Format format, RoundedRows out) {
 
 }  // namespace
 
-int round_rows(const Matrix& rows, Format format, const RoundedRows& out, Stream stream) {
-  return launch(round_rows_kernel, ceil_div(rows.rows, kWarps), 0, stream, Rows(rows), format, out);
+int round_rows(const Matrix& rows, const Floats& bias, Format format, const RoundedRows& out, Stream stream) {
+  return launch(round_rows_kernel, ceil_div(rows.rows, kWarps), 0, stream, Rows(rows), bias, format, out);
 }
 
 int64_t tensor_core_bytes(int device) {

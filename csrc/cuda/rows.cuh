@@ -15,6 +15,9 @@ KG_INLINE float value_or(const Floats& values, int64_t i, float missing) {
   return values.data ? values.data[i * values.stride] : missing;
 }
 
+// A bias of -inf masks its entity even if the metric's value has overflowed, where the sum would be NaN.
+KG_INLINE float add_bias(float value, float bias) { return bias == -INFINITY ? bias : value + bias; }
+
 KG_INLINE float widen(Dtype dtype, uint32_t bits) {
   return dtype == Dtype::bfloat16 ? as_floats(bits << 16) : __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
 }

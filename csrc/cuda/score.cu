@@ -36,7 +36,7 @@ __global__ void finish_scores_kernel(Chunk chunk, Store out) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int64_t col = first + i * kWarp;
-      scores[i] = col < end ? values[col] + value_or(chunk.bias, col, 0) : 0;
+      scores[i] = col < end ? add_bias(values[col], value_or(chunk.bias, col, 0)) : 0;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

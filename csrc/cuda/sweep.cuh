@@ -159,7 +159,7 @@ KG_INLINE void run_tile(const Pairs& pairs, Finish finish, const Reduce& reduce)
 #pragma unroll
       for (int i = 0; i < kLaneScores; ++i) {
         row.live[i] = finish(tile_row, i, memory.sums[staged][i * kWarp + lane_index()], row.scores[i]);
-        row.scores[i] += row.live[i] ? value_or(pairs.bias, row.entity(i), 0) : 0;
+        row.scores[i] = add_bias(row.scores[i], row.live[i] ? value_or(pairs.bias, row.entity(i), 0) : 0);
       }
       reduce(row);
     }

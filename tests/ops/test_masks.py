@@ -10,8 +10,12 @@ import kgscore
 from kgscore.runtime.screening import screening
 
 from ..support import (
+    DTYPES,
+    LOSSES,
+    METRICS,
     answers_of,
     assert_near,
+    differentiable_calls,
     random_answers,
     random_operands,
     table_scoring,
@@ -85,3 +89,57 @@ def test_topk_never_lists_a_masked_entity(when, num_queries):
         scores, ids = kgscore.topk(queries, entities, 4, bias=bias)
     assert ids.tolist() == [[2200, 7, -1, -1]] * num_queries
     assert (scores[:, 2:] == -torch.inf).all()
+
+
+def small_and_huge_masked_rows(num_queries, dtype):
+    """Queries, a bias, and two tables that differ only in their masked rows: ordinary in one, and huge in the other."""
+    queries, small, bias = random_operands(num_queries, 300, 64, dtype)
+    masked, largest = torch.tensor([0, 7, 8, 130, 255, 299]), torch.finfo(dtype).max
+    sizes = torch.tensor([1e20, 3e38, largest] * 2).clamp(max=largest)[:, None]
+    huge = small.index_copy(0, masked, (small[masked].sign() * sizes).to(dtype))
+    return 4 * queries, bias.index_fill(0, masked, -math.inf), small, huge
+
+
+def assert_masked_rows_change_nothing(call, queries, bias, small, huge):
+    expected, actual = (
+        value_and_gradients(lambda *leaves: call(kgscore, *leaves), [queries, table, bias]) for table in (small, huge)
+    )
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert all(gradient.isfinite().all() for gradient in actual[1:])
+    assert not actual[2][bias.isinf()].any() and not actual[3][bias.isinf()].any()
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("num_queries", [1, 3, 9])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("op", LOSSES)
+def test_a_huge_masked_row_changes_no_value_or_gradient(op, metric, dtype, num_queries):
+    call = differentiable_calls(num_queries, 300, metric, label_smoothing=0.1)[op]
+    assert_masked_rows_change_nothing(call, *small_and_huge_masked_rows(num_queries, dtype))
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("op", LOSSES)
+def test_a_masked_row_that_autocast_rounds_to_infinity_changes_nothing(op, dtype):
+    queries, *others = small_and_huge_masked_rows(9, torch.float32)
+    with torch.autocast(queries.device.type, dtype):
+        assert_masked_rows_change_nothing(differentiable_calls(9, 300)[op], queries, *others)
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("when", ["never", "always"])
+@pytest.mark.parametrize("num_queries", [1, 9])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_huge_masked_row_scores_minus_infinity_and_changes_no_ranking(metric, dtype, num_queries, when):
+    queries, bias, small, huge = small_and_huge_masked_rows(num_queries, dtype)
+    target, options = torch.arange(num_queries) + 6, {"bias": bias, "metric": metric}  # two targets are masked
+    with screening(when):
+        expected, actual = (
+            (kgscore.rank(queries, table, target, **options), *kgscore.topk(queries, table, 5, **options))
+            for table in (small, huge)
+        )
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert (kgscore.score(queries, huge, **options)[:, bias.isinf()] == -math.inf).all()

@@ -103,8 +103,8 @@ class Bfloat16Engine::Puller {
     block_ = entities;
     for (int64_t word = 0; out_.queries && word < entity_words(); ++word) {
       const int64_t first = entities.begin + word + word / kLanes * kLanes, second = first + kLanes;
-      set_words(entities_, word, float_row(slice_.entities, first, staged_.get()),
-                second < entities.end ? float_row(slice_.entities, second, staged_.get() + width_) : nullptr);
+      set_words(entities_, word, row_for_gradient(slice_, first, staged_.get()),
+                second < entities.end ? row_for_gradient(slice_, second, staged_.get() + width_) : nullptr);
     }
     entity_gradient_.clear(entities.size());
     ahead_ = gradient_prefetcher(out_.entities, entities, rows_.size());

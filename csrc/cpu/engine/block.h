@@ -47,7 +47,19 @@ class Block {
   float* lanes(int64_t first) const {
     return panels_.get() + first / kTileWidth * kTileWidth * width_ + first % kTileWidth;
   }
-  ScoreRow row(const float* values) const { return {values, bias_, entities_.begin, entities_.size()}; }
+
+  // A masked entity's value may have overflowed to +inf or NaN, which its bias of -inf would not hide. So it is zeroed.
+  ScoreRow row(float* values) const {
+    zero_masked(values);
+    return {values, bias_, entities_.begin, entities_.size()};
+  }
+
+  // `per_entity` has a float for each entity of the block, and is padded to a whole vector.
+  void zero_masked(float* per_entity) const {
+    for (int64_t i = 0; any_masked_ && i < entities_.size(); i += kLanes) {
+      store(per_entity + i, zero_unless(load(bias_ + i) != -kInfinity, load(per_entity + i)));
+    }
+  }
 
   void move_to(Range entities) { entities_ = entities; }
 
@@ -136,7 +148,12 @@ class Block {
 
   template <class RowOf> void read_bias(RowOf row_of) {
     if (!slice_.bias.data) return;
-    for (int64_t i = 0; i < entities_.size(); ++i) bias_[i] = value_or(slice_.bias, row_of(i), 0);
+    bool any_masked = false;
+    for (int64_t i = 0; i < entities_.size(); ++i) {
+      bias_[i] = value_or(slice_.bias, row_of(i), 0);
+      any_masked |= bias_[i] == -kInfinity;
+    }
+    any_masked_ = any_masked;
   }
 
   // For L2 the reader gives only floats.
@@ -187,7 +204,7 @@ class Block {
   int64_t width_;
   Range entities_{0, 0};
   Buffer<float> panels_;
-  bool expands_;
+  bool expands_, any_masked_ = false;
   ColumnReader reader_;
   float bias_[kMostBlockEntities] = {}, norms_[kMostBlockEntities] = {};
 };

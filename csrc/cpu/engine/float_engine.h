@@ -52,7 +52,8 @@ class BlockScorer {
     for (int64_t i = 0; i < block_.entities().size(); i += kTileWidth) ahead_.step();
   }
 
-  ScoreRow row(int64_t, const float* values) const { return block_.row(values); }
+  ScoreRow row(int64_t, float* values) const { return block_.row(values); }
+  void zero_masked(float* weights) const { block_.zero_masked(weights); }
 
  protected:
   void fetch_next(const Task& task, Range entities) {
@@ -102,8 +103,7 @@ class FloatEngine::Puller {
  public:
   Puller(const FloatEngine& engine, int64_t most_rows)
       : engine_(engine),
-        table_(engine.slice.entities),
-        width_(table_.cols),
+        width_(engine.slice.entities.cols),
         few_(0 < most_rows && most_rows <= kFewQueries),
         expands_(traits_of(engine.slice.metric).form == Form::expanded),
         splits_(!few_ && traits_of(engine.slice.metric).reals == 2),
@@ -126,7 +126,7 @@ class FloatEngine::Puller {
     block_ = entities;
     if (few_) return;
     for (int64_t i = 0; i < entities.size(); ++i)
-      entities_.set_row(i, float_row(table_, entities.begin + i, row_.get()));
+      entities_.set_row(i, row_for_gradient(engine_.slice, entities.begin + i, row_.get()));
     if (splits_) entities_.rearrange_pairs<true>(entities.size());
     entity_gradient_.clear(entities.size());
     std::fill_n(column_sums_, engine_.capacity, 0.0f);
@@ -180,16 +180,16 @@ class FloatEngine::Puller {
     // Other dtypes pass through a copy of the block, which their gradient then overwrites.
     const int64_t stride = round_up(width_, kLanes);
     auto staged = [&](int64_t entity) { return row_.get() + (entity - entities.begin) * stride; };
-    const bool reads_in_place = has_float_rows(table_);
     const bool writes_in_place = out_.entities.data && has_float_rows(out_.entities);
-    for (int64_t e = entities.begin; !reads_in_place && e < entities.end; ++e)
-      read_row(table_, e, {0, width_}, staged(e));
+    const float* entity_rows[kMostBlockEntities];
+    for (int64_t e = entities.begin; e < entities.end; ++e)
+      entity_rows[e - entities.begin] = row_for_gradient(engine_.slice, e, staged(e));
     entity_gradient_.clear(queries.count);
     with_metric(engine_.slice.metric, [&](auto metric) {
       with_constant<kFewQueries>(queries.count, [&](auto rows) KG_LAMBDA {
         for (int64_t e = entities.begin; e < entities.end; ++e) {
           pull_back_entity<decltype(metric), rows>(
-              queries, chunk.weights + e - entities.begin, reads_in_place ? address<float>(table_, e) : staged(e),
+              queries, chunk.weights + e - entities.begin, entity_rows[e - entities.begin],
               writes_in_place ? address<float>(out_.entities, e) : staged(e), writes_in_place && accumulate_);
         }
       });
@@ -201,7 +201,6 @@ class FloatEngine::Puller {
   }
 
   const FloatEngine& engine_;
-  Matrix table_;
   int64_t width_;
   bool few_, expands_, splits_, accumulate_ = false;
   Range rows_{0, 0}, block_{0, 0};

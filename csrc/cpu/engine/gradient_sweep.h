@@ -5,7 +5,7 @@
 // added in task order, so no atomics are needed and the bits repeat.
 //
 // Beyond what sweep.h needs, the engine's Scorer has select(task, entities) and skip(), which stand in for `load` and
-// `measure` where no score has to be computed. The engine also has a Puller for each task:
+// `measure` where no score has to be computed, and zero_masked(weights). The engine also has a Puller for each task:
 //   begin(task, out, accumulate), end()  stand round all of a task's work
 //   begin_block(entities), end_block()   the second writes the block's rows of the table's gradient
 //   take_row(query, weights, values)     sees each row of G once it is filled; `values` only if it needs_values()
@@ -82,10 +82,11 @@ template <class Engine> class GradientTask {
     const int64_t stride = scorer_.stride();
     for_each_piece(chunk, kTileRows, [&](Range rows) {
       measures_ ? scorer_.measure(rows, tile) : scorer_.skip();
-      const float* values = options_.kept ? options_.kept->at(rows.begin, entities) : tile;
+      float* values = options_.kept ? options_.kept->at(rows.begin, entities) : tile;
       for (int64_t row = rows.begin; row < rows.end; ++row, values += stride) {
         float* weights = weights_.get() + (row - chunk.begin) * kChunkStride;
         source(task, row, scorer_.row(row, values), weights);
+        scorer_.zero_masked(weights);
         if (outputs().bias) {
           for (int64_t i = 0; i < entities.size(); ++i) bias_gradient_[i] += weights[i];
         }

@@ -53,6 +53,14 @@ inline const float* float_row(const Matrix& matrix, int64_t row, float* scratch)
   return scratch;
 }
 
+// `float_row` for the backward loop, which reads a masked entity as zeros. Its weights are 0, but a large row can
+// overflow in a distance or when it is rounded, and 0 * inf would make every query's gradient NaN.
+KG_INLINE const float* row_for_gradient(const Slice& slice, int64_t entity, float* scratch) {
+  if (value_or(slice.bias, entity, 0) != -kInfinity) return float_row(slice.entities, entity, scratch);
+  std::fill_n(scratch, slice.entities.cols, 0.0f);
+  return scratch;
+}
+
 // Outputs always have a unit column stride.
 __attribute__((noinline)) inline void write_row(const Matrix& matrix, int64_t row, Range cols,
                                                 const float* __restrict from) {
