@@ -42,7 +42,7 @@ class Timer {
     if (MetricKind(metric) == MetricKind::modulus && entities.shape(1) % 2) throw py::value_error("d must be even");
     if (threads < 1) throw py::value_error("threads must be at least 1");
     slice_ = {queries.data(), queries.shape(0), matrix(entities), {}, MetricKind(metric), 0};
-    if (!kernels_->ids_are_valid(own(), targets.size())) {
+    if (!kernels_->ids_are_valid(own(), targets.size(), resources_)) {
       throw py::index_error("targets must be rows of entities");
     }
   }

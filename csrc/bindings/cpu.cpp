@@ -27,10 +27,12 @@ class Call {
       : kernels_(*kernels_for(Isa(in.integer()))),
         resources_{torch::stable::get_num_threads(), in.integer(), on_torch_pool, in.data_or_none<bool>()} {}
 
-  bool accepts(const IdSets& sets, const Slice& slice) const { return kernels_.ids_are_valid(sets, slice.num_queries); }
+  // Makes `run` check these ids first, and refuse them if they are out of order or out of range.
+  Call& checking(const IdSets& sets, const Slice& slice) { return ids_ = sets, id_rows_ = slice.num_queries, *this; }
 
   template <class Kernel, class... Views> int64_t run(Kernel Kernels::* kernel, const Views&... views) const {
     try {
+      if (!kernels_.ids_are_valid(ids_, id_rows_, resources_)) return Status::bad_ids;
       (kernels_.*kernel)(views..., resources_);
       return Status::done;
     } catch (const std::bad_alloc&) {
@@ -43,6 +45,8 @@ class Call {
  private:
   const Kernels& kernels_;
   Resources resources_;
+  IdSets ids_;
+  int64_t id_rows_ = 0;
 };
 
 // int screening, Tensor? codes
@@ -56,11 +60,11 @@ Slice roundable_slice(Arguments& in) {
 }
 
 template <class Kernel> int64_t run_loss(Kernel kernel, Arguments& in) {
-  const Call call(in);
+  Call call(in);
   const Slice slice = roundable_slice(in);
   const Loss loss = in.loss();
   const Gradients out = in.gradients();
-  return call.accepts(loss.labels.answers, slice) ? call.run(kernel, slice, loss, out) : Status::bad_ids;
+  return call.checking(loss.labels.answers, slice).run(kernel, slice, loss, out);
 }
 
 template <class Op> void list_ops(Op op) {
@@ -78,7 +82,7 @@ template <class Op> void list_ops(Op op) {
   op("score(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
      "int first_id, bool may_round, int activation, Tensor(s!) scores) -> int",
      [](Arguments& in) {
-       const Call call(in);
+       Call call(in);
        const Slice slice = roundable_slice(in);
        return call.run(&Kernels::score, slice, Score{Activation(in.integer()), in.matrix()});
      });
@@ -88,7 +92,7 @@ template <class Op> void list_ops(Op op) {
      "d_queries, "
      "Tensor(e!)? d_entities, Tensor(b!)? d_bias) -> int",
      [](Arguments& in) {
-       const Call call(in);
+       Call call(in);
        const Slice slice = roundable_slice(in);
        const ScoreBackward backward{Activation(in.integer()), in.matrix_or_none(), in.matrix(), in.gradients()};
        return call.run(&Kernels::score_backward, slice, backward);
@@ -110,35 +114,35 @@ template <class Op> void list_ops(Op op) {
 
   op("target_scores(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
      "int metric, int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor(s!) scores) -> int",
-     [](Arguments& in) -> int64_t {
-       const Call call(in);
+     [](Arguments& in) {
+       Call call(in);
        const Slice slice = in.slice();
        const IdSets targets = in.id_sets();
        const TargetScores scores{targets.ids, in.data<float>()};
-       return call.accepts(targets, slice) ? call.run(&Kernels::target_scores, slice, scores) : Status::bad_ids;
+       return call.checking(targets, slice).run(&Kernels::target_scores, slice, scores);
      });
 
   op("rank(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
      "int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor targets, Tensor target_scores, "
      "Tensor(c!) counts, int screening, Tensor? codes) -> int",
-     [](Arguments& in) -> int64_t {
-       const Call call(in);
+     [](Arguments& in) {
+       Call call(in);
        const Slice slice = in.slice();
        Rank rank = in.rank();
        rank.screen = screen(in);
-       return call.accepts(rank.exclude, slice) ? call.run(&Kernels::rank, slice, rank) : Status::bad_ids;
+       return call.checking(rank.exclude, slice).run(&Kernels::rank, slice, rank);
      });
 
   op("topk(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
      "int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor(s!) scores, Tensor(i!) best, "
      "int screening, Tensor? codes) -> int",
-     [](Arguments& in) -> int64_t {
-       const Call call(in);
+     [](Arguments& in) {
+       Call call(in);
        const Slice slice = in.slice();
        const IdSets exclude = in.id_sets();
        const Matrix scores = in.matrix();
        const TopK topk{scores.cols, exclude, static_cast<float*>(scores.data), in.data<int64_t>(), screen(in)};
-       return call.accepts(exclude, slice) ? call.run(&Kernels::topk, slice, topk) : Status::bad_ids;
+       return call.checking(exclude, slice).run(&Kernels::topk, slice, topk);
      });
 
   op("prepared_size(int isa, Tensor entities, int metric) -> int", [](Arguments& in) {
@@ -149,7 +153,7 @@ template <class Op> void list_ops(Op op) {
 
   op("prepare(int isa, int workspace, Tensor? cancel, Tensor entities, int metric, Tensor(c!) codes) -> int",
      [](Arguments& in) {
-       const Call call(in);
+       Call call(in);
        const Matrix entities = in.matrix();
        const auto metric = MetricKind(in.integer());
        return call.run(&Kernels::prepare, entities, metric, in.data<float>());
@@ -160,7 +164,7 @@ template <class Op> void list_ops(Op op) {
      "message, int combination, float empty, Tensor? seconds, Tensor? second_ids, Tensor? sources, Tensor? source_ids, "
      "Tensor? extremes, Tensor? extreme_ids) -> int",
      [](Arguments& in) {
-       const Call call(in);
+       Call call(in);
        const Adjacency graph = in.adjacency();
        return call.run(&Kernels::aggregate, graph, in.aggregate());
      });
@@ -168,7 +172,7 @@ template <class Op> void list_ops(Op op) {
   op("edge_scores(int isa, int workspace, Tensor? cancel, Tensor offsets, Tensor neighbours, Tensor? edges, "
      "Tensor? factors, Tensor own, Tensor other, int metric, Tensor(o!) out) -> int",
      [](Arguments& in) {
-       const Call call(in);
+       Call call(in);
        const Adjacency graph = in.adjacency();
        return call.run(&Kernels::edge_scores, graph, in.edge_scores());
      });

@@ -237,8 +237,9 @@ inline Adjacency with_factors(Adjacency graph, const float* weights, Buffer<floa
                               const Resources& resources) {
   if (!weights) return graph;
   storage = Buffer<float>(graph.num_edges);
-  share_out(threads, threads, resources, [&](int64_t, int64_t part) {
-    const Range edges = cpu::part_of({0, graph.num_edges}, part, threads);
+  const int64_t parts = graph_jobs(graph, 1, threads);
+  share_out(parts, threads, resources, [&](int64_t, int64_t part) {
+    const Range edges = cpu::part_of({0, graph.num_edges}, part, parts);
     for (int64_t edge = edges.begin; edge < edges.end; ++edge) storage[edge] = edge_factor(graph, weights, edge);
   });
   graph.factors = storage.get();
@@ -260,11 +261,12 @@ inline void aggregate(const Adjacency& given, const Aggregate& op, const Resourc
   }
   cpu::prefer_huge_pages(op.out.data, items * op.out.rows * op.out.cols * element_bytes(op.out));
   const int64_t threads = graph_threads(given, items * op.x.cols, resources);
-  const int64_t parts = std::max(threads * kPartsPerThread / items, threads);
+  const int64_t parts = graph_jobs(given, op.x.cols, threads, items);
   Buffer<float> factors;
   const Adjacency graph = with_factors(given, op.weights, factors, threads, resources);
   std::vector<int64_t> whole;
   for (int64_t segment = 0; segment < graph.num_edges / kSegmentEdges; ++segment) {
+    resources.throw_if_cancelled();
     if (Segments<kSegmentEdges>::is_whole(graph, segment)) whole.push_back(segment);
   }
   const int64_t padded = round_up(op.x.cols, kLanes), task_floats = round_up(3 * padded, 64);

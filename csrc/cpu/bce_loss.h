@@ -23,7 +23,7 @@ inline void bce_loss(const Slice& slice, const Loss& op, const Gradients& out, c
       parts.at(task, row).sum += sum_lanes(sum);
     };
 
-    with_engine(slice, plan, [&](const auto& engine) {
+    with_engine(slice, plan, resources, [&](const auto& engine) {
       if (any_wanted(out)) return gradient_sweep(engine, plan, resources, options, terms);
       sweep(engine, plan, resources,
             [&](const Task& task, int64_t row, const ScoreRow& scores) { terms(task, row, scores, nullptr); });

@@ -88,7 +88,7 @@ inline void cross_entropy(const Slice& slice, const Loss& op, const Gradients& o
     SoftmaxSums* sums = op.sums ? reinterpret_cast<SoftmaxSums*>(op.sums) + rows.begin : own_sums.data();
     panel.hold(rows);
     options.kept = keep;
-    with_engine(slice, plan, [&](const auto& engine) {
+    with_engine(slice, plan, resources, [&](const auto& engine) {
       if (forward) softmax_sums(engine, op.labels, plan, resources, keep, sums);
       if (any_wanted(out)) softmax_gradients(engine, op, sums, plan, resources, options);
     });

@@ -7,11 +7,11 @@ namespace kgscore::KG_TARGET {
 
 // Shares out the edges, and calls visit(thread, node, its edges in one part) for each node that has some there.
 template <class Visit>
-void for_each_run(const Adjacency& graph, int64_t threads, const Resources& resources, Visit visit) {
-  const int64_t parts = threads * kPartsPerThread;
+void for_each_run(const Adjacency& graph, int64_t width, int64_t threads, const Resources& resources, Visit visit) {
+  const int64_t parts = graph_jobs(graph, width, threads);
   share_out(parts, threads, resources, [&](int64_t thread, int64_t part) {
     const Range edges = cpu::part_of({0, graph.num_edges}, part, parts);
-    for (int64_t edge = edges.begin, node = node_of(graph, edge); edge < edges.end; ++node) {
+    for (int64_t edge = edges.begin, node = node_of(graph, edge); edge < edges.end && !resources.cancelled(); ++node) {
       const int64_t end = std::min(graph.offsets[node + 1], edges.end);
       if (edge < end) visit(thread, node, Range{std::exchange(edge, end), end});
     }
@@ -29,7 +29,7 @@ template <class Metric> void edge_scores_by(const Adjacency& graph, const EdgeSc
   const int64_t padded = round_up(width + 1, 2 * cpu::kCacheLine / sizeof(float));
   std::vector<float> own_rows(threads * padded);
   with_reader(op.other, [&](auto reader) {
-    for_each_run(graph, threads, resources, [&](int64_t thread, int64_t node, Range edges) {
+    for_each_run(graph, width, threads, resources, [&](int64_t thread, int64_t node, Range edges) {
       float* own = own_rows.data() + thread * padded;
       read_row(op.own, node, {0, width}, own);
       for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
@@ -53,26 +53,27 @@ inline void add_weight_gradients(const Adjacency& graph, const Aggregate& op, co
   const Selected selected = selected_for(op);
   const int64_t width = op.x.cols;
   const RowReader<Dtype::float32, false> reader{static_cast<const float*>(op.x.data), op.x.row_stride, width};
-  for_each_run(graph, graph_threads(graph, width, resources), resources, [&](int64_t, int64_t node, Range edges) {
-    for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
-      if (graph.neighbours[edge] < 0) continue;
-      fetch_later_row(graph, reader, edge);
-      const float* rows[Selected::kRows] = {reader.row(graph.neighbours[edge])};
-      for (int i = 1; i < Selected::kRows; ++i)
-        rows[i] = op.further[i - 1].rows.data ? row_of(op.further[i - 1], node, edge) : rows[0];
-      const Vec factor = broadcast(edge_factor(graph, op.weights, edge));
-      Vec sum{};
-      for (int64_t col = 0; col < width; col += kLanes) {
-        Vec values[Selected::kRows];
-        KG_UNROLL for (int i = 0; i < Selected::kRows; ++i) {
-          values[i] = col + kLanes <= width ? load(rows[i] + col) : load_first(rows[i] + col, width - col);
-        }
-        sum = selected.add(sum, factor, values, Vec{});
-      }
-      static_cast<float*>(op.out.data)[user_position(graph, edge)] +=
-          edge_factor(graph, nullptr, edge) * sum_lanes(sum);
-    }
-  });
+  for_each_run(graph, width, graph_threads(graph, width, resources), resources,
+               [&](int64_t, int64_t node, Range edges) {
+                 for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
+                   if (graph.neighbours[edge] < 0) continue;
+                   fetch_later_row(graph, reader, edge);
+                   const float* rows[Selected::kRows] = {reader.row(graph.neighbours[edge])};
+                   for (int i = 1; i < Selected::kRows; ++i)
+                     rows[i] = op.further[i - 1].rows.data ? row_of(op.further[i - 1], node, edge) : rows[0];
+                   const Vec factor = broadcast(edge_factor(graph, op.weights, edge));
+                   Vec sum{};
+                   for (int64_t col = 0; col < width; col += kLanes) {
+                     Vec values[Selected::kRows];
+                     KG_UNROLL for (int i = 0; i < Selected::kRows; ++i) {
+                       values[i] = col + kLanes <= width ? load(rows[i] + col) : load_first(rows[i] + col, width - col);
+                     }
+                     sum = selected.add(sum, factor, values, Vec{});
+                   }
+                   static_cast<float*>(op.out.data)[user_position(graph, edge)] +=
+                       edge_factor(graph, nullptr, edge) * sum_lanes(sum);
+                 }
+               });
 }
 
 }  // namespace kgscore::KG_TARGET

@@ -19,17 +19,22 @@ struct Resources {
 
   bool cancelled() const { return cancel && __atomic_load_n(cancel, __ATOMIC_RELAXED); }
 
+  // For long loops outside tasks. A task asks `cancelled` and returns.
+  void throw_if_cancelled() const {
+    if (cancelled()) throw Cancelled();
+  }
+
   // A cancelled task leaves its results unfinished, so nothing that would read them may run.
   void parallel(int64_t count, const std::function<void(int64_t)>& task) const {
     run(count, task);
-    if (cancelled()) throw Cancelled();
+    throw_if_cancelled();
   }
 };
 
 // Kernels allocate their scratch before they start any task, and throw only std::bad_alloc and Cancelled.
 struct Kernels {
   bool (*has_bfloat16_products)();
-  bool (*ids_are_valid)(const IdSets&, int64_t rows);
+  bool (*ids_are_valid)(const IdSets&, int64_t rows, const Resources&);
   void (*score)(const Slice&, const Score&, const Resources&);
   void (*score_backward)(const Slice&, const ScoreBackward&, const Resources&);
   void (*bce_loss)(const Slice&, const Loss&, const Gradients&, const Resources&);

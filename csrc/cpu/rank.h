@@ -11,7 +11,7 @@ namespace kgscore::KG_TARGET {
 inline void target_scores(const Slice& slice, const TargetScores& op, const Resources& resources) {
   if (slice.entities.rows == 0) return;
   const Range all_rows{0, slice.num_queries};
-  const Buffer<float> query_norms = query_norms_for(slice, all_rows);
+  const Buffer<float> query_norms = query_norms_for(slice, all_rows, resources);
   const int64_t tasks = cpu::threads_for(4.0 * kLanes * slice.num_queries * slice.entities.cols, resources);
   auto blocks = scratch_per_task<Block>(tasks, slice, kLanes);
   auto row_of = [&](int64_t query) { return op.targets[query] - slice.first_id; };
@@ -20,6 +20,7 @@ inline void target_scores(const Slice& slice, const TargetScores& op, const Reso
     alignas(cpu::kCacheLine) float tile[kTileRows * kLanes];
     Prefetcher nothing;
     for_each_piece(cpu::part_of(all_rows, index, tasks), std::min(kTileRows, kLanes), [&](Range rows) {
+      if (resources.cancelled()) return;
       auto nearest_row = [&](int64_t i) {
         return std::clamp<int64_t>(row_of(rows.begin + i), 0, slice.entities.rows - 1);
       };
@@ -77,18 +78,19 @@ inline void exact_rank(const Selection& queries, const Rank& op, int64_t stride,
   const Plan plan(slice, queries.rows(), kLanes, resources, {sizeof(Rivals) + Exclusions::kRowBytes});
   Exclusions excluded(queries, op.exclude, plan);
   RowParts<Rivals> parts(plan);
-  sweep(FloatEngine(slice, plan), plan, resources, [&](const Task& task, int64_t row, const ScoreRow scores) {
-    const int64_t query = queries[row];
-    const float target = op.target_scores[query];
-    Rivals& rivals = parts.at(task, row);
-    rivals.count(scores, target);
+  sweep(FloatEngine(slice, plan, resources), plan, resources,
+        [&](const Task& task, int64_t row, const ScoreRow scores) {
+          const int64_t query = queries[row];
+          const float target = op.target_scores[query];
+          Rivals& rivals = parts.at(task, row);
+          rivals.count(scores, target);
 
-    const int64_t own = op.targets[query] - slice.first_id - scores.first;
-    if (0 <= own && own < scores.count) rivals.discount(scores[own], target);
-    excluded.for_each(task, row, scores.first, scores.count, [&](int64_t i) {
-      if (i != own) rivals.discount(scores[i], target);
-    });
-  });
+          const int64_t own = op.targets[query] - slice.first_id - scores.first;
+          if (0 <= own && own < scores.count) rivals.discount(scores[own], target);
+          excluded.for_each(task, row, scores.first, scores.count, [&](int64_t i) {
+            if (i != own) rivals.discount(scores[i], target);
+          });
+        });
   write_counts(parts, queries, op.counts, stride);
 }
 

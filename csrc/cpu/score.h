@@ -27,7 +27,7 @@ inline void score(const Slice& slice, const Score& op, const Resources& resource
     for (int64_t i = 0; i < scores.count; i += kLanes) store(out + i, activate(activation, scores.vector(i)));
     if (!direct) write_row(op.scores, row, {scores.first, scores.first + scores.count}, staged);
   };
-  with_engine(slice, plan, [&](const auto& engine) { sweep(engine, plan, resources, write); });
+  with_engine(slice, plan, resources, [&](const auto& engine) { sweep(engine, plan, resources, write); });
 }
 
 inline void score_backward(const Slice& slice, const ScoreBackward& op, const Resources& resources) {
@@ -46,7 +46,8 @@ inline void score_backward(const Slice& slice, const ScoreBackward& op, const Re
   };
   for_each_group(slice, op.gradients, slice.num_queries, resources, [&](const Plan& plan, GradientOptions options) {
     options.reads_scores = false;
-    with_engine(slice, plan, [&](const auto& engine) { gradient_sweep(engine, plan, resources, options, source); });
+    with_engine(slice, plan, resources,
+                [&](const auto& engine) { gradient_sweep(engine, plan, resources, options, source); });
   });
 }
 

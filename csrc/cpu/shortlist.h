@@ -44,9 +44,9 @@ class Shortlist {
     if (k_ > kMostSorted && size() >= k_) cut();
   }
 
-  void write(float* scores, int64_t* ids, int64_t slots, int64_t first_id) {
+  void write(float* scores, int64_t* ids, int64_t slots, int64_t first_id, const Resources& resources) {
     tighten();
-    if (k_ > kMostSorted) std::sort(keys_, keys_ + size(), std::greater<>());
+    if (k_ > kMostSorted) sort(keys_, size(), resources);
     for (int64_t i = 0; i < slots; ++i) {
       scores[i] = i < size() ? key_score(keys_[i]) : -kInfinity;
       ids[i] = i < size() ? first_id + key_row(keys_[i]) : -1;
@@ -57,6 +57,14 @@ class Shortlist {
   static constexpr int64_t kHeader = 2, kMostSorted = 64;
 
   int64_t size() const { return size_; }
+
+  // Sorting millions of keys takes seconds, so they are split around their median until a cancelled call can stop.
+  static void sort(uint64_t* keys, int64_t count, const Resources& resources) {
+    if (resources.cancelled()) return;
+    if (count <= 1 << 20) return std::sort(keys, keys + count, std::greater<>());
+    std::nth_element(keys, keys + count / 2, keys + count, std::greater<>());
+    sort(keys, count / 2, resources), sort(keys + count / 2, count - count / 2, resources);
+  }
 
   void cut() {
     std::nth_element(keys_, keys_ + k_ - 1, keys_ + size(), std::greater<>());

@@ -12,7 +12,7 @@ namespace kgscore::KG_TARGET {
 template <class Visit> void for_each_row(const Plan& plan, const Resources& resources, Visit visit) {
   resources.parallel(plan.tasks(), [&](int64_t index) {
     const Range own = cpu::part_of(plan.rows(), index, plan.tasks());
-    for (int64_t row = own.begin; row < own.end; ++row) visit(index, row);
+    for (int64_t row = own.begin; row < own.end && !resources.cancelled(); ++row) visit(index, row);
   });
 }
 
@@ -24,26 +24,28 @@ inline void exact_topk(const Selection& queries, const TopK& op, int64_t k, cons
   const Shortlists lists(plan, k);
   Exclusions exclusions(queries, op.exclude, plan);
 
-  sweep(FloatEngine(slice, plan), plan, resources, [&](const Task& task, int64_t row, const ScoreRow scores) {
-    Shortlist best = lists.at(task.part, row);
-    if (scores.first == task.entities.begin) best.clear();
-    uint32_t excluded[kMostBlockEntities / kLanes] = {};
-    exclusions.for_each(task, row, scores.first, scores.count,
-                        [&](int64_t i) { excluded[i / kLanes] |= 1u << i % kLanes; });
-    Vec threshold = broadcast(best.threshold());
-    for_each_vector(scores.count, [&](int64_t i, Mask valid) KG_LAMBDA {
-      uint32_t lanes = lanes_of(valid & ~(scores.vector(i) <= threshold));
-      if (__builtin_expect(lanes == 0, 1)) return;
-      for (lanes &= ~excluded[i / kLanes]; lanes; lanes &= lanes - 1) {
-        const int64_t at = i + __builtin_ctz(lanes);
-        if (!scores.is_masked(at)) best.offer(order_key(scores[at], scores.first + at));
-      }
-      threshold = broadcast(best.threshold());
-    });
-  });
+  sweep(FloatEngine(slice, plan, resources), plan, resources,
+        [&](const Task& task, int64_t row, const ScoreRow scores) {
+          Shortlist best = lists.at(task.part, row);
+          if (scores.first == task.entities.begin) best.clear();
+          uint32_t excluded[kMostBlockEntities / kLanes] = {};
+          exclusions.for_each(task, row, scores.first, scores.count,
+                              [&](int64_t i) { excluded[i / kLanes] |= 1u << i % kLanes; });
+          Vec threshold = broadcast(best.threshold());
+          for_each_vector(scores.count, [&](int64_t i, Mask valid) KG_LAMBDA {
+            uint32_t lanes = lanes_of(valid & ~(scores.vector(i) <= threshold));
+            if (__builtin_expect(lanes == 0, 1)) return;
+            for (lanes &= ~excluded[i / kLanes]; lanes; lanes &= lanes - 1) {
+              const int64_t at = i + __builtin_ctz(lanes);
+              if (!scores.is_masked(at)) best.offer(order_key(scores[at], scores.first + at));
+            }
+            threshold = broadcast(best.threshold());
+          });
+        });
 
   for_each_row(plan, resources, [&](int64_t, int64_t row) {
-    lists.merge(row).write(op.scores + queries[row] * op.k, op.ids + queries[row] * op.k, op.k, slice.first_id);
+    lists.merge(row).write(op.scores + queries[row] * op.k, op.ids + queries[row] * op.k, op.k, slice.first_id,
+                           resources);
   });
 }
 

@@ -23,13 +23,14 @@ struct WordDot {
 };
 
 struct Bfloat16Engine {
-  Bfloat16Engine(const Slice& slice, const Plan& plan)
+  Bfloat16Engine(const Slice& slice, const Plan& plan, const Resources& resources)
       : slice(slice), first_row(plan.rows().begin), words(slice), query_words(plan.rows().size() * depth()) {
     words.queries = query_words.get(), words.num_queries = plan.rows().size(), words.entities.cols = depth();
     capacity = block_capacity(words);
     const int64_t width = slice.entities.cols;
     const Matrix rounded{query_words.get(), Dtype::bfloat16, words.num_queries, width, 2 * depth(), 1};
     for (int64_t row = 0; row < words.num_queries; ++row) {
+      resources.throw_if_cancelled();
       if (width % 2) *address<uint16_t>(rounded, row, width) = 0;
       write_row(rounded, row, {0, width}, slice.queries + (first_row + row) * width);
     }
@@ -180,13 +181,13 @@ inline bool has_bfloat16_products() { return false; }
 
 // Calls visit(engine) with the engine for scores and losses. The choice depends only on the call's arguments, so a
 // backward pass meets the scores that its forward pass summed.
-template <class Visit> void with_engine(const Slice& slice, const Plan& plan, Visit visit) {
+template <class Visit> void with_engine(const Slice& slice, const Plan& plan, const Resources& resources, Visit visit) {
 #if defined(KG_BFLOAT16_PRODUCTS)
   // A few queries are limited by reading the table, and the float32 engine reads it for them without packing.
   const bool gains = slice.num_queries > kFewQueries && traits_of(slice.metric).form == Form::product;
-  if (slice.may_round && gains && has_bfloat16_products()) return visit(Bfloat16Engine(slice, plan));
+  if (slice.may_round && gains && has_bfloat16_products()) return visit(Bfloat16Engine(slice, plan, resources));
 #endif
-  visit(FloatEngine(slice, plan));
+  visit(FloatEngine(slice, plan, resources));
 }
 
 }  // namespace kgscore::KG_TARGET

@@ -16,17 +16,20 @@ inline int64_t block_capacity(const Slice& slice) {
 }
 
 // The squared norms of these queries, at their own row numbers. Empty unless the metric is expanded.
-inline Buffer<float> query_norms_for(const Slice& slice, Range rows) {
+inline Buffer<float> query_norms_for(const Slice& slice, Range rows, const Resources& resources) {
   if (traits_of(slice.metric).form != Form::expanded) return Buffer<float>();
   const int64_t width = slice.entities.cols;
   Buffer<float> norms(slice.num_queries);
-  for (int64_t row = rows.begin; row < rows.end; ++row) norms[row] = squared_norm(slice.queries + row * width, width);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    resources.throw_if_cancelled();
+    norms[row] = squared_norm(slice.queries + row * width, width);
+  }
   return norms;
 }
 
 struct FloatEngine {
-  FloatEngine(const Slice& slice, const Plan& plan)
-      : slice(slice), capacity(block_capacity(slice)), query_norms(query_norms_for(slice, plan.rows())) {}
+  FloatEngine(const Slice& slice, const Plan& plan, const Resources& resources)
+      : slice(slice), capacity(block_capacity(slice)), query_norms(query_norms_for(slice, plan.rows(), resources)) {}
 
   const Slice& slice;
   const int64_t capacity;

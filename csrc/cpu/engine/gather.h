@@ -86,7 +86,13 @@ inline int64_t graph_threads(const Adjacency& graph, int64_t width, const Resour
   return cpu::threads_for(8.0 * (graph.num_edges + graph.num_nodes) * (width + 16), resources);
 }
 
-constexpr int64_t kPartsPerThread = 16;
+// How many jobs to cut one item of a batch into. Each thread gets several, to even out the load. A job also reads at
+// most about kMaxJobFloats, some tens of milliseconds, because a cancelled call stops only between jobs.
+inline int64_t graph_jobs(const Adjacency& graph, int64_t width, int64_t threads, int64_t items = 1) {
+  constexpr int64_t kJobsPerThread = 16, kMaxJobFloats = 1 << 24;
+  const int64_t floats = (graph.num_edges + graph.num_nodes) * (width + 16);
+  return std::max({threads * kJobsPerThread / items, threads, floats / kMaxJobFloats});
+}
 
 // One item of a batch.
 inline Stack item_of(Stack stack, int64_t item) {
@@ -103,7 +109,8 @@ KG_INLINE const float* row_of(const Gathered& from, int64_t node, int64_t edge) 
 template <class Job> void share_out(int64_t count, int64_t threads, const Resources& resources, Job job) {
   std::atomic<int64_t> next{0};
   resources.parallel(std::clamp<int64_t>(count, 1, threads), [&](int64_t thread) {
-    for (int64_t index; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) job(thread, index);
+    for (int64_t index; !resources.cancelled() && (index = next.fetch_add(1, std::memory_order_relaxed)) < count;)
+      job(thread, index);
   });
 }
 

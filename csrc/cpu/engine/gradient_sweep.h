@@ -145,7 +145,8 @@ void gradient_sweep(const Engine& engine, const Plan& plan, const Resources& res
     if (options.out.queries) merge_query_gradients(tasks, plan, rows, table.cols, options.out.queries);
     if (!plan.shares_entities()) return;
     const Range entities = cpu::part_of({0, table.rows}, i, plan.tasks());
-    for (int64_t e = entities.begin; e < entities.end; ++e) merge_entity_gradient(tasks, e, options);
+    for (int64_t e = entities.begin; e < entities.end && !resources.cancelled(); ++e)
+      merge_entity_gradient(tasks, e, options);
   });
 }
 
@@ -176,7 +177,10 @@ void for_each_group(const Slice& slice, const Gradients& out, int64_t most_rows,
     const Range group{first, std::min(first + rows, slice.num_queries)};
     visit(Plan(slice, group, kLanes, resources, {.merged = row_bytes, .blocks = any_wanted(out) ? 4 : 1}), options);
   }
-  for (int64_t e = 0; wide.get() && e < count; ++e) write_row(out.entities, e, {0, width}, &wide[e * width]);
+  for (int64_t e = 0; wide.get() && e < count; ++e) {
+    resources.throw_if_cancelled();
+    write_row(out.entities, e, {0, width}, &wide[e * width]);
+  }
 }
 
 }  // namespace kgscore::KG_TARGET

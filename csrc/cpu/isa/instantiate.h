@@ -9,8 +9,9 @@
 
 namespace kgscore::KG_TARGET {
 
-inline bool ids_are_valid(const IdSets& sets, int64_t rows) {
+inline bool ids_are_valid(const IdSets& sets, int64_t rows, const Resources& resources) {
   for (int64_t row = 0; row < rows; ++row) {
+    resources.throw_if_cancelled();
     if (!well_formed(sets, row, 0, 1)) return false;
   }
   return true;

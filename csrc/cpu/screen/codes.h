@@ -184,6 +184,7 @@ inline void quantise(const Slice& slice, const Quantiser& quantiser, float* grou
   auto blocks = scratch_per_task<Block>(tasks, slice, kLanes);
   resources.parallel(tasks, [&](int64_t index) {
     for_each_piece(cpu::part_of(all, index, tasks, kLanes), kLanes, [&](Range rows) {
+      if (resources.cancelled()) return;
       blocks[index].pack(rows);
       quantiser(blocks[index], groups + quantiser.layout.floats_for(rows.begin));
     });

@@ -75,7 +75,7 @@ inline void rank_by_bounds(const Selection& queries, const Rank& op, int64_t str
   Exclusions excluded(queries, op.exclude, plan);
   RowParts<Rivals> parts(plan);
   RowParts<Waiting> lists(plan);
-  const Buffer<float> query_norms = query_norms_for(slice, queries.rows());
+  const Buffer<float> query_norms = query_norms_for(slice, queries.rows(), resources);
   auto rescorers = scratch_per_task<Rescorer>(plan.tasks(), slice, query_norms.get());
 
   auto settle = [&](const Task& task, int64_t row) __attribute__((noinline)) {

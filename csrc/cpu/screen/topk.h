@@ -106,7 +106,7 @@ inline std::vector<int64_t> topk_by_bounds(const Selection& queries, const TopK&
     });
   });
 
-  const Buffer<float> query_norms = query_norms_for(slice, queries.rows());
+  const Buffer<float> query_norms = query_norms_for(slice, queries.rows(), resources);
   auto rescorers = scratch_per_task<Rescorer>(plan.tasks(), slice, query_norms.get());
   std::vector<int64_t> survivors(queries.size(), kGivenUp);
   for_each_row(plan, resources, [&](int64_t index, int64_t row) {
@@ -129,12 +129,12 @@ inline std::vector<int64_t> topk_by_bounds(const Selection& queries, const TopK&
       Candidates candidates = candidates_of(part, row);
       candidates.drop_below(floor);
       survivors[row] += candidates.size();
-      for (int64_t i = 0; i < candidates.size(); ++i) {
+      for (int64_t i = 0; i < candidates.size() && !resources.cancelled(); ++i) {
         if (waiting.add(candidates.entity(i))) settle();
       }
     }
     if (waiting.count) settle();
-    best.write(op.scores + queries[row] * op.k, op.ids + queries[row] * op.k, op.k, slice.first_id);
+    best.write(op.scores + queries[row] * op.k, op.ids + queries[row] * op.k, op.k, slice.first_id, resources);
   });
   return survivors;
 }
