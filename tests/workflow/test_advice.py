@@ -118,6 +118,21 @@ def test_a_name_of_two_lines_is_skipped_on_request_but_swallowed_rows_are_not(tm
         load_triples(path, skip_incomplete=True)
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ('Ada\tmotto\t"Measure twice.\nCut once."', "run over several lines"),
+        ('"Ada\nLee"\tknows\tBram', "run over several lines"),
+        ("Ada\tLee\tknows\tBram", "may have shifted"),
+    ],
+)
+def test_no_option_makes_a_triple_of_a_broken_row_between_tabs(tmp_path, rows, message):
+    (path := tmp_path / "graph.tsv").write_text(text(GRAPH, "{}\t{}\t{}") + rows)
+    for given in ("", "--skip-incomplete --columns 1,2,3 --separator '\\t'"):
+        with pytest.raises(ValueError, match=message):
+            load_triples(path, **options(given))
+
+
 def test_advice_about_a_frame_gives_its_labels():
     for labels, advised in (([0, 1, 2], (0, 2, 1)), (["a", "b", "c"], ("a", "c", "b"))):
         frame = pandas.DataFrame([(h, t, r) for h, r, t in GRAPH], columns=labels)

@@ -126,7 +126,7 @@ ROW = '{"h": "a", "r": "b", "t": "c"}\n'
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("g.jsonl", ROW + "\n" + ROW[:9], "line 3: this line is not JSON"),
+        ("g.jsonl", ROW + "\n" + ROW[:9], "line 3: this line is not one whole JSON value"),
         ("g.jsonl", ROW * 300 + '{"s": "a", "p": "b", "o": "c"}', "line 301: .* empty"),
         ("g.jsonl", ROW + ROW.replace('"c"', "NaN"), "line 2: .* empty"),
         ("g.jsonl", ROW + "[1, 2, 3]", "line 2: expected a JSON object"),

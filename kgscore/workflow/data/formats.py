@@ -124,7 +124,7 @@ def _json_values(file: IO[bytes]) -> Iterator[Any]:
             value = decode(line)
         except (json.JSONDecodeError, RecursionError) as error:
             check_text(line, number)
-            raise ReadError(f"this line is not JSON ({getattr(error, 'msg', error)})", number) from None
+            raise ReadError(f"this line is not one whole JSON value ({getattr(error, 'msg', error)})", number) from None
         kind = kind or type(value)
         if kind not in (dict, list) or type(value) is not kind:
             raise ReadError("expected a JSON object on every line, or an array on every line", number)

@@ -16,6 +16,7 @@ from .text import ReadError, cell_text, check_text, follows_csv, trimmed
 SKIP_HINT = "; --skip-incomplete (skip_incomplete=True in Python) drops such rows"
 _ROWS_AT_ONCE = 256  # few enough not to set off the garbage collector
 _LINE_BREAK = re.compile("\r\n|\r|\n")
+_HALF_QUOTED = re.compile('"[^"]*|[^"]*"')
 
 
 class Numbered(NamedTuple):
@@ -139,6 +140,9 @@ class RowCollector:
             is_whole = all(
                 i < len(cells) and cells[i] and not _LINE_BREAK.search(cells[i]) for i in (head, relation, tail)
             )
+            if not is_whole and not follows_csv(self.layout.separator) and any(map(_HALF_QUOTED.fullmatch, cells)):
+                # Skipping this half of a row would leave its other half as a triple.
+                raise ReadError("a quoted cell seems to run over several lines; join them, or save the file as CSV")
             if self.skip_incomplete and not is_whole:
                 self.skipped += 1
                 return
@@ -155,12 +159,13 @@ class RowCollector:
         cause = f"expected {self.layout.width} cells, found {len(row)}"
         if not is_whole:
             raise ReadError(cause + SKIP_HINT)
-        if separator and follows_csv(separator):
-            cause += f"; put quotes around any name that has {separator!r} in it"
-            is_prose = len({cell.startswith(" ") for cell in row[1:]}) > 1  # as in Ann,lives_in,Washington, D.C.
-            is_shifted = [cell in self.checked_relations for cell in row[relation : relation + 2]] == [False, True]
-            if max(self.layout.positions) > 2 or (len(row) > self.layout.width and (is_prose or is_shifted)):
-                raise ReadError(f"{cause}, and give each row the same columns")
+        is_csv = bool(separator) and follows_csv(separator)
+        cause += f"; put quotes around any name that has {separator!r} in it" * is_csv
+        beside = relation + (1 if len(row) > self.layout.width else -1)
+        is_shifted = row[relation] not in self.checked_relations and row[beside % len(row)] in self.checked_relations
+        is_prose = len({cell.startswith(" ") for cell in row[1:]}) > 1  # as in Ann,lives_in,Washington, D.C.
+        if is_shifted or (is_csv and (is_prose or max(self.layout.positions) > 2)):
+            raise ReadError(f"{cause}; the cells may have shifted, so give each row the same columns")
         if not self.has_numbers or (separator == " " and not self.has_separator):
             options = "--separator ' ' " * (separator == " ") + f"--columns {self.layout.spell()}"
             raise ReadError(

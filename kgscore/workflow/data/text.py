@@ -32,7 +32,7 @@ def check_text(text: str, line: int | None = None) -> None:
     """Refuses text that was decoded from a binary file, or from another encoding."""
     if _NOT_TEXT.search(text):
         raise ReadError(
-            "this is not UTF-8 text; save the file as UTF-8 (in a spreadsheet, as 'CSV UTF-8'), "
+            "this is not UTF-8 text, or has a NUL; save the file as UTF-8 (in a spreadsheet, as 'CSV UTF-8'), "
             "or, if it is compressed or in another format, give it that format's suffix",
             line,
         )
