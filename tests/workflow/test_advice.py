@@ -47,6 +47,11 @@ CASES = {
         "--no-header",
         [("node2", "p", "node1"), *NODES],
     ),
+    "one numbered like the rest": (
+        "node2,rel,node1\nnode3,r,node4\n",
+        "--no-header",
+        [("node2", "rel", "node1"), ("node3", "r", "node4")],
+    ),
     "one alone": ("to,link,from\n", "--no-header", [("to", "link", "from")]),
     "a header whose word is a relation": ("source,target,type\na,b,type\n", "--header", [("a", "type", "b")]),
     "a rare first relation": (text([("Ada", "x", "y"), *GRAPH]), "--no-header", [("Ada", "x", "y"), *GRAPH]),

@@ -24,15 +24,24 @@ def check_header(table: Numbered, layout: Layout, known: Container[str], header:
     if layout.has_header and not is_from_pandas:
         head, relation, tail = (cells[i] for i in layout.positions)
         shares_relation = relation in table.relations or relation in known
-        shares_entity = head in table.entities or tail in table.entities
-        if not header and (shares_relation or (shares_entity and not has_clear_word(cells))):
+        if not header and (shares_relation or _has_entity_words(table, layout)):
             # Below a title, --header could mean either row, so the header is named.
             advice = HEADER_HINT.replace("--header", f"--columns '{head},{relation},{tail}'", int(line > 1))
             raise ReadError(f"{cells} may be a header, but other rows use its names; {advice}", line)
         if is_shared and shares_relation and not layout.is_named:
             raise ReadError(f"--header would drop {cells}, but other rows have that relation", line)
-        if table.header_repeats and shares_relation and shares_entity:
+        if table.header_repeats and shares_relation and (head in table.entities or tail in table.entities):
             raise ReadError(f"a later row repeats the header {cells}; remove the header rows, and add --no-header")
+
+
+def _has_entity_words(table: Numbered, layout: Layout) -> bool:
+    """Whether the header's head or tail is an entity, or is numbered like one. A plain header is exempt."""
+    head, relation, tail = (layout.first.cells[i] for i in layout.positions)
+    if has_clear_word([relation]) and relation != "rel" and layout.positions[0] < layout.positions[2]:
+        return False
+    if head[-1].isdigit():
+        return any(name.rstrip("0123456789") == head[:-1] for name in table.entities)
+    return head in table.entities or tail in table.entities
 
 
 def check_triples(table: Numbered, layout: Layout, known: Container[str]) -> None:
