@@ -11,10 +11,19 @@ from .text import ReadError
 
 _MIN_ROWS_TO_JUDGE = 10  # a shorter table shows no pattern in how many names a column has
 _RARE_ONE_IN = 10  # a trait is unusual if at most one row in ten has it
+_MAX_ROWS_TO_INSPECT = 1000  # bounds the search for header words where nearly every row has a new relation
 
 
 def check_header(table: Numbered, layout: Layout, known: Container[str], header: bool | None, is_shared: bool) -> None:
-    """Refuses a header that may be a triple. If options are shared by several files, `header` may not fit this one."""
+    """Refuses a header that may be a triple.
+
+    Args:
+        table: The triples that were read.
+        layout: The layout that they were read by.
+        known: The relations of earlier files, or of a model.
+        header: What the user said of the first row.
+        is_shared: Whether `header` was given for several files at once, and so may not fit this file.
+    """
     cells, line = layout.first.cells, layout.first.line
     is_from_pandas = list(filter(None, cells)) == list(map(str, range(max(sum(map(bool, cells)), 3))))
     if header is None and is_from_pandas:
@@ -35,7 +44,7 @@ def check_header(table: Numbered, layout: Layout, known: Container[str], header:
 
 
 def _has_entity_words(table: Numbered, layout: Layout) -> bool:
-    """Whether the header's head or tail is an entity, or is numbered like one. A plain header is exempt."""
+    """Whether the header's head or tail is an entity, or is numbered like one. head,relation,tail is trusted."""
     head, relation, tail = (layout.first.cells[i] for i in layout.positions)
     if has_clear_word([relation]) and relation != "rel" and layout.positions[0] < layout.positions[2]:
         return False
@@ -49,12 +58,15 @@ def check_triples(table: Numbered, layout: Layout, known: Container[str]) -> Non
     is_copy = (table.ids == table.ids[0]).all(1)  # joined files repeat their header, so its copies are no evidence
     is_copy[0] = False
     ids = table.ids[~is_copy] if is_copy.any() else table.ids
+    # A name is lone if it occurs once in the table, and a row is isolated if all three of its names are lone.
     with_lone_relation = (ids[:, 1].bincount() == 1)[ids[:, 1]].nonzero().flatten()
     if len(ids) == 1 or not len(with_lone_relation):
         return
     is_unusual = _RARE_ONE_IN * len(with_lone_relation) <= len(ids)
     has_lone_ends = (ids[:, ::2].flatten().bincount()[ids[with_lone_relation, ::2]] == 1).all(1)
-    for row, is_isolated in zip(with_lone_relation[:1000].tolist(), has_lone_ends.tolist(), strict=False):
+    for row, is_isolated in zip(
+        with_lone_relation[:_MAX_ROWS_TO_INSPECT].tolist(), has_lone_ends.tolist(), strict=False
+    ):
         names = table.names(ids[row])
         cause = f"{names} may be a header, since no other row has that relation"
         if names[1] in known:
@@ -89,17 +101,19 @@ def _check_order(table: Numbered, layout: Layout, known: Container[str]) -> None
     # Jaccard similarities of the columns' names. They are compared, since any two columns of numbers overlap.
     with_middle = [count / (size + len(middle) - count) for count, size in zip(shared, sizes, strict=True)]
     between_ends = int((ends[0] & ends[1]).sum()) / len(table.entities)
-    for end, order in enumerate([(0, 2, 1), (1, 0, 2)]):
-        other = 1 - end
-        # A schema uses a few relations as entities, so the overlap must be large, or the other end have fewer names.
-        is_large = with_middle[end] >= 0.5 or sizes[other] < len(middle)
-        if with_middle[end] > 2 * max(between_ends, with_middle[other]) and is_large:
-            cause = f"the middle column shares names with the {('first', 'last')[end]}, so both seem to hold entities"
-        elif not is_numeric and table.names(table.ids[0])[2 * other] in known:
-            cause = f"the {('first', 'last')[other]} column starts with a known relation, and the middle one does not"
-        elif not is_short and between_ends <= max(with_middle) and len(middle) > 2 * sizes[other] <= 2 * sizes[end]:
-            cause = f"the middle column has many names, so the {('first', 'last')[other]} seems to hold the relations"
+    first_triple = table.names(table.ids[0])
+    # The two alternatives are that the last column holds the relations, and that the first does.
+    for column, order, (end, suspect) in (("last", (0, 2, 1), (0, 1)), ("first", (1, 0, 2), (1, 0))):
+        # A schema uses a few relations as entities, so the overlap must be large, or the suspect have fewer names.
+        is_large = with_middle[end] >= 0.5 or sizes[suspect] < len(middle)
+        has_few_names = 2 * sizes[suspect] < len(middle) and sizes[suspect] <= sizes[end]
+        if with_middle[end] > 2 * max(between_ends, with_middle[suspect]) and is_large:
+            cause = "the middle column shares names with one end"
+        elif not is_numeric and first_triple[order[1]] in known:
+            cause = f"the {column} column starts with a known relation"
+        elif has_few_names and not is_short and between_ends <= max(with_middle):
+            cause = "the middle column has many names for a relation"
         else:
             continue
         advice = f"{COLUMNS_HINT}: {layout.spell(order)} if so, or {layout.spell()} if not"
-        raise ReadError(f"{cause}, as in {table.names(table.ids[0])}; {advice}", layout.first.line)
+        raise ReadError(f"{cause}, so the relation may be {column} in {first_triple}; {advice}", layout.first.line)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
-from .layout import COLUMNS_HINT, Columns, Layout, find_layout, find_separator
+from .layout import COLUMNS_HINT, Columns, Layout, find_layout
+from .separators import find_separator
 from .text import ReadError, Row, check_text, clean_rows, split_lines, text_lines
 
 _SAMPLED_ROWS = 200

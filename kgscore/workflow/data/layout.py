@@ -1,17 +1,16 @@
-"""Finds a table's separator, header and columns from its first rows. `doubts` then tests them on the whole table."""
+"""Finds a table's header and columns from its first rows. `doubts` then tests them on the whole table."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
+from statistics import mode
 from typing import Any, NamedTuple
 
-from .text import ReadError, Row, clean_rows, split_lines
+from .text import ReadError, Row
 
 Columns = Sequence[str | int]
 
 COLUMNS_HINT = "give the head, relation and tail columns with --columns (columns= in Python)"
 HEADER_HINT = "add --header if it is one, or --no-header if it is a triple (header= in Python)"
-SEPARATOR_HINT = "--separator (separator= in Python)"
 
 # The head and the tail are recognised as a pair, so that a lone column called "source" is not taken for the head.
 _END_WORDS = (
@@ -31,8 +30,6 @@ _VAGUE_WORDS = ("edge|type", "interaction|property|pred|label|link")
 _WORD_SUFFIX = "(entity|node)?(id|name|label|uri|iri|curie|index|idx)?"
 _IGNORED_IN_HEADER = re.compile(r"(?<=id)\(.*\)|(?<=\w):(token(_seq)?|str(ing)?|int|long)$|[\W_]")
 _MAX_TITLE_ROWS = 20
-# The weight of each separator's votes. Names often hold spaces, and hardly ever tabs.
-_SEPARATORS = {"\t": 2, ",": 1, ";": 1, " ": 0.5}
 
 
 class Layout(NamedTuple):
@@ -74,42 +71,6 @@ def named_roles(cells: Sequence[str]) -> list[set[int]]:
     return [heads, _find_word(_CLEAR_WORDS, cells) or vague or _find_word("r|p", cells), tails]
 
 
-def find_separator(lines: Sequence[str]) -> str:
-    """The usual separator that cuts most lines into the same number of cells. Other punctuation is only suggested."""
-    lines = [line for line in lines if line.strip(" \t\r\n,;")] or ["\t".join("hrt")]
-    marks = re.findall(r"""[^\w\t\r\n ,;.'"/()<>\[\]-]+""", re.sub(r"\d(:\d\d)+", "", lines[-1][:1000]))[:10]
-    votes = {separator: _count_votes(lines, separator) for separator in dict.fromkeys([*_SEPARATORS, *marks])}
-    best = max(_SEPARATORS, key=lambda separator: _SEPARATORS[separator] * votes[separator])
-    # Punctuation in names can be regular by chance, so a tie counts only against spaces, or for these two.
-    tying = marks if best == " " else [";", "|"]
-    others = [s for s in votes if s not in (best, " ") and votes[s] >= max(1, votes[best] + (s not in tying))]
-    if others and (best != "\t" or not votes[best]):
-        choices = " or ".join(
-            repr(separator) for separator in [*others, best] if 2 * votes[separator] > votes[others[0]]
-        )
-        raise ReadError(f"the cells seem to be separated by {choices}; say so with {SEPARATOR_HINT}", 1)
-    if not votes[best]:
-        quoting = "bad quoting: a cell that starts with a quote must end with one, or else " * ('"' in lines[0])
-        cause = "expected three cells, separated by tabs, commas, semicolons or spaces"
-        raise ReadError(f"{quoting}{cause}; give any other separator with {SEPARATOR_HINT}", 1)
-    return best
-
-
-def _count_votes(lines: Sequence[str], separator: str) -> int:
-    """The number of lines that the separator cuts into one same number of cells, which is three or more."""
-    if separator == " ":  # "Ann Lee,Bob Ray" is two names
-        lines = [line for line in lines if not re.search("[\t,;]", line)]
-    elif separator not in _SEPARATORS:  # in "ex:ann knows ex:bob", colons are parts of the names
-        words = [re.split("[,;]" if separator == "|" else "[,; ]+", line.strip()) for line in lines]
-        lines = [
-            line
-            for line, w in zip(lines, words, strict=True)
-            if len(w) < 3 or not (separator in w[0] and separator in w[-1])
-        ]
-    widths = Counter(len(row.cells) for row in clean_rows(split_lines(lines, separator), separator))
-    return max((count for width, count in widths.items() if width >= 3), default=0)
-
-
 def find_layout(rows: Sequence[Row], separator: str, columns: Columns | None, header: bool | None) -> Layout:
     """The layout of a table that starts with these rows, under the options of `load_triples`."""
     full = [row for row in rows if len(row.cells) >= 3]
@@ -122,32 +83,38 @@ def find_layout(rows: Sequence[Row], separator: str, columns: Columns | None, he
         chosen = [{i for i, cell in enumerate(row.cells) if cell.casefold() == name} for name in names]
         return chosen or named_roles(row.cells)
 
+    # The header is the first full row, unless the rows above it are a title. A title shares no name with the table.
     searched = [] if header is False else full[: _MAX_TITLE_ROWS if names else 1 + _starts_with_title(full, header)]
     named = next((row for row in searched if all(roles_in(row))), None)
     if named and any(_shares_names(row, full) for row in searched[: searched.index(named)]):
         named = None
     if names and not named:
         raise ReadError(f"no header row above the triples has the columns {', '.join(map(repr, columns or ()))}", 1)
-    top = named or (full[0] if header else None)
-    first, width = top or rows[0], Counter(len(row.cells) for row in ([top] if top else full)).most_common(1)[0][0]
-    if not top and len(first.cells) == 1 and first.cells[0].isdigit():
+    header_row = named or (full[0] if header else None)
+    first = header_row or rows[0]
+    width = len(header_row.cells) if header_row else mode(len(row.cells) for row in full)
+    if not header_row and len(first.cells) == 1 and first.cells[0].isdigit():
         if not numbers:
             cause = "this looks like the count that starts an OpenKE file, whose columns are head, tail, relation"
             raise ReadError(f"{cause}; if it is one, give its folder, or --columns 1,3,2", first.line)
         first = rows[1]
-    roles = [{i} for i in numbers] if columns and not names else roles_in(top) if top else [set()] * 3
-    positions = _positions(roles, first if top else full[0], width, is_chosen=bool(columns))
-    return Layout(separator, first, bool(top), positions, width, bool(named))
+    roles = [{i} for i in numbers] if columns and not names else roles_in(header_row) if header_row else [set()] * 3
+    positions = _positions(roles, first if header_row else full[0], width, is_chosen=bool(columns))
+    return Layout(separator, first, bool(header_row), positions, width, bool(named))
 
 
 def _starts_with_title(rows: Sequence[Row], header: bool | None) -> bool:
-    """Whether the first row is set apart, by a blank row, its length or a #. Under `header`, it may be the header."""
+    """Whether the first row is set apart from the second by a blank row, by its length or by a leading #.
+
+    Under `header=True` that row is more likely the header itself, unless the second has a word such as "relation".
+    """
     title, below = rows[0], rows[:2][-1]
     is_apart = below.before > title.before + 1 or len(title.cells) != len(below.cells) or title.cells[0][:1] == "#"
     return is_apart and (not header or has_clear_word(below.cells))
 
 
 def _shares_names(row: Row, rows: Sequence[Row]) -> bool:
+    """Whether another row has one of this row's cells in the same column."""
     return any(a and a == b for other in rows if other != row for a, b in zip(row.cells, other.cells, strict=False))
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .layout import SEPARATOR_HINT, Layout
+from .layout import Layout
+from .separators import SEPARATOR_HINT
 from .text import ReadError, cell_text, check_text, follows_csv, trimmed
 
 SKIP_HINT = "; --skip-incomplete (skip_incomplete=True in Python) drops such rows"

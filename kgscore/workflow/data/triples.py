@@ -17,9 +17,10 @@ from torch import Tensor
 
 from . import doubts, formats
 from .file_names import JSON_LINES_SUFFIXES, PARQUET_SUFFIXES, RDF_FORMATS, format_suffix, open_bytes
-from .layout import HEADER_HINT, SEPARATOR_HINT, Columns
+from .layout import HEADER_HINT, Columns
 from .numbering import SKIP_HINT, Numbered, RowCollector
 from .rdf import are_one_graph, read_rdf
+from .separators import SEPARATOR_HINT
 from .text import ReadError, long_cells
 
 _PANDAS_HINT = ", but first see that read_csv had dtype=str and keep_default_na=False, which keep a name such as NA"
