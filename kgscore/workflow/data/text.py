@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, NamedTuple
 
 MAX_LINE_LENGTH = 1_000_000
@@ -41,7 +42,7 @@ def check_text(text: str, line: int | None = None) -> None:
 def text_lines(file: IO[bytes]) -> Iterator[str]:
     """The file's lines. Undecodable bytes become surrogates, so that `check_text` can name their line."""
     with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="") as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 2), ""), 1):
+        for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH + 2), ""), 1):
             if len(line) > MAX_LINE_LENGTH and len(line.rstrip("\r\n")) > MAX_LINE_LENGTH:
                 check_text(line, number)
                 raise ReadError(f"this line has over {MAX_LINE_LENGTH:,} characters; put each triple on a line", number)
