@@ -95,8 +95,8 @@ def gains(name: str, device: str) -> list[float]:
             for precision in PRECISIONS[name][: 1 if device == "cpu" else None]:
                 inputs = JOBS[job].inputs(Setting(shape, HALVES.get(precision, torch.float32), device))
                 call = JOBS[job].contenders[OURS](inputs)
-                autocast = torch.bfloat16 if precision == "autocast" else None
-                operands, cells = Slice(inputs.queries, inputs.entities, None, "dot", autocast=autocast), []
+                dtype = torch.bfloat16 if precision == "autocast" else inputs.queries.dtype
+                operands, cells = Slice(inputs.queries, inputs.entities, "dot", product_dtype=dtype), []
                 with at_precision(precision, device):
                     with taking():
                         plain = seconds_of(call, device)

@@ -238,17 +238,21 @@ class Graph:
         graph.kept, graph.stand_ins, graph._reversed = self.kept, self.stand_ins, None
         return graph
 
-    def _normalise(self) -> None:
-        if self.norm == "none":
-            return
-        in_degree, out_degree = (degree.float() for degree in self.degrees())
+    def _edge_factors(self, dtype: torch.dtype) -> Tensor:
+        """Each edge's normalisation, in the user's order, for edges that all weigh 1."""
+        in_degree, out_degree = (degree.to(dtype) for degree in self.degrees())
         if self.norm == "both":
             source, target = inverse_root(out_degree), inverse_root(in_degree)
         elif self.norm == "right":
             source, target = torch.ones_like(in_degree), in_degree.clamp(min=1).reciprocal()
         else:
             source = target = inverse_root(in_degree)
-        factors = source.index_select(0, self.sources) * target.index_select(0, self.targets)
+        return source.index_select(0, self.sources) * target.index_select(0, self.targets)
+
+    def _normalise(self) -> None:
+        if self.norm == "none":
+            return
+        factors = self._edge_factors(torch.float32)
 
         def with_factors(adjacency: Adjacency) -> Adjacency:
             return adjacency._replace(factors=adjacency.arranged(factors))

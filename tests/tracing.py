@@ -1,13 +1,17 @@
 """Checks of the ops under torch's tracers, which the tests and `bench.gpu_check` share."""
 
+from functools import partial
+from unittest.mock import patch
+
 import torch
 from torch.library import opcheck
+from torch.profiler import ProfilerActivity
+from torch.utils._pytree import tree_map_only
 
 import kgscore
+from kgscore.ops.dispatch import Op
 
 from .support import assert_near, random_answers, random_operands
-
-ops = torch.ops.kgscore
 
 
 def every_op(queries, entities, bias, answers, target, metric):
@@ -33,35 +37,29 @@ def assert_compiles(compiler, metric, batch_sizes=(128, 37)):
 
 
 def assert_opcheck_passes(dtype):
+    """Runs `opcheck` on the very arguments that the public functions and their backward passes give each op."""
     queries, entities, bias = random_operands(5, 20, 6)
-    frozen = (queries, entities.to(dtype), bias)
-    trained = tuple(tensor.clone().requires_grad_() for tensor in frozen)
-    answers, target, wanted = random_answers(5, 20), torch.randint(20, (5,)), [True, True, False]
-    sets, whole = (answers.starts, answers.ends, answers.ids), ("l2", 0, None)
-    opcheck(ops.score, (*trained, "l2", None, "tanh", dtype))
-    opcheck(ops.score_backward, (*frozen[:2], torch.randn(5, 20), None, "l2", None, None, wanted))
-    for softmax, op in enumerate((ops.bce_loss, ops.cross_entropy)):
-        mean, each = ((bool(softmax), *whole, None, 0.1, "torch", reduction) for reduction in ("mean", "none"))
-        opcheck(op, (*trained, *sets, *mean))
-        opcheck(op, (*trained, None, None, target, *each))
-        opcheck(ops.loss_pass, (*frozen, *sets, None, None, *mean, wanted, torch.float32))
-        opcheck(ops.loss_pass, (*frozen, *sets, torch.randn(5), torch.rand(5, 4).double() + 1, *each, wanted, dtype))
-    opcheck(ops.rank, (*frozen, *sets, target, None, "", "l2", "realistic"))
-    opcheck(ops.rank, (*frozen, None, None, None, target, None, "", "l2", "bounds"))
-    opcheck(ops.topk, (*frozen, *sets, None, "", *whole, 3))
-    candidates = torch.randint(20, (5, 3), dtype=torch.int32)
-    opcheck(ops.score_candidates, (*trained[:2], candidates, "l2"))
-    opcheck(ops.score_candidates_backward, (*frozen[:2], torch.randn(5, 3), None, candidates, "l1", wanted))
-    graph = kgscore.Graph(torch.randint(20, (2, 50)), 20)
-    sides, weights = (*graph.incoming, *graph.outgoing), torch.rand(50, requires_grad=True)
-    opcheck(ops.aggregate, (trained[1], weights, torch.randn(6, requires_grad=True), *sides, True, dtype))
-    opcheck(ops.edge_dots, (trained[1], trained[1], *sides))
+    leaves = [tensor.requires_grad_() for tensor in (queries, entities.to(dtype), bias, torch.rand(50), torch.randn(6))]
+    (queries, entities, bias, weights, shift), calls = leaves, []
     graph = kgscore.Graph(torch.randint(20, (2, 50)), 20, edge_type=torch.randint(5, (50,)), num_relations=5)
-    _, forward, backward, grouped, sources = graph.types
-    groups = (*graph.incoming, forward, *graph.outgoing, backward, *grouped, sources)
-    opcheck(
-        ops.combine,
-        (trained[1], trained[0], weights, None, None, *groups, "mul", "max", 0.0, True, torch.float32, *[False] * 3),
-    )
-    rows = (frozen[1], frozen[0], None, torch.randn(20, 6), None)
-    opcheck(ops.combine_backward, (*rows, *groups, "complex", "sum", 0.0, True, dtype, *wanted))
+    run = Op.dispatched
+
+    def record(op, call):
+        calls.append((op.registered, op.arguments_of(call)))
+        return run(op, call)
+
+    with patch.object(Op, "dispatched", record), torch.profiler.profile(activities=[ProfilerActivity.CPU]):
+        loss = every_op(queries, entities, bias, random_answers(5, 20), torch.randint(20, (5,)), "l2")[0]
+        loss = loss + kgscore.aggregate(graph, entities, edge_weight=weights, bias=shift, activation="relu").sum()
+        loss = loss + kgscore.aggregate(graph, entities, edge_weight=weights, relations=queries, reduce="max").sum()
+        loss.backward()
+    names = "score bce_loss cross_entropy rank topk score_candidates aggregate"
+    backward = "score_backward loss_pass score_candidates_backward aggregate_backward"
+    assert {op.name() for op, _ in calls} == {f"kgscore::{name}" for name in f"{names} {backward}".split()}
+    for op, arguments in calls:
+        trains = op.name().removeprefix("kgscore::") in names.split()
+        opcheck(op, tree_map_only(torch.Tensor, partial(_leaf, trains), tuple(arguments)))
+
+
+def _leaf(trains, tensor):
+    return tensor.detach().clone().requires_grad_(trains and tensor.requires_grad)

@@ -1,23 +1,18 @@
-"""The ops' arguments: checked once, and put in one form for the kernels and for the reference."""
+"""The ops' arguments: checked once, and put in the record that the kernels and the formulas read."""
 
-from .metrics import METRICS, Metric
-from .operands import Bias, Operands, Placement
-from .options import ACTIVATIONS, TIE_SHARES, TIES, check_loss_options, rank_from_counts, smoothed_labels
-from .views import IdSets, Labels, Slice
+from .calls import Call, CandidatesCall, LossCall, RankingCall, ScoreCall, Slice
+from .metrics import METRICS
+from .operands import check_operands, ids_per_query, set_answers
 
 __all__ = [
-    "ACTIVATIONS",
     "METRICS",
-    "TIES",
-    "TIE_SHARES",
-    "Bias",
-    "IdSets",
-    "Labels",
-    "Metric",
-    "Operands",
-    "Placement",
+    "Call",
+    "CandidatesCall",
+    "LossCall",
+    "RankingCall",
+    "ScoreCall",
     "Slice",
-    "check_loss_options",
-    "rank_from_counts",
-    "smoothed_labels",
+    "check_operands",
+    "ids_per_query",
+    "set_answers",
 ]

@@ -8,14 +8,14 @@ from torch import Tensor
 from ..runtime.checks import check_choice
 
 
-class Metric(NamedTuple):
+class MetricFormula(NamedTuple):
     """A pair of rows scores ``finish(terms(query, entity).sum(-1))``."""
 
-    terms: Callable[[Tensor, Tensor], Tensor]  # one for each step along the last axis; the other axes broadcast
+    terms: Callable[[Tensor, Tensor], Tensor]  # along the last axis; the other axes broadcast
     finish: Callable[[Tensor], Tensor]
-    reals: int = 1  # in one step
+    reals: int = 1  # how many reals make one term
     is_product: bool = False  # all the scores are one matrix product
-    expands: bool = False  # the gradient is two matrix products, of weights that are divided by each pair's value
+    expands: bool = False  # |q - e|^2 = |q|^2 + |e|^2 - 2 q.e gives the scores and their gradients by products
 
 
 def _root(squares: Tensor) -> Tensor:
@@ -29,15 +29,14 @@ def _pair_sums(reals: Tensor) -> Tensor:
 
 
 METRICS = {
-    "dot": Metric(lambda q, e: q * e, lambda total: total, is_product=True),
-    "l1": Metric(lambda q, e: (q - e).abs(), lambda total: -total),
-    "l2": Metric(lambda q, e: (q - e).square(), lambda total: -_root(total), expands=True),
-    "modulus": Metric(lambda q, e: _root(_pair_sums((q - e).square())), lambda total: -total, reals=2),
+    "dot": MetricFormula(lambda q, e: q * e, lambda total: total, is_product=True),
+    "l1": MetricFormula(lambda q, e: (q - e).abs(), lambda total: -total),
+    "l2": MetricFormula(lambda q, e: (q - e).square(), lambda total: -_root(total), expands=True),
+    "modulus": MetricFormula(lambda q, e: _root(_pair_sums((q - e).square())), lambda total: -total, reals=2),
 }
 
 
 def check_metric(name: str, width: int) -> None:
     check_choice("metric", name, METRICS)
-    reals = METRICS[name].reals
-    if reals > 1 and width % reals:
+    if METRICS[name].reals > 1 and width % 2:
         raise ValueError(f"the metric {name!r} takes pairs of reals, so the width must be even, got {width}")

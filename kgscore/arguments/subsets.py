@@ -1,4 +1,4 @@
-"""`among=`: runs an op on some rows of the table, while its caller keeps using the table's own ids."""
+"""`among=`: runs an op on some rows of the table, while its caller keeps using the table's ids."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,17 @@ from ..runtime.checks import as_ids, check_range, check_same_device, ids_in_rang
 from ..runtime.registration import custom_op
 
 
+class Subset(NamedTuple):
+    """The ids in `among`, checked."""
+
+    ids: Tensor
+    table_rows: int
+
+    def table_ids(self, places: Tensor) -> Tensor:
+        """The caller's ids for places in the subset; -1 stays -1."""
+        return torch.nn.functional.pad(self.ids, (0, 1), value=-1)[places]
+
+
 class ShiftedBias(NamedTuple):
     """A bias vector plus a decoder's margin, which is added only to the entries that are gathered."""
 
@@ -19,7 +30,7 @@ class ShiftedBias(NamedTuple):
 
 
 def gather_rows(table: Tensor, ids: Tensor, sparse_grad: bool) -> Tensor:
-    """Of a matrix or a vector. The gradient of plain indexing would add with atomics."""
+    """``table[ids]``, for a matrix or a vector. The gradient of plain indexing would add with atomics."""
     if table.dim() == 2:
         return embedding(ids, table, sparse=sparse_grad)
     # Views have no rule for a sparse gradient: neither the one that makes a vector a matrix, nor an expanded number.

@@ -52,7 +52,7 @@ def _print_build() -> None:
         "kgscore": __version__,
         "torch": torch.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        "library": library.library_path or f"none: {backends.fallback_reason('cpu')}",
+        "library": library.library_path or f"none: {backends.fallback_reason(torch.device('cpu'))}",
         "cpu backend": f"{backends.backend('cpu')} (available: {', '.join(backends.available_backends())})",
         "cuda kernels": "built" if library.CUDA.built else "not built",
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none that torch can use",

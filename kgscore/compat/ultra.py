@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments.messages import Messages, Rule
+from ..arguments.messages import aggregate_call
 from ..graph import Graph
 from ..ops.aggregate import aggregated
 from ..runtime.checks import as_ids, check_choice, check_floats
@@ -68,8 +68,8 @@ def generalized_rspmm(
     check_floats("input", input, ("V", "D"))
     edges = as_ids("edge_index", edge_index, ("2", "E")), as_ids("edge_type", edge_type, ("E",))
     graph = _graph_of(*edges, len(input), len(relation))
-    messages = Messages(graph, input, edge_weight, None, None, relation, Rule(mul), None)
+    call = aggregate_call(graph, input, edge_weight, relations=relation, message=mul)
     if sum != "add":
-        limits = torch.finfo(messages.dtype)
-        messages.rule = Rule(mul, sum, limits.min if sum == "max" else limits.max, shares_ties=False)
-    return aggregated(messages)
+        limits = torch.finfo(call.dtype)
+        call.reduce, call.empty, call.shares_ties = sum, limits.min if sum == "max" else limits.max, False
+    return aggregated(graph, call)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..answers import Answers
-from ..arguments import IdSets
 from .peers import Peers
 
 _MOST_ARGUMENTS = 12
@@ -37,16 +36,13 @@ def _scrambled(ids: Tensor) -> Tensor:
     return ids
 
 
-def content_of(sets: IdSets) -> Tensor | None:
+def content_of(answers: Answers) -> Tensor:
     """A number for each query that stands for its ids, however they are stored."""
-    starts, ends, ids = sets
-    if starts is None or ends is None or ids is None:
-        return ids
-    before, after = Answers(starts, ends, ids).running_totals(lambda places: _scrambled(ids[places]))
+    before, after = answers.running_totals(lambda places: _scrambled(answers.ids[places]))
     return after - before
 
 
-class Call:
+class Agreement:
     """The digests of one process's arguments, by name."""
 
     def __init__(self, name: str) -> None:
@@ -63,27 +59,32 @@ class Call:
 
 
 @contextmanager
-def agreeing(peers: Peers, name: str) -> Iterator[Call]:
+def agreeing(peers: Peers, name: str) -> Iterator[Agreement]:
     """Makes the checks inside raise on every process if they do on any, so that none is left waiting."""
-    call = Call(name)
+    agreement = Agreement(name)
     try:
-        yield call
+        yield agreement
     except Exception:
-        _gather(peers, Call(name), failed=True)
+        _gather(peers, Agreement(name), failed=True)
         raise
-    rows = _gather(peers, call, failed=False)
+    rows = _gather(peers, agreement, failed=False)
     if failed := [index for index, row in enumerate(rows) if row[0]]:
         raise RuntimeError(f"{name} refused its arguments on process {failed[0]}, whose error says why")
     for index, (_, _, *digests) in enumerate(rows):
-        for argument, own, first in zip(call.digests, digests, rows[0][2:], strict=False):
-            if own != first:
+        for argument, digest, first in zip(agreement.digests, digests, rows[0][2:], strict=False):
+            if digest != first:
                 raise _difference(name, argument, index)
-    if call.rounded is not None and any(row[1] != rows[0][1] for row in rows):
-        call.rounded = _first_queries(peers, name, call.rounded)
+    if agreement.rounded is not None and any(row[1] != rows[0][1] for row in rows):
+        agreement.rounded = _first_queries(peers, name, agreement.rounded)
 
 
-def _gather(peers: Peers, call: Call, failed: bool) -> list[list[int]]:
-    row = [failed, _digest(call.rounded), *call.digests.values(), *[0] * (_MOST_ARGUMENTS - len(call.digests))]
+def _gather(peers: Peers, agreement: Agreement, failed: bool) -> list[list[int]]:
+    row = [
+        failed,
+        _digest(agreement.rounded),
+        *agreement.digests.values(),
+        *[0] * (_MOST_ARGUMENTS - len(agreement.digests)),
+    ]
     return peers.gather(torch.tensor(row, dtype=torch.int64, device=peers.device)).tolist()
 
 

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from ..answers import Answers
-from ..arguments import Bias, check_loss_options
-from ..kernels import kernels_of
-from ..kernels.views import SOFTMAX_SUMS, Gradients, Loss
-from ..ops.bce_loss import BCE_LOSS
-from ..ops.loss import LOSS_TENSORS, LossCall, loss_call, slice_and_labels
-from ..reference.losses import reduce_losses, softmax_losses
-from ..runtime.backends import has_kernels
-from ..runtime.registration import dense, save_call, saved_call
+from ..arguments import LossCall
+from ..formulas.losses import reduced, softmax_losses
+from ..formulas.piecewise import taking_sparse_gradients
+from ..kernels import KERNELS
+from ..kernels.buffers import Gradients, softmax_sums
+from ..ops.losses import BCE_LOSS, CROSS_ENTROPY, check_loss
+from ..options import Bias, Metric, Reduction, SmoothingRule
+from ..runtime.backends import backend_for
+from ..runtime.registration import dense
 from .peers import Peers, refuse_second_derivative
-from .table import ShardedEntities, shard_call
+from .table import ShardedEntities, agree_on_ids, checking_shard, local_rows
 
 
 def bce_loss(
@@ -24,21 +25,27 @@ def bce_loss(
     answers: Answers,
     *,
     label_smoothing: float = 0.0,
-    smoothing_rule: str = "torch",
-    reduction: str = "mean",
-    metric: str = "dot",
+    smoothing_rule: SmoothingRule = "torch",
+    reduction: Reduction = "mean",
+    metric: Metric = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """`kgscore.bce_loss` on the whole table."""
-    with shard_call("bce_loss", queries, entities, metric, bias, among, sparse_grad) as call:
-        sets = call.checked("answers", call.operands.answers("answers", answers))
-        check_loss_options(label_smoothing, smoothing_rule, reduction)
-        call.same(label_smoothing=float(label_smoothing), smoothing_rule=smoothing_rule, reduction=reduction)
-    return entities.peers.sum(
-        BCE_LOSS(loss_call(False, call.operands, sets, label_smoothing, smoothing_rule, reduction))
-    )
+    """`kgscore.bce_loss` on the whole table, with the same arguments on every process.
+
+    `entities` is sharded, and a bias vector is this process's part.
+
+    Returns:
+        On every process, the whole loss: a scalar, or [B].
+    """
+    call = LossCall(queries, local_rows(entities), metric, label_smoothing=label_smoothing, reduction=reduction)
+    call.smoothing_rule = smoothing_rule
+    with checking_shard("bce_loss", call, entities, bias, among, sparse_grad, True) as (agreement, subset):
+        check_loss(call, answers, subset)
+        agree_on_ids(agreement, call, "answers")
+        agreement.same(label_smoothing=call.label_smoothing, smoothing_rule=smoothing_rule, reduction=reduction)
+    return entities.peers.sum(BCE_LOSS(call))
 
 
 def cross_entropy(
@@ -47,24 +54,31 @@ def cross_entropy(
     target: Tensor | Answers,
     *,
     label_smoothing: float = 0.0,
-    reduction: str = "mean",
-    metric: str = "dot",
+    reduction: Reduction = "mean",
+    metric: Metric = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """`kgscore.cross_entropy` on the whole table."""
-    with shard_call("cross_entropy", queries, entities, metric, bias, among, sparse_grad) as call:
-        sets = call.checked("target", call.operands.targets("target", target))
-        check_loss_options(label_smoothing, "torch", reduction)
-        # The kernels and the reference exchange different things.
-        native = has_kernels((queries, entities.local_rows, call.operands.slice.bias))
-        call.same(label_smoothing=float(label_smoothing), reduction=reduction, backend=native)
-    peers, loss = entities.peers, loss_call(True, call.operands, sets, label_smoothing, "torch", reduction)
-    if not native:
-        return softmax_losses(*slice_and_labels(loss), reduction, peers.max, peers.sum)
-    losses = _Softmax.apply(loss, peers, loss.queries, loss.entities, loss.bias)
-    return reduce_losses(losses, reduction, queries.shape[0]).float()
+    """`kgscore.cross_entropy` on the whole table, with the same arguments on every process.
+
+    `entities` is sharded, and a bias vector is this process's part.
+
+    Returns:
+        On every process, the whole loss: a scalar, or [B].
+    """
+    call = LossCall(queries, local_rows(entities), metric, label_smoothing=label_smoothing, reduction=reduction)
+    call.softmax, peers = True, entities.peers
+    with checking_shard("cross_entropy", call, entities, bias, among, sparse_grad, True) as (agreement, subset):
+        check_loss(call, target, subset)
+        agree_on_ids(agreement, call, "target")
+        # The kernels and the formulas exchange different things.
+        has_kernels = call.dtype != torch.float64 and backend_for(call.backend, queries) != "reference"
+        agreement.same(label_smoothing=call.label_smoothing, reduction=reduction, backend=has_kernels)
+    if not has_kernels:
+        return taking_sparse_gradients(reduced(softmax_losses(call, peers.max, peers.sum), call))
+    call.wanted = [tensor is not None and tensor.requires_grad for tensor in CROSS_ENTROPY.inputs_of(call)]
+    return reduced(_Softmax.apply(call, peers, *CROSS_ENTROPY.inputs_of(call)), call).float()
 
 
 def merged_sums(of_shards: Tensor) -> Tensor:
@@ -81,19 +95,16 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: LossCall, peers: Peers, *inputs: Tensor | None) -> Tensor:
-        shard, labels = slice_and_labels(call)
-        sums = shard.per_query(SOFTMAX_SUMS, dtype=torch.float64)
-        kernels_of(sums).cross_entropy(shard, Loss(labels, sums=sums), Gradients())
-        sums = merged_sums(peers.gather(sums))
-        save_call(ctx, call, LOSS_TENSORS, sums)
-        _, total, mass, gap = sums.unbind(1)
+        ctx.kernels, call.sums = KERNELS[backend_for(call.backend, call.queries)], softmax_sums(call)
+        ctx.kernels.loss(call, None, Gradients())
+        call.sums = merged_sums(peers.gather(call.sums))
+        CROSS_ENTROPY.save(ctx, call)
+        _, total, mass, gap = call.sums.unbind(1)
         return torch.where(mass == 0, 0, mass * total.log()) + gap
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(upstream := dense(upstream))
-        call, sums = saved_call(ctx)
-        shard, labels = slice_and_labels(call)
-        out = Gradients.allocate(shard.queries, shard.entities, ctx.needs_input_grad[2:], shard.entities.dtype)
-        kernels_of(sums).cross_entropy(shard, Loss(labels, upstream=upstream.float(), sums=sums), out)
+        call = CROSS_ENTROPY.restore(ctx, ctx.saved_tensors, upstream.float())
+        ctx.kernels.loss(call, None, out := Gradients.allocate(call))
         return None, None, *out

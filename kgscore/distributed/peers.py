@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..runtime.modes import is_transformed
+from ..runtime.modes import mode_of
 from ..runtime.registration import dense
 
 
@@ -33,8 +33,8 @@ class Peers:
         return self.gather(part).amax(0)
 
     def shared(self, tensor: Tensor, values: Tensor | None = None) -> Tensor:
-        """Marks a tensor that every process holds and uses for its own part. Its gradient is the sum of theirs.
-        `values` stand in for its own, from which they may differ by rounding."""
+        """Marks a tensor that every process holds and uses for its shard. Its gradient is the sum of theirs.
+        `values` replace the tensor's, from which they may differ by rounding."""
         return _Shared.apply(tensor, tensor if values is None else values, self)
 
 
@@ -42,7 +42,7 @@ def refuse_second_derivative(upstream: Tensor) -> None:
     """For a backward pass. Every process raises here, before any has begun to wait for the others."""
     if torch.is_grad_enabled():
         raise RuntimeError("the ops on a sharded table have no second derivative, so they refuse create_graph=True")
-    if is_transformed([upstream]):
+    if mode_of([upstream]) == "transformed":
         raise RuntimeError("the ops on a sharded table take no upstream gradient that has a tangent or a batch")
 
 

@@ -1,16 +1,17 @@
-"""`rank` and `topk` on a sharded table. Counts of rivals add up over the shards, and their best k merge."""
+"""`rank` and `topk` on a sharded table. Counts of candidates add up over the shards, and their best k merge."""
 
 import torch
 from torch import Tensor
 
 from ..answers import Answers
-from ..arguments import TIES, Bias, IdSets, rank_from_counts
-from ..kernels import kernels_of
-from ..ops.topk import best_of_slice
-from ..reference.ranking import best_first, count_rivals, target_scores
-from ..runtime.backends import has_kernels
-from ..runtime.checks import check_choice, check_count
-from .table import ShardedEntities, shard_call
+from ..arguments import RankingCall, ids_per_query, set_answers
+from ..formulas.ranking import TIES, best_first, candidate_counts, rank_from_counts, target_scores
+from ..kernels import KERNELS
+from ..ops.ranking import TOPK
+from ..options import Bias, Metric, Ties
+from ..runtime.backends import backend_for
+from ..runtime.checks import check_choice, check_count, check_range
+from .table import ShardedEntities, agree_on_ids, checking_shard, local_rows
 
 
 @torch.no_grad()
@@ -20,29 +21,35 @@ def rank(
     target: Tensor,
     *,
     exclude: Answers | None = None,
-    ties: str = "realistic",
-    metric: str | None = None,
+    ties: Ties = "realistic",
+    metric: Metric | None = None,
     bias: Bias = None,
     among: Tensor | None = None,
 ) -> Tensor:
-    """`kgscore.rank` on the whole table."""
-    with shard_call("rank", queries, entities, metric, bias, among) as call:
-        operands = call.operands
-        target = operands.target("target", target)
-        call.checked("target", IdSets(ids=target))
-        excluded = call.checked("exclude", operands.exclusions(exclude))
+    """`kgscore.rank` on the whole table, with the same arguments on every process.
+
+    `entities` is sharded, and a bias vector is this process's part.
+
+    Returns:
+        On every process, all the ranks: float64 [B], or [2, B].
+    """
+    call, peers = RankingCall(queries, local_rows(entities), metric or "dot"), entities.peers
+    with checking_shard("rank", call, entities, bias, among) as (agreement, subset):
+        call.target = ids_per_query(call, "target", target, subset)
+        check_range("target", call.target, call.total_entities)
+        if exclude is not None:
+            set_answers(call, "exclude", exclude, subset)
         check_choice("ties", ties, TIES)
-        call.same(ties=ties)
+        agreement.same(target=call.target, ties=ties)
+        agree_on_ids(agreement, call, "exclude")
     # Only the shard that holds a target gives it a score.
-    peers, shard = entities.peers, operands.slice
-    if has_kernels((shard.queries, shard.entities, shard.bias)):
-        kernels, scores = kernels_of(queries), queries.new_zeros(len(queries), dtype=torch.float32)
-        kernels.target_scores(shard, target, scores)
-        scores, counts = peers.sum(scores), target.new_empty((3, len(queries)))
-        kernels.rank(shard, excluded, target, scores, counts, None)
+    if call.dtype != torch.float64 and (kernels := KERNELS.get(backend_for(call.backend, queries))):
+        kernels.target_scores(call, scores := queries.new_zeros(len(queries), dtype=torch.float32))
+        scores, counts = peers.sum(scores), call.target.new_empty((3, len(queries)))
+        kernels.rank(call, scores, counts)
     else:
-        scores = peers.sum(target_scores(shard, target))
-        counts = count_rivals(shard, excluded, target, scores)
+        scores = peers.sum(target_scores(call))
+        counts = candidate_counts(call, scores)
     return rank_from_counts(peers.sum(counts), scores, ties)
 
 
@@ -53,18 +60,25 @@ def topk(
     k: int,
     *,
     exclude: Answers | None = None,
-    metric: str | None = None,
+    metric: Metric | None = None,
     bias: Bias = None,
     among: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`kgscore.topk` on the whole table."""
-    with shard_call("topk", queries, entities, metric, bias, among) as call:
-        operands = call.operands
-        excluded = call.checked("exclude", operands.exclusions(exclude))
+    """`kgscore.topk` on the whole table, with the same arguments on every process.
+
+    `entities` is sharded, and a bias vector is this process's part.
+
+    Returns:
+        On every process, the best scores [B, k] and their global ids.
+    """
+    call = RankingCall(queries, local_rows(entities), metric or "dot", k=k)
+    with checking_shard("topk", call, entities, bias, among) as (agreement, subset):
+        if exclude is not None:
+            set_answers(call, "exclude", exclude, subset)
+        agree_on_ids(agreement, call, "exclude")
         check_count("k", k)
-        call.same(k=int(k))
-    best = best_of_slice(operands.slice, excluded, k)
+        agreement.same(k=int(k))
     # The shards' lists stand in rank order, so a tie still goes to the lower id.
-    scores, ids = (entities.peers.gather(part).transpose(0, 1).flatten(1) for part in best)
+    scores, ids = (entities.peers.gather(part).transpose(0, 1).flatten(1) for part in TOPK(call))
     scores, ids = best_first(scores, ids, k)
-    return scores, operands.global_ids(ids)
+    return scores, ids if subset is None else subset.table_ids(ids)

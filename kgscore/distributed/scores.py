@@ -5,46 +5,51 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..arguments import ACTIVATIONS, Bias, Operands, Slice
-from ..ops.score import scores_of_slice
+from ..arguments import ScoreCall, Slice, check_operands
+from ..ops.score import ACTIVATIONS, SCORE
+from ..ops.score_candidates import checked_candidates
+from ..options import Activation, Bias, Metric
 from ..runtime.checks import as_ids, check_choice, check_range, check_same_device
-from .table import ShardedEntities, shard_call
+from .table import ShardedEntities, checking_shard, local_rows
 
 
-def _own(bias: Bias, shard: Slice) -> Bias:
+def _shard_bias(bias: Bias, call: Slice) -> Bias:
     """A vector as the caller gave it, since a sparse gradient cannot pass back through the checked one's cast."""
-    return bias if isinstance(bias, Tensor) and bias.dim() else shard.bias
+    return bias if isinstance(bias, Tensor) and bias.dim() else call.bias
 
 
 def score(
     queries: Tensor,
     entities: ShardedEntities,
     *,
-    activation: str | None = None,
-    metric: str = "dot",
+    activation: Activation | None = None,
+    metric: Metric = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """`kgscore.score` on the whole table. Every process gets all B x N scores."""
-    with shard_call("score", queries, entities, metric, bias) as call:
+    """`kgscore.score` on the whole table, with the same arguments on every process.
+
+    `entities` is sharded, and a bias vector is this process's part.
+
+    Returns:
+        On every process, all the scores [B, N].
+    """
+    call = ScoreCall(queries, local_rows(entities), metric, activation=activation)
+    with checking_shard("score", call, entities, bias, follows_autocast=True) as (agreement, _):
         check_choice("activation", activation, ACTIVATIONS)
         if among is not None:
             among = as_ids("among", among, ("M",))
             check_same_device("among", among, "queries", queries)
             check_range("among", among, len(entities))
-        dtype = call.operands.following_autocast().dtype
-        call.same(activation=activation, columns=among, scores_dtype=str(dtype))
-    shard = call.operands.slice
-    rows = entities.own_rows(torch.arange(len(entities), device=queries.device) if among is None else among)
-    (columns,) = (rows >= 0).nonzero(as_tuple=True)
-    chosen = None if among is None else rows[columns]
-    part = Operands(
-        shard.queries, shard.entities, metric, _own(bias, shard), chosen, keep_order=True, sparse_grad=sparse_grad
-    )
-    part = part.following_autocast()
-    own = scores_of_slice(part.slice, activation, dtype)
-    return entities.peers.sum(own.new_zeros((len(queries), len(rows))).index_copy(1, columns, own))
+        agreement.same(activation=activation, columns=among)
+    rows = entities._local_ids(torch.arange(len(entities), device=queries.device) if among is None else among)
+    (columns,), dtype = (rows >= 0).nonzero(as_tuple=True), call.dtype
+    chosen, call.first_id, call.whole_table = None if among is None else rows[columns], 0, None
+    check_operands(call, _shard_bias(bias, call), chosen, sparse_grad, keep_order=True, follows_autocast=True)
+    call.dtype = dtype  # a number, expanded to a float32 vector, must not promote the scores
+    part = SCORE(call)
+    return entities.peers.sum(part.new_zeros((len(queries), len(rows))).index_copy(1, columns, part))
 
 
 def score_candidates(
@@ -52,19 +57,23 @@ def score_candidates(
     entities: ShardedEntities,
     candidates: Tensor,
     *,
-    metric: str = "dot",
+    metric: Metric = "dot",
     bias: Bias = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """`kgscore.score_candidates` on the whole table."""
-    with shard_call("score_candidates", queries, entities, metric, bias) as call:
-        # Before the op's own check, which on CUDA is a device assertion and would end only one process.
+    """`kgscore.score_candidates` on the whole table, with the same arguments on every process.
+
+    `entities` is sharded, and a bias vector is this process's part.
+
+    Returns:
+        On every process, all the scores [B, K].
+    """
+    call = Slice(queries, local_rows(entities), metric)
+    with checking_shard("score_candidates", call, entities, bias) as (agreement, _):
+        # Before the op's check, which on CUDA is a device assertion and would end only one process.
         check_range("candidates", as_ids("candidates", candidates, ("B", "K")), len(entities), least=-1)
-        candidates = call.operands.candidates(candidates)
-        call.same(candidates=candidates)
-    shard, rows = call.operands.slice, entities.own_rows(candidates)
-    own = ops.score_candidates(
-        shard.queries, shard.entities, rows, metric=metric, bias=_own(bias, shard), sparse_grad=sparse_grad
-    )
-    scores = entities.peers.sum(own.masked_fill(rows < 0, 0).to(call.operands.dtype))
+        agreement.same(candidates=(candidates := checked_candidates(call, candidates)))
+    rows, bias = entities._local_ids(candidates), _shard_bias(bias, call)
+    part = ops.score_candidates(call.queries, call.entities, rows, metric=metric, bias=bias, sparse_grad=sparse_grad)
+    scores = entities.peers.sum(part.masked_fill(rows < 0, 0).to(call.dtype))
     return scores.masked_fill(candidates < 0, -torch.inf)

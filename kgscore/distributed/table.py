@@ -8,9 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from ..arguments import Bias, IdSets, Operands, Placement
+from ..arguments import Slice, check_operands
+from ..arguments.calls import SliceWithIds
+from ..arguments.subsets import Subset
+from ..options import Bias
+from ..runtime.backends import chosen_backend
 from ..runtime.checks import FLOAT_DTYPES, as_ids, check_floats, check_range, check_same_device
-from .agreement import Call, agreeing, content_of
+from .agreement import Agreement, agreeing, content_of
 from .peers import Peers
 
 
@@ -18,6 +22,10 @@ class ShardedEntities:
     """This process's consecutive rows of the table. The shards follow in rank order, and may be uneven or empty.
 
     It holds `local_rows` itself, so an optimiser's updates show. All the group's processes must make it together.
+
+    Args:
+        local_rows: [rows of this process, d], of one width and dtype on every process.
+        group: the process group; by default, the global one.
     """
 
     def __init__(self, local_rows: Tensor, group: "dist.ProcessGroup | None" = None) -> None:
@@ -25,8 +33,8 @@ class ShardedEntities:
         self.peers = Peers(group, getattr(local_rows, "device", torch.device("cpu")))
         with agreeing(self.peers, "ShardedEntities"):
             check_floats("local_rows", local_rows, ("N", "d"))
-        own = torch.tensor([*local_rows.shape, FLOAT_DTYPES.index(local_rows.dtype)], device=local_rows.device)
-        sizes, widths, dtypes = self.peers.gather(own).T.tolist()
+        shape = torch.tensor([*local_rows.shape, FLOAT_DTYPES.index(local_rows.dtype)], device=local_rows.device)
+        sizes, widths, dtypes = self.peers.gather(shape).T.tolist()
         if len(set(zip(widths, dtypes, strict=True))) > 1:
             kinds = ", ".join(f"{width} {FLOAT_DTYPES[dtype]}" for width, dtype in zip(widths, dtypes, strict=True))
             raise ValueError(f"local_rows must have one width and dtype on every process, got {kinds}")
@@ -37,73 +45,74 @@ class ShardedEntities:
 
     @property
     def device(self) -> torch.device:
+        """The device of this process's rows."""
         return self.local_rows.device
 
-    def own_rows(self, ids: Tensor) -> Tensor:
+    def _local_ids(self, ids: Tensor) -> Tensor:
         """The row of `local_rows` that each of these global ids has, or -1 if it is another process's."""
         rows = ids - self.first_id
         return torch.where((rows >= 0) & (rows < len(self.local_rows)), rows, -1)
 
     def lookup(self, ids: Tensor, *, sparse: bool = False) -> Tensor:
-        """The rows [..., d] of these global ids, on every process. Each row's gradient goes to its owner, once.
+        """Gathers rows of the whole table, on every process. Each row's gradient goes to its owner, once.
 
         Args:
+            ids: global ids of any shape [...], the same on every process.
             sparse: pass the gradient on as a sparse tensor. Autograd adds that into a loss's dense gradient, which
                 saves a buffer of the shard's size.
+
+        Returns:
+            The rows [..., d].
         """
-        with agreeing(self.peers, "lookup") as call:
+        with agreeing(self.peers, "lookup") as agreement:
             ids = as_ids("ids", ids, ("B",) * getattr(ids, "ndim", 1))
             check_same_device("ids", ids, "local_rows", self.local_rows)
             check_range("ids", ids, self.num_entities)
-            call.same(ids=ids)
-        rows = self.own_rows(ids.flatten())
+            agreement.same(ids=ids)
+        rows = self._local_ids(ids.flatten())
         (places,) = (rows >= 0).nonzero(as_tuple=True)
         # Adding -0 leaves every bit of the owner's row as it was.
         blank = self.local_rows.new_full((len(rows), self.local_rows.shape[1]), -0.0)
-        own = blank.index_copy(0, places, embedding(rows[places], self.local_rows, sparse=sparse))
-        return self.peers.sum(own).view(*ids.shape, self.local_rows.shape[1])
-
-
-class ShardCall:
-    """The checked arguments of one op on one shard."""
-
-    def __init__(self, operands: Operands, call: Call) -> None:
-        self.operands, self.same = operands, call.same
-
-    def checked(self, name: str, sets: IdSets) -> IdSets:
-        """A device assertion would end only one process, so ids are checked here, on any device."""
-        sets.check(name, self.operands.slice.total_entities)
-        self.same(**{name: content_of(sets)})
-        return sets
+        part = blank.index_copy(0, places, embedding(rows[places], self.local_rows, sparse=sparse))
+        return self.peers.sum(part).view(*ids.shape, self.local_rows.shape[1])
 
 
 @contextmanager
-def shard_call(
+def checking_shard(
     name: str,
-    queries: Tensor,
+    call: Slice,
     entities: ShardedEntities,
-    metric: str | None,
     bias: Bias,
     among: Tensor | None = None,
     sparse_grad: bool = False,
-) -> Iterator[ShardCall]:
-    """Check the op's other arguments inside, and use the operands afterwards."""
-    if not isinstance(entities, ShardedEntities):
-        raise TypeError(f"entities must be ShardedEntities, got {type(entities).__name__}")
-    peers, placement = entities.peers, Placement(entities.first_id, entities.num_entities)
-    with agreeing(peers, name) as call:
-        metric, is_number = "dot" if metric is None else metric, isinstance(bias, Tensor) and bias.dim() == 0
+    follows_autocast: bool = False,
+) -> Iterator[tuple[Agreement, Subset | None]]:
+    """Completes the record of an op on this process's shard. Check the op's other arguments inside the block."""
+    peers, queries = entities.peers, call.queries
+    with agreeing(peers, name) as agreement:
+        is_number = isinstance(bias, Tensor) and bias.dim() == 0
         if isinstance(bias, Tensor) and is_number:
             bias = peers.shared(bias.to(peers.device))
-        operands = Operands(
-            queries, entities.local_rows, metric, bias, among, placement=placement, sparse_grad=sparse_grad
-        )
-        call.same_to_rounding(queries)
+        call.first_id, call.whole_table, call.backend = entities.first_id, entities.num_entities, chosen_backend()
+        subset = check_operands(call, bias, among, sparse_grad, follows_autocast=follows_autocast)
+        agreement.same_to_rounding(queries)
         # Each shard has its own vector, or none. A number is the same everywhere, and so is whether it is trained.
         if isinstance(bias, Tensor):
-            call.same(bias=(bias.item(), bias.requires_grad) if is_number else None)
+            agreement.same(bias=(bias.item(), bias.requires_grad) if is_number else None)
         else:
-            call.same(bias=bias if bias is None else (float(bias), False))
-        call.same(metric=metric, table=(len(entities), operands.dtype), among=operands.among)
-        yield ShardCall(operands, call)
-    operands.slice = operands.slice._replace(queries=peers.shared(queries, call.rounded))
+            agreement.same(bias=bias if bias is None else (float(bias), False))
+        agreement.same(metric=call.metric, table=(len(entities), call.dtype), among=subset and subset.ids)
+        yield agreement, subset
+    call.queries = peers.shared(queries, agreement.rounded)
+
+
+def local_rows(entities: ShardedEntities) -> Tensor:
+    if not isinstance(entities, ShardedEntities):
+        raise TypeError(f"entities must be ShardedEntities, got {type(entities).__name__}")
+    return entities.local_rows
+
+
+def agree_on_ids(agreement: Agreement, call: SliceWithIds, name: str) -> None:
+    """A device assertion would end only one process, so ids are checked here, on any device."""
+    call.check_ids(name)
+    agreement.same(**{name: call.ids if (answers := call.answers) is None else content_of(answers)})

@@ -1,61 +1,47 @@
-"""What each device's kernels offer. The caller allocates every output, and the kernels check every id."""
+"""What each backend's kernels offer. The caller allocates every output, and the kernels check every id."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..arguments import IdSets, Slice
+from ..arguments import LossCall, RankingCall, ScoreCall
 from ..graph import Adjacency
 from ..prepared import Codes
-from .views import PLAIN_SUM, Combining, Gradients, Loss, Tensors
+from .buffers import EdgeStep, Gradients, Tensors
 
 
 class Kernels(Protocol):
-    def score(self, operands: Slice, activation: str | None, scores: Tensor) -> None: ...
+    def score(self, call: ScoreCall, scores: Tensor) -> None: ...
 
-    def score_backward(
-        self, operands: Slice, activation: str | None, scores: Tensor | None, upstream: Tensor, out: Gradients
-    ) -> None:
-        """`scores` is the forward pass's result, and is needed only under an activation."""
+    def score_backward(self, call: ScoreCall, out: Gradients) -> None: ...
 
-    def bce_loss(self, operands: Slice, loss: Loss, out: Gradients) -> None: ...
+    def loss(self, call: LossCall, value: Tensor | None, out: Gradients) -> None:
+        """Fills `value`, in float32, with each query's loss, or with their sum times the call's `scale`."""
 
-    def cross_entropy(self, operands: Slice, loss: Loss, out: Gradients) -> None: ...
-
-    def kept_dtype(self, operands: Slice) -> torch.dtype | None:
+    def precomputed_dtype(self, call: LossCall) -> torch.dtype | None:
         """The dtype in which a loss's forward pass keeps a 16-bit table's gradient, or None to leave that for later."""
 
-    def scale_gradients(self, kept: Tensors, upstream: Tensor, inputs: Tensors, reuse: bool) -> Tensors:
-        """The kept gradients times a scalar, for these inputs. With `reuse` they may be overwritten."""
+    def scale_gradients(
+        self, gradients: Tensors, upstream: Tensor, dtypes: Sequence[torch.dtype], reuse: bool
+    ) -> Tensors:
+        """Precomputed gradients times a scalar, for inputs of these dtypes. With `reuse` they may be overwritten."""
 
-    def target_scores(self, operands: Slice, targets: Tensor, scores: Tensor) -> None:
+    def target_scores(self, call: RankingCall, scores: Tensor) -> None:
         """Writes the score of each query whose target lies in the slice."""
 
     def prepare(self, entities: Tensor, metric: str) -> Codes | None:
         """The codes of `rank` and `topk`, or None if they never screen such a table."""
 
-    def rank(
-        self, operands: Slice, exclude: IdSets, targets: Tensor, scores: Tensor, counts: Tensor, codes: Codes | None
-    ) -> None:
-        """Fills `counts` [3, B] with the rivals above the targets' `scores`, level with them, and unordered."""
+    def rank(self, call: RankingCall, scores: Tensor, counts: Tensor) -> None:
+        """Fills `counts` [3, B] with the candidates that score above the targets' `scores`, the same, and NaN."""
 
-    def topk(self, operands: Slice, exclude: IdSets, scores: Tensor, ids: Tensor, codes: Codes | None) -> None: ...
+    def topk(self, call: RankingCall, scores: Tensor, ids: Tensor) -> None: ...
 
-    def aggregate(
-        self,
-        adjacency: Adjacency,
-        x: Tensor,
-        weights: Tensor | None,
-        bias: Tensor | None,
-        relu: bool,
-        metric: str,
-        own: Tensor | None,
-        out: Tensor,
-        how: Combining = PLAIN_SUM,
-    ) -> None:
-        """Sums, for each node, the metric's gradient between its `own` row and each neighbour's row of `x`. For the
-        dot product that is the neighbour's row itself. `how` chooses other messages and combinations. Rows may have a
-        batch axis, and the weights' gradient is added to an `out` of zeros."""
+    def aggregate(self, adjacency: Adjacency, x: Tensor, weights: Tensor | None, step: EdgeStep, out: Tensor) -> None:
+        """Combines, for each node, its neighbours' rows of `x`. Rows may have a batch axis. The weights' gradient is
+        added to an `out` of zeros."""
 
-    def edge_scores(self, adjacency: Adjacency, own: Tensor, other: Tensor, metric: str, out: Tensor) -> None: ...
+    def edge_scores(self, adjacency: Adjacency, node_rows: Tensor, x: Tensor, metric: str, out: Tensor) -> None:
+        """For each edge, in the user's order: its factor times the metric of its node's row and its neighbour's."""

@@ -14,8 +14,8 @@ from ..arguments import METRICS
 from ..arguments.metrics import check_metric
 from ..arguments.subsets import ShiftedBias, gather_rows
 from ..distributed import ShardedEntities
+from ..formulas.scoring import pair_scores
 from ..prepared import Prepared
-from ..reference.scoring import pair_scores
 from ..runtime.checks import as_triples, check_choice, check_same_device, check_tensor, ids_in_range
 from .triple_scores import triple_scores
 

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from ..answer_index import AnswerIndex
 from ..answers import Answers, _first_from
-from ..arguments import TIE_SHARES, Bias, rank_from_counts
 from ..distributed import ShardedEntities
 from ..distributed.agreement import agreeing
+from ..formulas.piecewise import spans
+from ..formulas.ranking import TIE_SHARES, rank_from_counts
+from ..options import Bias
 from ..prepared import Prepared
-from ..reference.piecewise import spans
 from ..runtime.checks import as_ids, as_triples, check_choice, check_length, check_range
 from ..runtime.workspace import workspace_limit
 from .decoder import SIDES, Decoder, Table, Vectors, _ops_for

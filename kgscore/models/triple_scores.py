@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from ..reference.piecewise import gradients_of
+from ..formulas.piecewise import gradients_of
 from ..runtime.modes import can_be_kept
 from ..runtime.registration import dense, savable
 from ..runtime.rows import add_rows

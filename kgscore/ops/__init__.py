@@ -1,12 +1,12 @@
-"""The fused ops. Each file checks its arguments, registers the op with torch, and calls a device's kernels."""
+"""The fused ops. Each file holds its ops from top to bottom: the public function, then the forward and backward passes.
+
+A call goes from there through `dispatch.Op`, which picks its route, to a backend's method in `kgscore.kernels`.
+"""
 
 from .aggregate import aggregate
-from .bce_loss import bce_loss
-from .cross_entropy import cross_entropy
-from .prepare import prepare
-from .rank import rank
+from .losses import bce_loss, cross_entropy
+from .ranking import prepare, rank, topk
 from .score import score
 from .score_candidates import score_candidates
-from .topk import topk
 
 __all__ = ["aggregate", "bce_loss", "cross_entropy", "prepare", "rank", "score", "score_candidates", "topk"]

@@ -1,23 +1,23 @@
 """`aggregate`: the sparse half of a graph convolution.
 
-A plain sum of rows takes two ops, and each is the other's derivative: ``aggregate`` sums rows along edges, and
-``edge_dots`` takes the dot product of each edge's two rows. Relations, extremes, batches and masks take combine.py.
+Each gradient is again a sum over edges, so it runs on the forward pass's kernel. For x the edges are grouped by their
+source, and for the relations by their type. So nothing is sorted, and nothing is added atomically.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ..arguments.messages import Messages, Rule, weighted_scales
-from ..graph import Adjacency, Graph
-from ..kernels import kernels_of
-from ..kernels.views import dense_rows, empty_like
-from ..reference.aggregation import EdgeList, aggregate_messages, combined_messages, finished
-from ..runtime.backends import has_kernels
-from ..runtime.registration import Op, dense, save_call, saved_call
-from .combine import combined
+from ..arguments.messages import MESSAGES, AggregateCall, aggregate_call, check_graph
+from ..formulas.aggregation import aggregation, with_bias_and_relu
+from ..graph import Adjacency, Graph, inverse_root
+from ..kernels import Kernels
+from ..kernels.buffers import EdgeStep, Gathered, dense_rows, empty_like
+from ..options import Message, Reduce
+from ..runtime.checks import check_choice
+from ..runtime.registration import custom_op
+from .dispatch import Op, formula_gradients
 
 
 def aggregate(
@@ -26,200 +26,193 @@ def aggregate(
     *,
     edge_weight: Tensor | None = None,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: Literal["relu"] | None = None,
     relations: Tensor | None = None,
-    message: str = "mul",
-    reduce: str = "sum",
+    message: Message = "mul",
+    reduce: Reduce = "sum",
     edge_mask: Tensor | None = None,
 ) -> Tensor:
     """``out[v] = activation(bias + reduce of norm(u, v) * edge_weight * message over the edges u -> v)``.
 
     Args:
+        graph: the edges and their normalisation.
         x: [V, d], or a batch [B, V, d]. An edge's message is its source's row, unless there are `relations`.
-        edge_weight: one per edge, in the order of the graph's ``edge_index``.
-        activation: None or ``"relu"``.
-        relations: [R, d], or [B, R, d]. The `message` then joins the source's row with that of the edge's type, by
-            ``"mul"``, ``"add"``, or ``"complex"`` for the product of rows of (re, im, re, im, ...).
-        reduce: ``"sum"``, ``"max"`` or ``"min"``. A node with no edge gets 0, and tied edges share the gradient.
+        edge_weight: [E], in the order of the graph's ``edge_index``.
+        bias: [d].
+        activation: applied last.
+        relations: [R, d], or [B, R, d], for a graph with edge types.
+        message: how the source's row is joined with the row of the edge's type: ``"mul"``, ``"add"``, or ``"complex"``
+            for the product of rows of (re, im, re, im, ...).
+        reduce: how a node combines its messages. A node with no edge gets 0, and tied edges share the gradient.
         edge_mask: a boolean [E]. An edge marked False does not exist for this call, in degrees too.
+
+    Returns:
+        [V, d], or [B, V, d] if `x` or `relations` is a batch, in the inputs' promoted dtype.
+
+    Examples:
+        >>> graph = kgscore.Graph(torch.tensor([[0, 1], [2, 2]]), 3, norm="right")
+        >>> kgscore.aggregate(graph, torch.tensor([[1.0], [3.0], [9.0]])).flatten()
+        tensor([0., 0., 2.])
     """
-    return aggregated(Messages(graph, x, edge_weight, bias, activation, relations, Rule(message, reduce), edge_mask))
+    check_graph(graph)
+    check_choice("activation", activation, (None, "relu"))
+    check_choice("reduce", reduce, ("sum", "max", "min"))
+    graph = graph if edge_mask is None else graph.masked(edge_mask)
+    call = aggregate_call(graph, x, edge_weight, bias, relations, message)
+    call.relu, call.reduce = activation == "relu", reduce
+    return aggregated(graph, call)
 
 
-def aggregated(messages: Messages) -> Tensor:
-    graph, x, weights, bias = messages.graph, messages.x, messages.weights, messages.bias
-    # The reference works from the edge list, because a graph's stored factors are only float32.
-    if not has_kernels((x, messages.relations, weights, bias)):
-        return aggregate_messages(messages)
-    incoming, outgoing = graph.incoming, graph.outgoing
-    in_weights = weights is not None and graph.norm == "weighted"  # whether the normalisation goes into the weights
-    if weights is not None and in_weights:
-        # Built from the two ops, because torch's own scatter and gather add with atomics, forward or backward.
-        # A masked edge takes part, with its weight of 0.
-        incoming = (
-            incoming._replace(neighbours=incoming.arranged(graph.sources)) if graph.kept is not None else incoming
-        )
-        outgoing = (
-            outgoing._replace(neighbours=outgoing.arranged(graph.targets)) if graph.kept is not None else outgoing
-        )
-        incoming, outgoing = incoming.unnormalised(), outgoing.unnormalised()
-        scales = weighted_scales(
-            _summed(weights.new_ones(graph.num_nodes, 1), weights, incoming, outgoing, torch.float32)
-        )
-        weights = weights * EDGE_DOTS(EdgeDotsCall(scales, scales, *incoming, *outgoing))
-    if x.ndim == 2 and messages.relations is None and messages.rule.reduce == "sum" and graph.kept is None:
-        return AGGREGATE(AggregateCall(x, weights, bias, *incoming, *outgoing, messages.relu, messages.dtype))
-    # Extremes stay float32, because the backward pass finds their edges by comparing with them.
-    dtype = messages.dtype if bias is None and messages.rule.reduce == "sum" else torch.float32
-    out = combined(messages, weights, not in_weights, dtype)
-    return finished(out, bias, messages.relu).to(messages.dtype)
+def aggregated(graph: Graph, call: AggregateCall) -> Tensor:
+    """The result of a checked call."""
+    # The factors that a graph stores ignore the weights, and are only float32.
+    if call.weights is not None and graph.norm == "weighted":
+        _set_normalised_weights(call, _normalised_by_weight(graph, call.weights))
+    elif call.dtype == torch.float64 and graph.norm != "none":
+        factors = graph._edge_factors(torch.float64)
+        _set_normalised_weights(call, factors if call.weights is None else factors * call.weights)
+    if call.reduce == "sum":
+        return AGGREGATE(call)
+    # The backward pass finds the edges that reached an extreme by comparing with it, so it must be kept as it was.
+    bias, relu, dtype = call.bias, call.relu, call.dtype
+    call.bias, call.relu, call.dtype = None, False, call.precision
+    return with_bias_and_relu(AGGREGATE(call), bias, relu).to(dtype)
 
 
-class AggregateCall(NamedTuple):
-    x: Tensor
-    weights: Tensor | None
-    bias: Tensor | None
-    # The edges grouped by the node that they enter, and then, for the derivatives, by the node that they leave.
-    offsets: Tensor
-    neighbours: Tensor
-    edges: Tensor | None
-    factors: Tensor | None
-    back_offsets: Tensor
-    back_neighbours: Tensor
-    back_edges: Tensor | None
-    back_factors: Tensor | None
-    relu: bool
-    dtype: torch.dtype
+def _set_normalised_weights(call: AggregateCall, weights: Tensor) -> None:
+    call.weights, call.factors, call.back_factors, call.type_factors = weights, None, None, None
 
 
-class EdgeDotsCall(NamedTuple):
-    """For each edge u -> v, in the user's order: its factor times ``own[v] . other[u]``."""
-
-    own: Tensor
-    other: Tensor
-    offsets: Tensor
-    neighbours: Tensor
-    edges: Tensor | None
-    factors: Tensor | None
-    back_offsets: Tensor
-    back_neighbours: Tensor
-    back_edges: Tensor | None
-    back_factors: Tensor | None
+def _normalised_by_weight(graph: Graph, weights: Tensor) -> Tensor:
+    """The weights under ``norm="weighted"``. The op sums the degrees, because torch's scatter adds with atomics."""
+    call = aggregate_call(graph, weights.new_ones(graph.num_nodes, 1))
+    _set_normalised_weights(call, weights)
+    degrees = AGGREGATE(call)[:, 0]
+    scales = inverse_root(degrees + _check_degrees(degrees.detach()))
+    # Each device's gather whose gradient is added in a fixed order.
+    if scales.is_cpu:
+        return weights * (scales.index_select(0, graph.sources) * scales.index_select(0, graph.targets))
+    return weights * (scales[graph.sources] * scales[graph.targets])
 
 
-def _incoming(call: AggregateCall | EdgeDotsCall) -> Adjacency:
-    return Adjacency(call.offsets, call.neighbours, call.edges, call.factors)
+@custom_op("check_degrees", fake=lambda degrees: degrees.new_empty(()))
+def _check_degrees(degrees: Tensor) -> Tensor:
+    """Returns 0, to be added to the degrees so that a compiler keeps the check."""
+    message = 'edge_weight gives a node a negative degree, which norm="weighted" cannot take the root of'
+    if degrees.is_cuda:
+        torch._assert_async(~(degrees < 0).any(), message)
+    elif (degrees < 0).any():
+        node = int((degrees < 0).nonzero()[0])
+        raise ValueError(f"{message}: node {node} has {degrees[node].item():g}")
+    return degrees.new_zeros(())
 
 
-def _outgoing(call: AggregateCall | EdgeDotsCall) -> Adjacency:
-    return Adjacency(call.back_offsets, call.back_neighbours, call.back_edges, call.back_factors)
-
-
-def _edge_list(call: AggregateCall | EdgeDotsCall) -> tuple[Tensor, Tensor, Tensor]:
-    """Each edge's source, target and factor, in the user's order."""
-    targets = torch.repeat_interleave(call.offsets.diff(), output_size=call.neighbours.shape[0])
-    factors = torch.ones_like(targets, dtype=torch.float32) if call.factors is None else call.factors
-    places = slice(None) if call.edges is None else call.edges.argsort()
-    return call.neighbours[places], targets[places], factors[places]
-
-
-def _summed(x: Tensor, weights: Tensor | None, incoming: Adjacency, outgoing: Adjacency, dtype: torch.dtype) -> Tensor:
-    return AGGREGATE(AggregateCall(x, weights, None, *incoming, *outgoing, False, dtype))
+def _over_edges(
+    kernels: Kernels, call: AggregateCall, adjacency: Adjacency, rows: Tensor, step: EdgeStep, out: Tensor
+) -> Tensor:
+    if not (out.numel() and rows.numel()):
+        return out.zero_()
+    kernels.aggregate(adjacency, rows, None if call.weights is None else call.weights.contiguous(), step, out)
+    return out
 
 
 def _empty_rows(call: AggregateCall) -> Tensor:
     return empty_like(call.x, call.dtype)
 
 
-def _aggregate(call: AggregateCall) -> Tensor:
-    out = _empty_rows(call)
-    if out.numel():
-        weights = None if call.weights is None else call.weights.contiguous()
-        bias = None if call.bias is None else call.bias.contiguous()
-        kernels_of(out).aggregate(_incoming(call), dense_rows(call.x), weights, bias, call.relu, "dot", None, out)
-    return out
+def _forward(kernels: Kernels, call: AggregateCall) -> Tensor:
+    x, bias = dense_rows(call.x), None if call.bias is None else call.bias.contiguous()
+    if call.relations is not None:
+        message, reads = call.message, [Gathered(dense_rows(call.relations), call.types)]
+    else:  # a copy ignores its second row, but an extreme still reads one
+        message, reads = "copy", [] if call.reduce == "sum" else [Gathered(x, call.sources)]
+    step = EdgeStep(message, call.reduce, reads, call.empty, bias, call.relu)
+    return _over_edges(kernels, call, call.incoming, x, step, _empty_rows(call))
 
 
-def _aggregate_twin(call: AggregateCall) -> Tensor:
-    sources, targets, factors = _edge_list(call)
-    factors = factors if call.weights is None else factors * call.weights
-    out = combined_messages(EdgeList(sources, targets), factors, call.x, None, Rule())
-    return finished(out, call.bias, call.relu).to(call.dtype)
+def _backward_reads_x(call: AggregateCall) -> bool:
+    _, wants_relations, wants_weights, _ = call.wanted or ()
+    return call.reduce != "sum" or wants_relations or wants_weights
 
 
-class FusedAggregate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: AggregateCall, run: Callable[[AggregateCall], Tensor], *_: Tensor | None) -> Tensor:
-        out, ctx.x_dtype, ctx.wanted = run(call), call.x.dtype, ctx.needs_input_grad[2:]
-        # Only the weights' gradient needs x, and nothing needs the bias.
-        needed = call._replace(x=call.x if ctx.wanted[1] else None, bias=None)  # type: ignore[arg-type]
-        save_call(ctx, needed, AGGREGATE.tensors, out if call.relu else None)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (call, out), (wants_x, wants_weights, wants_bias), gradient = saved_call(ctx), ctx.wanted, dense(upstream)
-        gradient = dense_rows(gradient) if out is None else torch.ops.aten.threshold_backward(gradient, out, 0)
-        incoming, outgoing = _incoming(call), _outgoing(call)
-        return (
-            None,
-            None,
-            _summed(gradient, call.weights, outgoing, incoming, ctx.x_dtype) if wants_x else None,
-            EDGE_DOTS(EdgeDotsCall(gradient, call.x, *incoming, *outgoing)) if wants_weights else None,
-            gradient.sum(0, dtype=torch.float32) if wants_bias else None,
-        )
+def _keep(call: AggregateCall, out: Tensor) -> None:
+    call.bias, call.result = None, out if call.relu or call.reduce != "sum" else None
+    if not _backward_reads_x(call):  # so that the caller may change x in place, or free it
+        call.x = call.x.new_zeros(()).expand(call.x.shape)
 
 
-AGGREGATE = Op(
-    "aggregate(Tensor x, Tensor? weights, Tensor? bias, Tensor offsets, Tensor neighbours, Tensor? edges, "
-    "Tensor? factors, Tensor back_offsets, Tensor back_neighbours, Tensor? back_edges, Tensor? back_factors, "
-    "bool relu, ScalarType dtype) -> Tensor",
+def _backward(call: AggregateCall) -> list[Tensor]:
+    """The ReLU's and the bias's gradients are torch's. The others are sums over edges."""
+    assert call.upstream is not None and call.wanted is not None
+    if call.relu:
+        call.upstream = torch.ops.aten.threshold_backward(call.upstream, call.result, 0)
+        call.relu, call.result = False, None
+    upstream, (*others, wants_bias) = call.upstream, call.wanted
+    d_bias = [upstream.sum(list(range(upstream.ndim - 1)), dtype=torch.float32)] if wants_bias else []
+    call.wanted = [*others, False]
+    return [*(AGGREGATE_BACKWARD(call) if True in others else ()), *d_bias]
+
+
+def _empty_gradients(call: AggregateCall) -> list[Tensor]:
+    inputs = zip((call.x, call.relations, call.weights, call.bias), call.wanted or (), strict=True)
+    return [empty_like(tensor, tensor.dtype) for tensor, wanted in inputs if wanted and tensor is not None]
+
+
+def _edge_gradients(kernels: Kernels, call: AggregateCall) -> list[Tensor]:
+    assert call.upstream is not None and call.wanted is not None
+    wants_x, wants_relations, wants_weights, _ = call.wanted
+    x, upstream, extremes = (
+        dense_rows(call.x) if _backward_reads_x(call) else call.x,
+        dense_rows(call.upstream),
+        call.result,
+    )
+    relations, message = (None, "copy") if call.relations is None else (dense_rows(call.relations), call.message)
+
+    def recomputing(combination: str, types: Tensor | None, sources: Tensor | None, targets: Tensor | None) -> EdgeStep:
+        """A step that computes each edge's message again. The ids that the edges are grouped by are None."""
+        source = Gathered(x, sources)
+        reads = [source if relations is None else Gathered(relations, types), source]
+        return EdgeStep(message, combination, reads if extremes is None else [*reads, Gathered(extremes, targets)])
+
+    def summing(other: Tensor | None, ids: Tensor | None) -> EdgeStep:
+        """The step for a sum's gradient: each target's upstream gradient, joined with the message's other row."""
+        backward = "copy" if relations is None else MESSAGES[message].backward
+        return EdgeStep(backward, "sum", [] if other is None or backward == "copy" else [Gathered(other, ids)])
+
+    if extremes is not None and call.shares_ties:
+        step = recomputing("ties", call.types, call.sources, None)
+        ties = _over_edges(kernels, call, call.incoming, x, step, torch.empty_like(extremes))
+        upstream = torch.div(upstream, ties.clamp_(min=1), out=ties)
+    gradients = _empty_gradients(call)
+    outputs = iter(gradients)
+    if wants_x:
+        step = summing(relations, call.back_types)
+        if extremes is not None:
+            step = recomputing("source_gradient", call.back_types, None, call.back_targets)
+        _over_edges(kernels, call, call.outgoing, upstream, step, next(outputs))
+    if wants_relations:
+        step = summing(x, call.type_sources)
+        if extremes is not None:
+            step = recomputing("relation_gradient", None, call.type_sources, call.type_targets)
+        _over_edges(kernels, call, call.by_type, upstream, step, next(outputs))
+    if wants_weights:
+        out = next(outputs).zero_()
+        if relations is not None or extremes is not None or x.ndim == 3 or call.is_masked:
+            step = recomputing("weight_gradient", call.back_types, None, call.back_targets)
+            _over_edges(kernels, call, call.outgoing, upstream, step, out[None])
+        elif out.numel() and x.numel():  # a plain dot product for each edge, which has a faster kernel
+            kernels.edge_scores(call.incoming, upstream, x, "dot", out)
+    return gradients
+
+
+AGGREGATE_BACKWARD = Op(
+    "aggregate_backward",
     AggregateCall,
-    operands=3,
-    kernel=_aggregate,
-    fake=_empty_rows,
-    twin=_aggregate_twin,
-    rule=FusedAggregate,
+    "Tensor[]",
+    kernel=_edge_gradients,
+    fake=_empty_gradients,
+    formula=lambda call: formula_gradients(aggregation, call),
 )
-
-
-def _zero_dots(call: EdgeDotsCall) -> Tensor:
-    return call.own.new_zeros(call.neighbours.shape, dtype=torch.float32)
-
-
-def _edge_dots(call: EdgeDotsCall) -> Tensor:
-    out = _zero_dots(call)
-    if out.numel() and call.own.numel():
-        kernels_of(out).edge_scores(_incoming(call), dense_rows(call.own), dense_rows(call.other), "dot", out)
-    return out
-
-
-def _edge_dots_twin(call: EdgeDotsCall) -> Tensor:
-    sources, targets, factors = _edge_list(call)
-    return factors * (call.own.float().index_select(0, targets) * call.other.float().index_select(0, sources)).sum(1)
-
-
-class FusedEdgeDots(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: EdgeDotsCall, run: Callable[[EdgeDotsCall], Tensor], *_: Tensor) -> Tensor:
-        save_call(ctx, call, EDGE_DOTS.tensors)
-        return run(call)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (call,) = saved_call(ctx)
-        incoming, outgoing = _incoming(call), _outgoing(call)
-        d_own = _summed(call.other, upstream, incoming, outgoing, call.own.dtype)
-        return None, None, d_own, _summed(call.own, upstream, outgoing, incoming, call.other.dtype)
-
-
-EDGE_DOTS = Op(
-    "edge_dots(Tensor own, Tensor other, Tensor offsets, Tensor neighbours, Tensor? edges, Tensor? factors, "
-    "Tensor back_offsets, Tensor back_neighbours, Tensor? back_edges, Tensor? back_factors) -> Tensor",
-    EdgeDotsCall,
-    operands=2,
-    kernel=_edge_dots,
-    fake=_zero_dots,
-    twin=_edge_dots_twin,
-    rule=FusedEdgeDots,
+AGGREGATE = Op(
+    "aggregate", AggregateCall, kernel=_forward, fake=_empty_rows, formula=aggregation, keep=_keep, backward=_backward
 )

@@ -1,145 +1,96 @@
 """`score`: every query against every entity."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..arguments import ACTIVATIONS, Bias, Operands, Slice
-from ..kernels import kernels_of
-from ..kernels.views import Gradients
-from ..reference.piecewise import gradients_of
-from ..reference.scoring import all_scores
+from ..arguments import ScoreCall, check_operands
+from ..formulas.scoring import all_scores
+from ..kernels import Kernels
+from ..kernels.buffers import Gradients
+from ..options import Activation, Bias, Metric
 from ..runtime.checks import check_choice
-from ..runtime.registration import Op, dense, savable
+from .dispatch import Op, formula_gradients
+
+ACTIVATIONS = (None, "sigmoid", "tanh")
 
 
 def score(
     queries: Tensor,
     entities: Tensor,
     *,
-    activation: str | None = None,
-    metric: str = "dot",
+    activation: Activation | None = None,
+    metric: Metric = "dot",
     bias: Bias = None,
     among: Tensor | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """The scores [B, N] of queries [B, d] against entities [N, d], in the inputs' promoted dtype. Higher is better.
-
-    Under autocast, dot products have its dtype.
+    """Scores each query against every entity. A higher score is better.
 
     Args:
-        activation: None, ``"sigmoid"`` or ``"tanh"``, applied last.
-        metric: ``"dot"``, or ``"l1"`` or ``"l2"`` for the negative distance.
-        bias: a number or a tensor [N], added to every query's scores.
-        among: the ids of the only entities to consider. The columns then follow it; other ops keep the table's ids.
+        queries: [B, d].
+        entities: the table [N, d].
+        activation: applied last.
+        metric: ``"dot"``, or a negative distance: ``"l1"``, ``"l2"``, or ``"modulus"``, which sums the moduli of the
+            differences of complex rows (re, im, re, im, ...). A pair at distance 0 scores 0 and adds no gradient.
+        bias: a number, or a tensor [N] that may have a gradient. It is added to every query's scores, and -inf masks
+            an entity.
+        among: the ids [M] of the only entities to score. The columns then follow its order.
         sparse_grad: with `among`, the table and the bias get sparse gradients, so that no cost depends on N.
+
+    Returns:
+        The scores [B, N], in the inputs' promoted dtype. Under autocast, dot products have autocast's dtype.
+
+    Examples:
+        >>> queries, entities = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 0.0], [0.0, 4.0]])
+        >>> kgscore.score(queries, entities)
+        tensor([[1., 8.]])
+        >>> kgscore.score(queries, entities, metric="l1")
+        tensor([[-2., -3.]])
     """
-    operands = Operands(queries, entities, metric, bias, among, keep_order=True, sparse_grad=sparse_grad)
-    operands = operands.following_autocast()
+    call = ScoreCall(queries, entities, metric, activation=activation)
+    check_operands(call, bias, among, sparse_grad, keep_order=True, follows_autocast=True)
     check_choice("activation", activation, ACTIVATIONS)
-    return scores_of_slice(operands.slice, activation, operands.dtype)
-
-
-def scores_of_slice(operands: Slice, activation: str | None, dtype: torch.dtype) -> Tensor:
-    queries, entities, bias, metric, _, _, autocast = operands
-    return SCORE(ScoreCall(queries, entities, bias, metric, autocast, activation, dtype))
-
-
-class ScoreCall(NamedTuple):
-    queries: Tensor
-    entities: Tensor
-    bias: Tensor | None
-    metric: str
-    autocast: torch.dtype | None
-    activation: str | None
-    dtype: torch.dtype
-
-    @property
-    def operands(self) -> Slice:
-        return Slice(self.queries, self.entities, self.bias, self.metric, autocast=self.autocast)
+    return SCORE(call)
 
 
 def _empty_scores(call: ScoreCall) -> Tensor:
-    return call.queries.new_empty((call.queries.shape[0], call.entities.shape[0]), dtype=call.dtype)
+    return call.per_query(call.entities.shape[0], dtype=call.dtype)
 
 
-def _score(call: ScoreCall) -> Tensor:
-    scores = _empty_scores(call)
-    kernels_of(scores).score(call.operands, call.activation, scores)
+def _forward(kernels: Kernels, call: ScoreCall) -> Tensor:
+    kernels.score(call, scores := _empty_scores(call))
     return scores
 
 
-class FusedScore(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: ScoreCall, run: Callable[[ScoreCall], Tensor], *_: Tensor | None) -> Tensor:
-        scores, ctx.options = run(call), (call.metric, call.autocast, call.activation)
-        # Without an activation the scores are not saved, so the caller may mask them in place.
-        ctx.save_for_backward(*savable((call.queries, call.entities)), scores if call.activation else None)
-        return scores
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (queries, entities, scores), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[2:])
-        metric, autocast, activation = ctx.options
-        call = BackwardCall(queries, entities, dense(upstream), scores, metric, autocast, activation, wanted)
-        return None, None, *Gradients.placed(SCORE_BACKWARD(call), wanted)
+def _keep(call: ScoreCall, scores: Tensor) -> None:
+    """Without an activation the scores are not saved, so the caller may mask them in place."""
+    call.bias, call.result = None, scores if call.activation else None
 
 
-SCORE = Op(
-    "score(Tensor queries, Tensor entities, Tensor? bias, str metric, ScalarType? autocast, str? activation, "
-    "ScalarType dtype) -> Tensor",
-    ScoreCall,
-    operands=3,
-    kernel=_score,
-    fake=_empty_scores,
-    twin=lambda call: all_scores(call.operands, call.activation, call.dtype),
-    rule=FusedScore,
-)
-
-
-class BackwardCall(NamedTuple):
-    queries: Tensor
-    entities: Tensor
-    upstream: Tensor
-    scores: Tensor | None  # the forward pass's result, under an activation
-    metric: str
-    autocast: torch.dtype | None
-    activation: str | None
-    wanted: list[bool]  # which of the queries', the table's and the bias's gradients
-
-    @property
-    def operands(self) -> Slice:
-        return Slice(self.queries, self.entities, None, self.metric, autocast=self.autocast)
-
-    def empty_gradients(self) -> Gradients:
-        return Gradients.allocate(self.queries, self.entities, self.wanted, self.entities.dtype)
-
-
-def _backward(call: BackwardCall) -> list[Tensor]:
-    out = call.empty_gradients()
-    kernels_of(call.queries).score_backward(call.operands, call.activation, call.scores, call.upstream, out)
+def _backward(kernels: Kernels, call: ScoreCall) -> list[Tensor]:
+    kernels.score_backward(call, out := Gradients.allocate(call))
     return out.present()
 
 
-def _backward_twin(call: BackwardCall) -> list[Tensor]:
-    def scores(queries: Tensor, entities: Tensor) -> Tensor:
-        return all_scores(Slice(queries, entities, None, call.metric), None, torch.float32)
-
-    gradient, sides = call.upstream.float(), call.wanted[:2]
-    if call.scores is not None:
-        gradient = getattr(torch.ops.aten, f"{call.activation}_backward")(gradient, call.scores.float())
-    gradients = gradients_of(scores, (call.queries, call.entities), sides, gradient) if any(sides) else []
-    return [*gradients, gradient.sum(0)] if call.wanted[2] else gradients
+def _backward_formula(call: ScoreCall) -> list[Tensor]:
+    assert call.upstream is not None and call.wanted is not None
+    upstream, (*sides, wants_bias) = call.upstream.float(), call.wanted
+    if call.result is not None:
+        upstream = getattr(torch.ops.aten, f"{call.activation}_backward")(upstream, call.result.float())
+    plain = replace(call, activation=None, dtype=torch.float32, upstream=upstream, wanted=[*sides, False])
+    return formula_gradients(all_scores, plain) + ([upstream.sum(0)] if wants_bias else [])
 
 
 SCORE_BACKWARD = Op(
-    "score_backward(Tensor queries, Tensor entities, Tensor upstream, Tensor? scores, str metric, "
-    "ScalarType? autocast, str? activation, bool[] wanted) -> Tensor[]",
-    BackwardCall,
-    operands=3,
+    "score_backward",
+    ScoreCall,
+    "Tensor[]",
     kernel=_backward,
-    fake=lambda call: call.empty_gradients().present(),
-    twin=_backward_twin,
+    fake=lambda call: Gradients.allocate(call).present(),
+    formula=_backward_formula,
+)
+SCORE = Op(
+    "score", ScoreCall, kernel=_forward, fake=_empty_scores, formula=all_scores, keep=_keep, backward=SCORE_BACKWARD
 )

@@ -3,20 +3,18 @@
 Queries and candidates form a bipartite graph, so this runs on the kernels of `aggregate`.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
-from ..arguments import METRICS, Bias, Slice
-from ..arguments.operands import candidate_operands
-from ..graph import Adjacency
-from ..kernels import kernels_of
-from ..kernels.views import Gradients, dense_rows
-from ..reference.piecewise import gradients_of
-from ..reference.scoring import candidate_scores
-from ..runtime.registration import Op, dense, savable
+from ..arguments import METRICS, CandidatesCall, Slice, check_operands
+from ..arguments.subsets import distinct_candidates
+from ..formulas.scoring import candidate_scores
+from ..graph import MOST_EDGES, Adjacency
+from ..kernels import Kernels
+from ..kernels.buffers import EdgeStep, Gradients, dense_rows
+from ..options import Bias, Metric
+from ..runtime.checks import as_ids, check_length, check_same_device, ids_in_range
+from .dispatch import Op, formula_gradients
 
 
 def score_candidates(
@@ -24,24 +22,53 @@ def score_candidates(
     entities: Tensor,
     candidates: Tensor,
     *,
-    metric: str = "dot",
+    metric: Metric = "dot",
     bias: Bias = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """The scores [B, K] of the entities whose ids are in `candidates` [B, K], without gathering their rows.
+    """Scores each query against its own candidates, with no [B, K, d] gather: for sampled negatives and reranking.
 
-    The id -1 marks an empty slot, which scores -inf and has no gradient. With `sparse_grad`, the table and the bias
-    get sparse gradients, so that no cost depends on N. Each distinct candidate's row is then gathered, once.
+    Args:
+        queries: [B, d].
+        entities: the table [N, d].
+        candidates: ids [B, K]. The id -1 marks an empty slot, which scores -inf and has no gradient.
+        metric: as in `score`.
+        bias: as in `score`.
+        sparse_grad: the table and the bias get sparse gradients, so that no cost depends on N. Each distinct
+            candidate's row is then gathered, once.
+
+    Returns:
+        The scores [B, K], in the inputs' promoted dtype.
+
+    Examples:
+        >>> entities = torch.tensor([[1.0], [2.0], [3.0]])
+        >>> kgscore.score_candidates(torch.ones(1, 1), entities, torch.tensor([[2, 0, -1]]))
+        tensor([[3., 1., -inf]])
     """
-    operands, candidates = candidate_operands(queries, entities, candidates, metric, bias, sparse_grad)
-    candidates, entities, bias = candidates.int(), operands.slice.entities, operands.slice.bias
-    queries = queries.double() if operands.dtype == torch.float64 else queries
-    scores = SCORE_CANDIDATES(CandidatesCall(queries, entities, candidates, metric))
-    if bias is not None:
-        # The bias as a table of width 1, because the gradient of torch's own gather adds with atomics.
-        ones = bias.new_ones(queries.shape[0], 1)
-        scores = scores + SCORE_CANDIDATES(CandidatesCall(ones, bias[:, None], candidates, "dot"))
-    return scores.to(operands.dtype)
+    call = CandidatesCall(queries, entities, metric, candidates=candidates)
+    check_operands(call, None if sparse_grad else bias)
+    candidates = checked_candidates(call, candidates)
+    if sparse_grad:
+        among, candidates = distinct_candidates(candidates)
+        check_operands(call, bias, among, sparse_grad, keep_order=True)
+    call.candidates, vector, call.bias = candidates.int(), call.bias, None
+    scores = SCORE_CANDIDATES(call)
+    if vector is not None:
+        # The bias as a table of width 1, because the gradient of torch's gather adds with atomics.
+        ones, table = vector.new_ones(queries.shape[0], 1), vector[:, None]
+        scores = scores + SCORE_CANDIDATES(
+            CandidatesCall(ones, table, "dot", candidates=call.candidates, dtype=call.dtype)
+        )
+    return scores.to(call.dtype)
+
+
+def checked_candidates(call: Slice, candidates: Tensor) -> Tensor:
+    if isinstance(candidates, Tensor) and max(candidates.numel(), call.total_entities) >= MOST_EDGES:
+        raise ValueError(f"candidates and entities must each number under {MOST_EDGES}")
+    candidates = as_ids("candidates", candidates, ("B", "K"))
+    check_length("candidates", candidates.shape[0], call.queries.shape[0], "query")
+    check_same_device("candidates", candidates, "queries", call.queries)
+    return ids_in_range("candidates", candidates, call.total_entities, least=-1)
 
 
 def _by_query(candidates: Tensor) -> Adjacency:
@@ -50,105 +77,61 @@ def _by_query(candidates: Tensor) -> Adjacency:
 
 
 def _by_entity(candidates: Tensor, num_entities: int) -> Adjacency:
-    """Sorting lets one owner add up each entity's gradient, in place of atomics. Empty slots sort before all groups."""
+    """Sorting lets one thread add up each entity's gradient, in place of atomics. Empty slots sort first."""
     ids, order = candidates.flatten().sort(stable=True)
     offsets = torch.searchsorted(ids, torch.arange(num_entities + 1, dtype=ids.dtype, device=ids.device))
     slots = order.int()
     return Adjacency(offsets, slots.div(max(candidates.shape[1], 1), rounding_mode="trunc"), slots, None)
 
 
-class CandidatesCall(NamedTuple):
-    queries: Tensor
-    entities: Tensor
-    candidates: Tensor
-    metric: str
-
-
 def _empty_scores(call: CandidatesCall) -> Tensor:
     return call.queries.new_empty(call.candidates.shape, dtype=torch.float32)
 
 
-def _scores(call: CandidatesCall) -> Tensor:
+def _forward(kernels: Kernels, call: CandidatesCall) -> Tensor:
     scores, rows = _empty_scores(call), (dense_rows(call.queries), dense_rows(call.entities))
     if scores.numel():
-        kernels_of(scores).edge_scores(_by_query(call.candidates), *rows, call.metric, scores)
+        kernels.edge_scores(_by_query(call.candidates), *rows, call.metric, scores)
     return scores
 
 
-def _twin(call: CandidatesCall) -> Tensor:
-    return candidate_scores(Slice(call.queries, call.entities, None, call.metric), call.candidates)
+def _keep(call: CandidatesCall, scores: Tensor) -> None:
+    """L2's gradient needs the distances. They are copied, so that the caller may mask the scores in place."""
+    call.result = scores.clone() if METRICS[call.metric].expands else None
 
 
-class FusedCandidates(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: CandidatesCall, run: Callable[[CandidatesCall], Tensor], *_: Tensor) -> Tensor:
-        scores, ctx.metric = run(call), call.metric
-        # A copy, so that the caller may mask the scores in place.
-        values = scores.clone() if METRICS[call.metric].expands else None
-        ctx.save_for_backward(*savable((call.queries, call.entities, call.candidates)), values)
-        return scores
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (queries, entities, candidates, values), wanted = ctx.saved_tensors, [*ctx.needs_input_grad[2:], False]
-        call = BackwardCall(queries, entities, dense(upstream), values, candidates, ctx.metric, wanted)
-        out = Gradients.placed(SCORE_CANDIDATES_BACKWARD(call), wanted)
-        return None, None, out.queries, out.entities
-
-
-SCORE_CANDIDATES = Op(
-    "score_candidates(Tensor queries, Tensor entities, Tensor candidates, str metric) -> Tensor",
-    CandidatesCall,
-    operands=2,
-    kernel=_scores,
-    fake=_empty_scores,
-    twin=_twin,
-    rule=FusedCandidates,
-)
-
-
-class BackwardCall(NamedTuple):
-    queries: Tensor
-    entities: Tensor
-    upstream: Tensor
-    values: Tensor | None  # the scores, if the metric's gradient needs them
-    candidates: Tensor
-    metric: str
-    wanted: list[bool]
-
-    def empty_gradients(self) -> Gradients:
-        return Gradients.allocate(self.queries, self.entities, self.wanted, self.entities.dtype)
-
-
-def _backward(call: BackwardCall) -> list[Tensor]:
-    out, weights, metric = call.empty_gradients(), call.upstream, call.metric
-    if call.values is not None:
-        weights = (weights / -call.values).masked_fill_(call.values == 0, 0)
-    kernels, weights = kernels_of(weights), weights.contiguous()
+def _backward(kernels: Kernels, call: CandidatesCall) -> list[Tensor]:
+    assert call.upstream is not None
+    out, weights = Gradients.allocate(call), call.upstream.contiguous()
+    if call.result is not None:
+        weights = (weights / -call.result).masked_fill_(call.result == 0, 0)
     queries, entities = dense_rows(call.queries), dense_rows(call.entities)
-    # A distance's gradient depends on both rows of a pair, and a product's only on the other one.
-    own_query, own_entity = (None, None) if METRICS[metric].is_product else (queries, entities)
+
+    def step(node_rows: Tensor) -> EdgeStep:
+        """A distance's gradient depends on both rows of a pair, and a product's only on the neighbour's."""
+        return EdgeStep(metric=call.metric, node_rows=None if METRICS[call.metric].is_product else node_rows)
+
     if out.queries is not None and queries.numel():
-        kernels.aggregate(_by_query(call.candidates), entities, weights, None, False, metric, own_query, out.queries)
+        kernels.aggregate(_by_query(call.candidates), entities, weights, step(queries), out.queries)
     if out.entities is not None and entities.numel():
-        by_entity = _by_entity(call.candidates, len(entities))
-        kernels.aggregate(by_entity, queries, weights, None, False, metric, own_entity, out.entities)
+        kernels.aggregate(_by_entity(call.candidates, len(entities)), queries, weights, step(entities), out.entities)
     return out.present()
 
 
-def _backward_twin(call: BackwardCall) -> list[Tensor]:
-    def scores(queries: Tensor, entities: Tensor) -> Tensor:
-        return _twin(CandidatesCall(queries, entities, call.candidates, call.metric))
-
-    return gradients_of(scores, (call.queries, call.entities), call.wanted[:2], call.upstream)
-
-
 SCORE_CANDIDATES_BACKWARD = Op(
-    "score_candidates_backward(Tensor queries, Tensor entities, Tensor upstream, Tensor? values, Tensor candidates, "
-    "str metric, bool[] wanted) -> Tensor[]",
-    BackwardCall,
-    operands=3,
+    "score_candidates_backward",
+    CandidatesCall,
+    "Tensor[]",
     kernel=_backward,
-    fake=lambda call: call.empty_gradients().present(),
-    twin=_backward_twin,
+    fake=lambda call: Gradients.allocate(call).present(),
+    formula=lambda call: formula_gradients(candidate_scores, call),
+)
+SCORE_CANDIDATES = Op(
+    "score_candidates",
+    CandidatesCall,
+    kernel=_forward,
+    fake=_empty_scores,
+    formula=candidate_scores,
+    keep=_keep,
+    backward=SCORE_CANDIDATES_BACKWARD,
 )

@@ -1,8 +1,9 @@
-"""Decides, for each device, between the native library's kernels and the reference."""
+"""Decides, for each device, between the native library's kernels and the PyTorch fallback."""
 
 import os
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -22,8 +23,20 @@ _serves_cuda = CUDA.built and not CUDA_ON_HOST and torch.version.hip is None
 _warned: set[str] = set()
 
 
+class _ThreadChoice(threading.local):
+    def __init__(self) -> None:
+        self.backend = ""  # overrides the process's choice in this thread, unless it is empty
+
+
+thread_choice = _ThreadChoice()
+
+
 def available_backends() -> tuple[str, ...]:
-    """The backends that this build can run on this machine, fastest first."""
+    """The backends that this build can run on this machine.
+
+    Returns:
+        Their names, fastest first. The last is always ``"reference"``, the PyTorch fallback.
+    """
     return (*(["cuda"] if _serves_cuda and torch.cuda.is_available() else []), *_cpu_backends, "reference")
 
 
@@ -34,58 +47,71 @@ def _checked_choice(name: str, source: str) -> str:
     return name
 
 
-_choice = _checked_choice(os.environ.get("KGSCORE_BACKEND") or "auto", "KGSCORE_BACKEND")
+process_choice = _checked_choice(os.environ.get("KGSCORE_BACKEND") or "auto", "KGSCORE_BACKEND")
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Forces a backend in the whole process, as ``KGSCORE_BACKEND`` does. Keep the backward pass inside too."""
-    global _choice
-    before, _choice = _choice, _checked_choice(name, "backend")
+    """Forces a backend in the whole process, as the variable ``KGSCORE_BACKEND`` does.
+
+    A backward pass runs on the backend of its forward pass, even after the block has ended.
+
+    Args:
+        name: one of `available_backends()`, ``"auto"``, or ``"native"`` to make the fallback an error.
+
+    Examples:
+        >>> with kgscore.use_backend("reference"):
+        ...     kgscore.backend()
+        'reference'
+    """
+    global process_choice
+    before, process_choice = process_choice, _checked_choice(name, "backend")
     try:
         yield
     finally:
-        _choice = before
+        process_choice = before
 
 
-def _backend_of(device_type: str) -> str:
-    if _choice != "reference" and device_type == "cpu" and _cpu_backends:
-        return cpu_backend()
-    return "cuda" if _choice != "reference" and device_type == "cuda" and _serves_cuda else "reference"
+def chosen_backend() -> str:
+    """What the user has asked for, which is usually "auto"."""
+    return thread_choice.backend or process_choice
+
+
+def _resolved(choice: str, device: torch.device) -> str:
+    if choice != "reference" and device.type in ("cpu", "meta") and _cpu_backends:
+        return choice if choice in _cpu_backends else _cpu_backends[0]
+    return "cuda" if choice != "reference" and device.type == "cuda" and _serves_cuda else "reference"
 
 
 def backend(device: torch.device | str = "cpu") -> str:
-    """What runs float32, bfloat16 and float16 tensors on this device: an instruction set, "cuda" or "reference"."""
-    return _backend_of(torch.device(device).type)
+    """What runs float32, bfloat16 and float16 tensors on a device.
+
+    Args:
+        device: such as ``"cpu"`` or ``"cuda:1"``.
+
+    Returns:
+        ``"avx512"``, ``"avx2"``, ``"neon"``, ``"baseline"``, ``"cuda"``, or ``"reference"`` for the PyTorch fallback.
+    """
+    return _resolved(chosen_backend(), torch.device(device))
 
 
-def cpu_backend() -> str:
-    """The CPU kernels to call, also in a backward pass that outlives `use_backend`."""
-    choice = _choice  # another thread may change it
-    return choice if choice in _cpu_backends else _cpu_backends[0]
-
-
-def fallback_reason(device_type: str) -> str:
-    if device_type == "cuda" and not library_problem and not CUDA.built:
+def fallback_reason(device: torch.device) -> str:
+    if device.type == "cuda" and not CUDA.built:
         return why_no_cuda()
-    return library_problem or f"this build has none for {device_type} tensors"
+    return library_problem or f"this build has none for {device.type} tensors"
 
 
-def has_kernels(operands: Sequence[Tensor | None]) -> bool:
-    """Whether an op on these float tensors runs natively. An unrequested fallback is announced."""
-    if _choice == "reference":
-        return False
-    for operand in operands:
-        if operand is not None and operand.dtype == torch.float64:
-            return False
-    first = operands[0]
-    assert first is not None
-    if (first.is_cuda and _serves_cuda) or (first.is_cpu and _cpu_backends) or first.is_meta:
-        return True
-    device_type = first.device.type
-    if _choice == "native":
-        raise RuntimeError(f"the backend is 'native', but kgscore has no kernels: {fallback_reason(device_type)}")
-    if not torch.compiler.is_compiling() and device_type not in _warned:
-        _warned.add(device_type)
-        warnings.warn(f"kgscore is using its slower PyTorch fallback: {fallback_reason(device_type)}", stacklevel=4)
-    return False
+def backend_for(choice: str, tensor: Tensor) -> str:
+    """The backend that runs an op on this tensor. A fallback that was not asked for is announced."""
+    if choice == "auto" and tensor.is_cpu and _cpu_backends:
+        return _cpu_backends[0]
+    name = _resolved(choice, tensor.device)
+    if name != "reference" or choice == "reference" or tensor.is_meta:
+        return name
+    reason = fallback_reason(tensor.device)
+    if choice == "native":
+        raise RuntimeError(f"the backend is 'native', but kgscore has no kernels: {reason}")
+    if not torch.compiler.is_compiling() and reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"kgscore is using its slower PyTorch fallback: {reason}", stacklevel=4)
+    return name

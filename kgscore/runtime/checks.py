@@ -14,7 +14,7 @@ ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
-    if value not in tuple(choices):
+    if value not in tuple(choices):  # a dict would raise its own error for an unhashable value
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
@@ -35,17 +35,19 @@ def check_tensor(name: str, value: Any, axes: Sequence[str]) -> None:
 
 
 def check_floats(name: str, value: Any, axes: Sequence[str]) -> None:
-    check_tensor(name, value, axes)
-    if value.dtype not in FLOAT_DTYPES:
+    is_floats = isinstance(value, Tensor) and value.dtype in FLOAT_DTYPES
+    if not (is_floats and value.ndim == len(axes) and value.layout is torch.strided):
+        check_tensor(name, value, axes)
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {value.dtype}")
 
 
 def as_ids(name: str, value: Any, axes: Sequence[str]) -> Tensor:
     """The tensor as contiguous int64."""
-    check_tensor(name, value, axes)
-    if value.dtype not in ID_DTYPES:
+    is_ids = isinstance(value, Tensor) and value.dtype in ID_DTYPES
+    if not (is_ids and value.ndim == len(axes) and value.layout is torch.strided):
+        check_tensor(name, value, axes)
         raise TypeError(f"{name} must hold integer ids, got {value.dtype}")
-    return (value if value.dtype == torch.int64 else value.long()).contiguous()
+    return (value if value.dtype is torch.int64 else value.long()).contiguous()
 
 
 def as_triples(name: str, value: Any) -> Tensor:

@@ -44,6 +44,18 @@ def _load() -> tuple[str | None, str]:
     return path, ""
 
 
+class NativeOps:
+    """The ops of one half of the library, as attributes. Going through `torch.ops` costs a microsecond on each call."""
+
+    def __init__(self, namespace: Any) -> None:
+        self._namespace = namespace
+
+    def __getattr__(self, name: str) -> Any:
+        op = getattr(self._namespace, name).default
+        setattr(self, name, call := getattr(op, "_op", op))
+        return call
+
+
 class Constants:
     """The enums and sizes of one half of the library. A half that was not built has none, and gives zeros."""
 

@@ -7,7 +7,7 @@ import torch
 
 import kgscore
 from bench import cuda_costs
-from kgscore.kernels.cuda import products, pullback
+from kgscore.kernels.cuda import backward, products
 from kgscore.kernels.cuda.routes import taking
 
 from ..marks import only_if
@@ -87,7 +87,7 @@ def multiplied(monkeypatch):
         seen.append((a.dtype, *a.shape, b.shape[1]))
         multiply(out, a, b, *rest)
 
-    for module in (kgscore.kernels.cuda.chunks, kgscore.kernels.cuda.pullback):
+    for module in (kgscore.kernels.cuda.chunks, kgscore.kernels.cuda.backward):
         monkeypatch.setattr(module, "multiply", record)
     return seen
 
@@ -123,9 +123,9 @@ def test_plain_scores_are_not_summed_in_float16(multiplied, flags):
 
 
 def test_a_distance_s_partial_sums_shrink_with_the_workspace(monkeypatch):
-    sizes, deposit, limit = [], pullback.deposit, 1_000_000
+    sizes, deposit, limit = [], backward.deposit, 1_000_000
     monkeypatch.setattr(
-        pullback, "deposit", lambda jobs, *rest: (sizes.extend(job.parts.nbytes for job in jobs), deposit(jobs, *rest))
+        backward, "deposit", lambda jobs, *rest: (sizes.extend(job.parts.nbytes for job in jobs), deposit(jobs, *rest))
     )
     with workspace(limit):
         assert_matches_reference(differentiable_calls(32, 2000, "l1")["bce_loss"], random_operands(32, 2000, 64)[:2])

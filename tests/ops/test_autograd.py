@@ -116,9 +116,9 @@ def every_op():
 
 
 def test_the_kernels_run_and_not_the_fallback(native, monkeypatch):
-    # Every twin cuts its work with one of these.
-    monkeypatch.setattr(kgscore.reference.tiles, "floats_per_piece", None)
-    monkeypatch.setattr(kgscore.reference.piecewise, "floats_per_piece", None)
+    # Every formula cuts its work with one of these.
+    monkeypatch.setattr(kgscore.formulas.tiles, "floats_per_piece", None)
+    monkeypatch.setattr(kgscore.formulas.piecewise, "floats_per_piece", None)
     every_op()
     with kgscore.use_backend("reference"), pytest.raises(TypeError, match="not callable"):
         every_op()

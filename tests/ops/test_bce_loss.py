@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import kgscore
-from kgscore.kernels import kernels_of
+from kgscore.kernels import KERNELS
 
 from ..support import (
     answers_of,
@@ -100,6 +100,6 @@ def test_a_float32_table_beyond_the_workspace_is_scored_once(native, monkeypatch
     queries, entities, _ = (tensor.requires_grad_() for tensor in random_operands(20, 2000, 16))
     with workspace(entities.nbytes // 4):
         loss = kgscore.bce_loss(queries, entities, random_answers(20, 2000))
-        monkeypatch.setattr(kernels_of(entities), "bce_loss", None)
+        monkeypatch.setattr(KERNELS[native], "loss", None)
         loss.backward()
     assert entities.grad.abs().min() > 0

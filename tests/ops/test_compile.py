@@ -99,4 +99,4 @@ def test_opcheck_of_the_helper_ops():
     opcheck(ops.answer_mask, (answers.starts, answers.ends, answers.ids, 3, 10))
     opcheck(ops.checked_ends, ("answers", answers.starts, answers.ends, answers.ids, 20))
     opcheck(ops.ids_in_range, ("ids", ids, 5, 0))
-    opcheck(ops.chained_scores, (torch.randn(3, 1, 4), torch.randn(5, 4), "l1"))
+    opcheck(ops.ordered_scores, (torch.randn(3, 1, 4), torch.randn(5, 4), "l1"))

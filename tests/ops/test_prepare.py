@@ -129,7 +129,9 @@ def test_a_backend_that_changes_in_the_middle_of_a_call(backend, monkeypatch):
     queries, entities, _ = random_operands(3, 20000, 40)
     entities[100:110], target = entities[5], torch.full((3,), 5)
     prepared, expected = kgscore.prepare(entities), kgscore.topk(queries, entities, 5)[1]
-    monkeypatch.setattr(kgscore.kernels, "cpu_backend", itertools.cycle(names).__next__)
+    choices = itertools.cycle(names)
+    changing = type("Choice", (), {"backend": property(lambda _: next(choices))})
+    monkeypatch.setattr(kgscore.runtime.backends, "thread_choice", changing())
     for _ in range(2 * len(names) + 1):
         assert torch.equal(kgscore.topk(queries, prepared, 5)[1], expected)
         assert (kgscore.rank(queries, prepared, target, ties="bounds").diff(dim=0) == 10).all()

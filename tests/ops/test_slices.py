@@ -1,47 +1,48 @@
 """The kernels work on a slice of the table, and their results on slices merge into those on the whole."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import kgscore
-from kgscore.arguments import IdSets, Labels, Slice
+from kgscore.arguments import LossCall, RankingCall
 from kgscore.distributed.losses import merged_sums
-from kgscore.kernels import kernels_of
-from kgscore.kernels.views import Gradients, Loss
+from kgscore.kernels import KERNELS
+from kgscore.kernels.buffers import Gradients
 
 from ..support import METRICS, assert_near, random_answers, random_operands, value_and_gradients
 
-pytestmark = [pytest.mark.usefixtures("native"), pytest.mark.parametrize("metric", METRICS)]
-CUTS = [(0, 37), (37, 37), (37, 300)]
+pytestmark = pytest.mark.parametrize("metric", METRICS)
+CUTS = [slice(0, 37), slice(37, 37), slice(37, 300)]
 
 
-def sliced(metric):
+def sliced(record, metric, **fields):
     queries, entities, bias = whole = random_operands(11, 300, 10)
     answers = random_answers(11, 300)
-    slices = [Slice(queries, entities[first:last], bias[first:last], metric, first, 300) for first, last in CUTS]
-    return whole, slices, answers, IdSets(answers.starts, answers.ends, answers.ids), kernels_of(queries)
+    call = record(queries, entities, metric, bias, starts=answers.starts, ends=answers.ends, ids=answers.ids, **fields)
+    return whole, answers, [call.for_entities(span) for span in CUTS]
 
 
-def test_rivals_add_up(metric):
-    (queries, entities, bias), slices, answers, sets, kernels = sliced(metric)
+def test_the_counts_of_a_rank_add_up(native, metric):
     target, scores, counts = torch.randint(300, (11,)), torch.zeros(11), torch.zeros(3, 3, 11, dtype=torch.int64)
+    (queries, entities, bias), answers, slices = sliced(RankingCall, metric, target=target)
     for part in slices:
-        kernels.target_scores(part, target, scores)
+        KERNELS[native].target_scores(part, scores)
     for part, out in zip(slices, counts, strict=True):
-        kernels.rank(part, sets, target, scores, out, None)
+        KERNELS[native].rank(part, scores, out)
     expected = kgscore.rank(queries, entities, target, exclude=answers, bias=bias, metric=metric, ties="optimistic")
     assert torch.equal(1 + counts[:, 0].sum(0), expected.long())
 
 
-def test_softmax_sums_merge_and_give_the_gradients(metric):
-    whole, slices, answers, sets, kernels = sliced(metric)
-    labels, sums = Labels(sets, 0.9, 0.1 / 300), torch.zeros(3, 11, 4, dtype=torch.float64)
-    for part, own in zip(slices, sums, strict=True):
-        kernels.cross_entropy(part, Loss(labels, sums=own), Gradients())
-    sums = merged_sums(sums)
-    parts = [Gradients.allocate(part.queries, part.entities, [True] * 3, torch.float32) for part in slices]
+def test_softmax_sums_merge_and_give_the_gradients(native, metric):
+    whole, answers, slices = sliced(LossCall, metric, softmax=True, label_smoothing=0.1, wanted=[True] * 3)
+    sums = torch.zeros(3, 11, 4, dtype=torch.float64)
+    for part, of_part in zip(slices, sums, strict=True):
+        KERNELS[native].loss(replace(part, sums=of_part), None, Gradients())
+    sums, parts = merged_sums(sums), [Gradients.allocate(part) for part in slices]
     for part, out in zip(slices, parts, strict=True):
-        kernels.cross_entropy(part, Loss(labels, upstream=torch.ones(()), sums=sums), out)
+        KERNELS[native].loss(replace(part, upstream=torch.ones(()), sums=sums), None, out)
 
     options = {"metric": metric, "label_smoothing": 0.1, "reduction": "sum"}
     expected = value_and_gradients(lambda q, e, b: kgscore.cross_entropy(q, e, answers, bias=b, **options), whole)

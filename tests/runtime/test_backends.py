@@ -83,7 +83,7 @@ def test_meta_tensors_give_shapes():
 
 
 @pytest.mark.parametrize("name", kgscore.reference.__all__)
-def test_each_twin_has_the_signature_of_its_op(name):
+def test_each_reference_has_the_signature_of_its_op(name):
     assert inspect.signature(getattr(kgscore.reference, name)) == inspect.signature(getattr(kgscore, name))
 
 

@@ -5,16 +5,15 @@ workspace limit, so results repeat.
 """
 
 from .graphs import aggregate, edge_scores
-from .losses import bce_loss, cross_entropy, kept_dtype, scale_gradients
+from .losses import loss, precomputed_dtype, scale_gradients
 from .ranking import prepare, rank, target_scores, topk
 from .scores import score, score_backward
 
 __all__ = [
     "aggregate",
-    "bce_loss",
-    "cross_entropy",
     "edge_scores",
-    "kept_dtype",
+    "loss",
+    "precomputed_dtype",
     "prepare",
     "rank",
     "scale_gradients",

@@ -1,6 +1,7 @@
-"""Walks the table in chunks: runs of entities whose scores, for all the queries, fit the workspace."""
+"""Cuts the entity table into chunks: runs of entities whose scores, for all the queries, fit the workspace."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,69 +10,76 @@ from torch import Tensor
 
 from ...arguments import METRICS, Slice
 from ...runtime.workspace import workspace_limit
-from ..views import ACTIVATION_CODES, flat_slice
+from ..buffers import ACTIVATION_CODES, native_slice
 from .launch import launch, native
 from .products import aligned_sizes, is_split, multiply
 from .split import SplitRows
 from .tuning import ALIGNMENT, ceil_div, even_piece
 
+# Of the workspace: one share for the partial sums of each side's gradient, and one for the sums kept for each query.
+_RESERVED_SHARE = 0.04
+
 
 class Chunk(NamedTuple):
-    span: slice | None  # its place in the slice; None if it is all of it, which saves making views
-    operands: Slice  # where the metric has products, the rows are in their dtype
-    sizes: tuple[int, int] | None  # the `aligned_sizes` of its rows
-    pieces: tuple[Tensor | SplitRows, ...]  # its rows, cut so
+    """A run of entities. For cuBLAS's tensor-core kernels it may be cut in two `pieces`: a multiple of eight rows, and
+    the remaining rows."""
 
-    def of(self, per_entity: Tensor) -> Tensor:
+    span: slice | None  # the chunk's rows in the whole call; None for all of them, which saves making views
+    call: Slice  # the call against those rows only. If the metric uses products, the rows are in the products' dtype.
+    sizes: tuple[int, int] | None  # the rows in each of two pieces, or None for one piece
+    pieces: tuple[Tensor | SplitRows, ...]
+
+    def rows_of(self, per_entity: Tensor) -> Tensor:
         return per_entity if self.span is None else per_entity[self.span]
 
     def columns_of(self, matrix: Tensor) -> Tensor:
         return matrix if self.span is None else matrix[:, self.span]
 
-    def suited_to(self, matrix: Tensor) -> "Chunk":
-        """Left whole if the rows of its scores or their gradient are not aligned, since a cut then gains nothing."""
+    def cut_if_aligned(self, matrix: Tensor) -> "Chunk":
+        """The chunk in one piece if the rows of `matrix`, which holds its scores or their gradient, are not aligned.
+        cuBLAS cannot use its fast kernels then, so two pieces would only add a launch."""
         if self.sizes is None or matrix.stride(0) % ALIGNMENT == 0:
             return self
-        return Chunk(self.span, self.operands, None, (self.operands.entities,))
+        return Chunk(self.span, self.call, None, (self.call.entities,))
 
     def cut(self, tensor: Tensor, axis: int) -> tuple[Tensor, ...]:
-        """A tensor with an axis along this chunk's entities, as one view for each of the `pieces`."""
+        """A tensor whose `axis` runs along the chunk's entities, as one view for each of the `pieces`."""
         return (tensor,) if self.sizes is None else tensor.split_with_sizes(self.sizes, axis)
 
 
 class Chunks:
-    """There is always at least one, so an empty table still gets its outputs written.
+    """The chunks of one call. There is always at least one, so an empty table still gets its outputs written.
 
     Args:
-        dtype: that of the products' inputs.
-        pair_bytes: what the caller will hold for each pair of a chunk.
-        row_bytes: and for each of its entities.
-        workspace: what all that must fit in, if not the whole limit.
+        dtype: the dtype of the matrix products' inputs.
+        pair_bytes: the scratch that the caller needs for each (query, entity) pair of a chunk.
+        row_bytes: the scratch that the caller needs for each entity of a chunk.
+        workspace: the bytes that all the scratch must fit in, if not the whole workspace limit.
     """
 
     def __init__(
-        self, operands: Slice, dtype: torch.dtype, pair_bytes: float, row_bytes: int = 0, workspace: int = 0
+        self, call: Slice, dtype: torch.dtype, pair_bytes: float, row_bytes: int = 0, workspace: int = 0
     ) -> None:
-        queries, entities, self.metric = operands.queries, operands.entities, METRICS[operands.metric]
+        queries, entities, self.metric = call.queries, call.entities, METRICS[call.metric]
         if queries.dtype != dtype or not queries.is_contiguous():
-            operands = operands._replace(queries=queries.to(dtype).contiguous())
-        self.operands, self.dtype, self.pair_bytes = operands, dtype, pair_bytes
+            call = replace(call, queries=queries.to(dtype).contiguous())
+        self.call, self.dtype, self.pair_bytes = call, dtype, pair_bytes
         self.num_queries, (self.num_entities, self.width) = queries.shape[0], entities.shape
-        self._multiplies = self.metric.is_product or self.metric.expands
+        self._uses_products = self.metric.is_product or self.metric.expands
         row_stride, column_stride = entities.stride()
-        self._converts = self._multiplies and (entities.dtype != dtype or column_stride != 1 or row_stride < self.width)
-        # A converted chunk still lives while the next is made.
-        self.row_bytes = row_bytes + (2 * dtype.itemsize * self.width if self._converts else 0)
-        self._splits = dtype == torch.float32 and is_split(operands)
-        self.row_bytes += 2 * 4 * (self.width + ALIGNMENT) * self._splits
-        # The rest is for sums along the queries, and for the partial sums of a distance's gradient or a split product.
+        suits_cublas = entities.dtype == dtype and column_stride == 1 and row_stride >= self.width
+        self._copies_rows = self._uses_products and not suits_cublas
+        self._splits_rows = dtype == torch.float32 and is_split(call)
+        # A copy of a chunk's rows counts twice, because it is still alive while the next chunk's is made.
+        self.row_bytes = row_bytes + (2 * dtype.itemsize * self.width if self._copies_rows else 0)
+        self.row_bytes += 2 * 4 * (self.width + ALIGNMENT) * self._splits_rows
         workspace = workspace or workspace_limit()
-        self.partial_bytes = (
-            0 if self.metric.is_product and not self._splits else int(workspace * 0.04)
-        )  # for each side
-        self.budget = int(workspace * 0.96) - 2 * self.partial_bytes
+        # Only a distance's gradient and a split product are taken as partial sums.
+        has_partial_sums = self._splits_rows or not self.metric.is_product
+        self.partial_bytes = int(workspace * _RESERVED_SHARE) if has_partial_sums else 0
+        self.budget = int(workspace * (1 - _RESERVED_SHARE)) - 2 * self.partial_bytes
         most = int(self.budget // max(self.num_queries * pair_bytes + self.row_bytes, 1e-3))
-        self.columns = even_piece(self.num_entities, most, ALIGNMENT)
+        self.columns = even_piece(self.num_entities, most, ALIGNMENT)  # the entities in each chunk but the last
         self.count = max(ceil_div(self.num_entities, self.columns), 1)
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -79,41 +87,41 @@ class Chunks:
 
     def chunk(self, index: int) -> Chunk:
         span = slice(index * self.columns, (index + 1) * self.columns) if self.count > 1 else None
-        operands = self.operands if span is None else self.operands.part(span)
-        rows = operands.entities
-        if self._converts:
+        call = self.call if span is None else self.call.for_entities(span)
+        rows = call.entities
+        if self._copies_rows:
             rows = rows.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-            operands = operands._replace(entities=rows)
-        if self._splits:
-            return Chunk(span, operands, None, (SplitRows.of(rows, self.partial_bytes),))
-        sizes = aligned_sizes(rows) if self._multiplies else None
-        return Chunk(span, operands, sizes, (rows,) if sizes is None else rows.split_with_sizes(sizes))
+            call = replace(call, entities=rows)
+        if self._splits_rows:
+            return Chunk(span, call, None, (SplitRows.of(rows, self.partial_bytes),))
+        sizes = aligned_sizes(rows) if self._uses_products else None
+        return Chunk(span, call, sizes, (rows,) if sizes is None else rows.split_with_sizes(sizes))
 
     @cached_property
     def query_rows(self) -> Tensor | SplitRows:
         """The queries, as the right side of a product."""
-        queries = self.operands.queries
-        return SplitRows.of(queries, self.partial_bytes) if self._splits else queries
+        queries = self.call.queries
+        return SplitRows.of(queries, self.partial_bytes) if self._splits_rows else queries
 
-    def rows_for_one_chunk(self) -> int:
-        """How many queries could meet the whole slice at once."""
+    def queries_for_one_chunk(self) -> int:
+        """The largest batch of queries for which the whole table would be a single chunk."""
         return int((self.budget // (self.num_entities + ALIGNMENT) - self.row_bytes) // self.pair_bytes)
 
     def buffer(self, dtype: torch.dtype, least_rows: int = 0) -> Tensor:
-        """Room for a value of each pair of any chunk."""
-        return self.operands.queries.new_empty((max(self.num_queries, least_rows), self.columns), dtype=dtype)
+        """Scratch with one element for each pair of the largest chunk."""
+        return self.call.queries.new_empty((max(self.num_queries, least_rows), self.columns), dtype=dtype)
 
     def view(self, buffer: Tensor, chunk: Chunk) -> Tensor:
-        """The part of a buffer that this chunk fills."""
-        return buffer.as_strided((self.num_queries, chunk.operands.entities.shape[0]), (self.columns, 1))
+        """The [B, entities of the chunk] part of a `buffer`."""
+        return buffer.as_strided((self.num_queries, chunk.call.entities.shape[0]), (self.columns, 1))
 
-    def measure(self, chunk: Chunk, values: Tensor) -> Tensor:
-        """Fills `values` with the metric, without the bias. They are float32, or in the products' dtype."""
+    def fill_values(self, chunk: Chunk, values: Tensor) -> Tensor:
+        """Fills `values` with the chunk's scores before the bias. They are float32, or in the products' dtype."""
         if self.metric.is_product:
-            chunk = chunk.suited_to(values)
+            chunk = chunk.cut_if_aligned(values)
             for rows, out in zip(chunk.pieces, chunk.cut(values, 1), strict=True):
-                multiply(out, chunk.operands.queries, rows.t())
+                multiply(out, chunk.call.queries, rows.t())
         else:
-            operands = flat_slice(chunk.operands._replace(bias=None))
-            launch(native.score, values, *operands, ACTIVATION_CODES["none"], values)
+            queries, entities, _, metric, first_id = native_slice(chunk.call)
+            launch(native.score, values, queries, entities, None, metric, first_id, ACTIVATION_CODES["none"], values)
         return values

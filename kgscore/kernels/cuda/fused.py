@@ -3,10 +3,11 @@
 from functools import lru_cache
 
 import torch
+from torch import Tensor
 
-from ...arguments import METRICS, Slice
+from ...arguments import METRICS, LossCall, Slice
 from ...runtime.library import CUDA
-from ..views import Gradients, Loss
+from ..buffers import Gradients, native_loss
 from .launch import launch, native
 from .products import allows_tf32
 from .routes import route_for, shared_bytes
@@ -23,29 +24,29 @@ def _fitting_tile(
     return next(fits, None)
 
 
-def _format(operands: Slice) -> str:
-    """Float16 in a unit for each row has the same eleven bits as tf32."""
-    dtype = operands.product_dtype
+def _format(call: Slice) -> str:
+    """The tensor cores' input format. Float16, with a scale for each row, has the same eleven bits as tf32."""
+    dtype = call.product_dtype
     return "bfloat16" if dtype == torch.bfloat16 else "float16" if dtype == torch.float16 or allows_tf32() else "split"
 
 
-def fused_shape(operands: Slice) -> tuple[int, int, int] | None:
+def fused_shape(call: Slice) -> tuple[int, int, int] | None:
     """The format and the tile of the fused kernels, or None if they do not serve this call."""
-    if not METRICS[operands.metric].is_product:
+    if not METRICS[call.metric].is_product:
         return None
-    name, entities = _format(operands), operands.entities
-    route = route_for("split" if name == "split" else "fused", entities, operands.queries.shape[0])
-    if route is None or operands.queries.shape[0] > MOST_TENSOR_TERMS:
+    name, entities = _format(call), call.entities
+    route = route_for("split" if name == "split" else "fused", entities, call.queries.shape[0])
+    if route is None or call.queries.shape[0] > MOST_TENSOR_TERMS:
         return None
     tile = _fitting_tile(route.tiles, entities.shape[1], _FORMATS[name], shared_bytes(entities.get_device()))
     return tile and (_FORMATS[name], *tile)
 
 
-def fused_loss(softmax: bool, operands: Slice, loss: Loss, out: Gradients, shape: tuple[int, int, int]) -> None:
-    queries, entities = operands.queries, operands.entities
+def fused_loss(call: LossCall, value: Tensor | None, out: Gradients, shape: tuple[int, int, int]) -> None:
+    queries, entities = call.queries, call.entities
     plan = *shape, ENOUGH_TENSOR_BLOCKS, out.spare_bytes(entities), MOST_TENSOR_TERMS
     scratch = queries.new_empty(
         native.fused_scratch_bytes.default(entities, queries.shape[0], *plan), dtype=torch.uint8
     )
-    table = entities, operands.bias, operands.first_id
-    launch(native.fused_loss, scratch, softmax, queries, *table, *loss.flat(operands), *out, *plan, scratch)
+    table = entities, call.bias, call.first_id
+    launch(native.fused_loss, scratch, call.softmax, queries, *table, *native_loss(call, value), *out, *plan, scratch)

@@ -13,7 +13,7 @@ native = torch.ops.kgscore_cuda
 _OLD_DRIVER = (35, 222)
 _NO_CODE_FOR_THE_CARD = (98, 209)
 
-# The private call is what torch's own compiled code uses. The public one builds a Stream object for every launch.
+# The private call is what torch's compiled code uses. The public one builds a Stream object for every launch.
 _stream_of: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )

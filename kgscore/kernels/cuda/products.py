@@ -16,13 +16,13 @@ def _capability(device: int) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device >= 0 else (8, 0)  # the host build stands for sm_80
 
 
-def product_dtype(operands: Slice) -> torch.dtype:
+def product_dtype(call: Slice) -> torch.dtype:
     """The dtype of the products' inputs: 16 bits if the call allows that and torch can sum them into float32."""
-    dtype = operands.product_dtype
+    dtype = call.product_dtype
     if dtype == torch.float32:
         return dtype
     if dtype == torch.bfloat16:
-        refused = _capability(operands.entities.get_device()) < (8, 0)
+        refused = _capability(call.entities.get_device()) < (8, 0)
     else:
         refused = torch.backends.cuda.matmul.allow_fp16_accumulation
     return torch.float32 if refused else dtype
@@ -32,15 +32,15 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def is_split(operands: Slice) -> bool:
+def is_split(call: Slice) -> bool:
     """Whether the call's float32 products are taken as split float16 ones."""
-    route = route_for("split", operands.entities, operands.queries.shape[0])
-    return route is not None and METRICS[operands.metric].is_product and not allows_tf32()
+    route = route_for("split", call.entities, call.queries.shape[0])
+    return route is not None and METRICS[call.metric].is_product and not allows_tf32()
 
 
 def aligned_sizes(entities: Tensor) -> tuple[int, int] | None:
     """How to cut these rows for the tensor cores, or None to leave them whole. cuBLAS's fast kernels need the number
-    of rows to be a multiple of eight, so the last few get small products of their own."""
+    of rows to be a multiple of eight, so the last few get separate small products."""
     rows, width = entities.shape
     if rows % ALIGNMENT == 0 or rows < ALIGNMENT or width % 4:
         return None

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ...arguments import IdSets, Slice
+from ...arguments import RankingCall
 from ...prepared import Codes
 from ...runtime.backends import CUDA_ON_HOST
 from ...runtime.library import CUDA
 from ...runtime.screening import policy
 from ...runtime.workspace import workspace_limit
-from ..views import METRIC_CODES, codes_maker, flat_slice, own_codes
+from ..buffers import METRIC_CODES, codes_maker, native_slice, usable_codes
 from .launch import launch, native
 from .routes import route_for, shared_bytes
 from .tuning import CHUNK_GROWTH, FEW_CHUNK_GROWTH, FEW_FIRST_CHUNK, FIRST_CHUNK, ceil_div, even_piece
@@ -42,46 +42,49 @@ def prepare(entities: Tensor, metric: str) -> Codes | None:
 class _Screen:
     """The queries' codes, and those of each part of the table."""
 
-    def __init__(self, operands: Slice, words: int, codes: Codes | None) -> None:
-        self.words, self.prepared = words, own_codes(codes, _BACKEND, operands)
-        self.query_codes = _codes(operands.queries, words)
-        # So many entities' flags, and their codes unless those are prepared, fit in half the workspace.
-        row_bytes = 4 * words * (self.prepared is None) + len(operands.queries) // _SCREEN_TILE**2 + 1
-        self.most_rows = even_piece(len(operands.entities), workspace_limit() // 2 // row_bytes, _SCREEN_TILE)
+    def __init__(self, call: RankingCall, words: int) -> None:
+        self.words, self.prepared = words, usable_codes(call, _BACKEND)
+        self.query_codes = _codes(call.queries, words)
+        # A part's tile flags, and its codes unless the table is prepared, must fit in half the workspace.
+        row_bytes = 4 * words * (self.prepared is None) + len(call.queries) // _SCREEN_TILE**2 + 1
+        self.most_rows = even_piece(len(call.entities), workspace_limit() // 2 // row_bytes, _SCREEN_TILE)
 
-    def of(self, part: Slice, span: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def of(self, part: RankingCall, span: slice) -> tuple[Tensor, Tensor, Tensor]:
         tiles = ceil_div(len(part.queries), _SCREEN_TILE) * ceil_div(len(part.entities), _SCREEN_TILE)
         codes = _codes(part.entities, self.words) if self.prepared is None else self.prepared[span]
         return self.query_codes, codes, codes.new_empty(tiles, dtype=torch.bool)
 
 
-def _check_ids(operands: Slice, sets: IdSets) -> None:
-    if sets.ids is not None:
-        launch(native.check_ids, sets.ids, *sets, operands.total_entities, operands.queries.shape[0])
+def _excluded(call: RankingCall) -> tuple[Tensor | int | None, ...]:
+    return call.starts, call.ends, call.ids, call.total_entities
 
 
-def target_scores(operands: Slice, targets: Tensor, scores: Tensor) -> None:
-    launch(native.target_scores, scores, *flat_slice(operands), *IdSets(ids=targets), operands.total_entities, scores)
+def _check_ids(call: RankingCall) -> None:
+    if call.ids is not None:
+        launch(native.check_ids, call.ids, *_excluded(call), call.queries.shape[0])
 
 
-def rank(
-    operands: Slice, exclude: IdSets, targets: Tensor, scores: Tensor, counts: Tensor, codes: Codes | None
-) -> None:
-    _check_ids(operands, exclude)
-    arguments = (*exclude, operands.total_entities, targets, scores, counts.zero_())
-    if not (words := _record_words(operands.entities, operands.metric, len(operands.queries))):
-        return launch(native.rank, counts, *flat_slice(operands), *_NO_CODES, *arguments)
-    screen = _Screen(operands, words, codes)
-    for first in range(0, len(operands.entities), screen.most_rows):
+def target_scores(call: RankingCall, scores: Tensor) -> None:
+    launch(native.target_scores, scores, *native_slice(call), None, None, call.target, call.total_entities, scores)
+
+
+def rank(call: RankingCall, scores: Tensor, counts: Tensor) -> None:
+    _check_ids(call)
+    arguments = (*_excluded(call), call.target, scores, counts.zero_())
+    if not (words := _record_words(call.entities, call.metric, len(call.queries))):
+        return launch(native.rank, counts, *native_slice(call), *_NO_CODES, *arguments)
+    screen = _Screen(call, words)
+    for first in range(0, len(call.entities), screen.most_rows):
         span = slice(first, first + screen.most_rows)
-        part = operands.part(span)
-        launch(native.rank, counts, *flat_slice(part), *screen.of(part, span), *arguments)
+        part = call.for_entities(span)
+        launch(native.rank, counts, *native_slice(part), *screen.of(part, span), *arguments)
 
 
-def topk(operands: Slice, exclude: IdSets, scores: Tensor, ids: Tensor, codes: Codes | None) -> None:
-    _check_ids(operands, exclude)
-    (num_queries, slots), num_entities = scores.shape, operands.entities.shape[0]
-    k, words = min(slots, num_entities), _record_words(operands.entities, operands.metric, len(operands.queries))
+def topk(call: RankingCall, scores: Tensor, ids: Tensor) -> None:
+    _check_ids(call)
+    call.queries = call.queries.float()  # once, and not for each chunk
+    (num_queries, slots), num_entities = scores.shape, call.entities.shape[0]
+    k, words = min(slots, num_entities), _record_words(call.entities, call.metric, len(call.queries))
     if k == 0:
         scores.fill_(-torch.inf)
         ids.fill_(-1)
@@ -92,28 +95,28 @@ def topk(operands: Slice, exclude: IdSets, scores: Tensor, ids: Tensor, codes: C
     most_columns = min(max(keys // rows - 8 * k, FIRST_CHUNK), num_entities)
     for first in range(0, num_queries, rows):
         span = slice(first, first + rows)
-        some = operands._replace(queries=operands.queries[span].float())
-        best = _best_keys(some, exclude.rows(span), k, most_columns, _Screen(some, words, codes) if words else None)
+        some = call if rows >= num_queries else call.for_queries(span)
+        best = _best_keys(some, k, most_columns, _Screen(some, words) if words else None)
         if k < slots:
             best = torch.nn.functional.pad(best, (0, slots - k), value=torch.iinfo(torch.int64).min)
-        launch(native.decode, best, best, operands.first_id, scores[span], ids[span])
+        launch(native.decode, best, best, call.first_id, scores[span], ids[span])
         del best
 
 
-def _best_keys(operands: Slice, exclude: IdSets, k: int, most_columns: int, screen: _Screen | None) -> Tensor:
-    num_queries, num_entities, capacity = operands.queries.shape[0], operands.entities.shape[0], k + most_columns
-    keys, best = operands.per_query(capacity, dtype=torch.int64), operands.per_query(k, dtype=torch.int64)
-    sizes, floors = best.new_zeros(2, num_queries).unbind()
+def _best_keys(call: RankingCall, k: int, most_columns: int, screen: _Screen | None) -> Tensor:
+    num_queries, num_entities, capacity = call.queries.shape[0], call.entities.shape[0], k + most_columns
+    keys, best = call.per_query(capacity, dtype=torch.int64), call.per_query(k, dtype=torch.int64)
+    sizes, thresholds = best.new_zeros(2, num_queries).unbind()
     few = num_queries <= _FEW_QUERIES and screen is None
     least, growth = (FEW_FIRST_CHUNK, FEW_CHUNK_GROWTH) if few else (FIRST_CHUNK, CHUNK_GROWTH)
     most_columns, seen = most_columns if screen is None else min(most_columns, screen.most_rows), 0
     while seen < num_entities:
         span = slice(seen, seen + min(max(least, 4 * k, growth * seen), most_columns))
-        part = operands.part(span)
-        # The first chunk has no floor to screen against.
+        part = call.for_entities(span)
+        # The first chunk has no threshold to screen against.
         codes = screen.of(part, span) if screen is not None and seen else _NO_CODES
-        lists = k, capacity, keys, sizes, floors, best
-        launch(native.offer, best, *flat_slice(part), *codes, *exclude, operands.total_entities, seen, *lists)
+        lists = k, capacity, keys, sizes, thresholds, best
+        launch(native.offer, best, *native_slice(part), *codes, *_excluded(call), seen, *lists)
         seen = span.stop
         del codes
     del keys

@@ -1,4 +1,4 @@
-"""Which calls take kgscore's own tensor-core kernels, and which the plain path. docs/cuda.md describes each route.
+"""Which calls take kgscore's tensor-core kernels, and which the plain path. docs/cuda.md describes each route.
 
 A route becomes a default once `python -m bench.gpu_check --part routes` has passed it on a card and found it faster.
 Until then only KGSCORE_TENSOR_CORES=1 turns it on.

@@ -14,7 +14,7 @@ _BLOCK_ROWS, _BLOCK_COLUMNS = CUDA.number("split_rows"), CUDA.number("most_fused
 
 
 class SplitRows(NamedTuple):
-    """The right side of a product: rows of a high and a low float16 for each number, in a unit for each row."""
+    """The right side of a product: rows of a high and a low float16 for each number, with a scale for each row."""
 
     parts: Tensor
     units: Tensor

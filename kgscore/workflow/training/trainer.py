@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ...answer_index import AnswerIndex
 from ...answers import Answers
-from ...arguments import METRICS, Bias
+from ...arguments import METRICS
 from ...models import Decoder, Metrics, RotatE
 from ...models.decoders import ComplexDecoder
+from ...options import Bias
 from ..data.dataset import Dataset, distinct
 from .adagrad import Adagrad, Rows
 from .memory import check_memory

@@ -1,33 +1,33 @@
-"""Takes the gradient of each chunk's scores back to the queries, the table and the bias."""
+"""The backward pass of a chunk: from the gradient of its scores to those of the queries, the table and the bias."""
 
 import torch
 from torch import Tensor
 
 from ...arguments import METRICS, Slice
 from ...runtime.library import CUDA
-from ..views import METRIC_CODES, Gradients
+from ..buffers import METRIC_CODES, Gradients
 from .chunks import Chunk, Chunks
 from .deposits import Deposit, deposit
 from .launch import launch, native
 from .products import multiply
-from .tuning import ENOUGH_PULL_BLOCKS, ceil_div
+from .tuning import ENOUGH_BACKWARD_BLOCKS, ceil_div
 
-_PULL_ROWS, _PULL_COLUMNS = CUDA.number("pull_rows"), CUDA.number("pull_columns")
+_BLOCK_ROWS, _BLOCK_COLUMNS = CUDA.number("pull_rows"), CUDA.number("pull_columns")
 _PATCH_QUERIES, _PATCH_ENTITIES = CUDA.number("patch_queries"), CUDA.number("patch_entities")
 # An expanded metric keeps its values beside their gradient, and a float for each row and column of a patch.
 EXPANDED_PAIR_BYTES = 8.2
 
 
-def needs_staging(operands: Slice, dtype: torch.dtype, out: Gradients, scaled_on_device: bool = False) -> bool:
+def needs_staging(call: Slice, dtype: torch.dtype, out: Gradients, scaled_on_device: bool = False) -> bool:
     """Whether a chunk's rows of the table's gradient are made in float32 scratch, and then narrowed or scaled."""
     if out.entities is None:
         return False
     # With more queries than entities cuBLAS may split the sum, and would round its parts to a 16-bit output's dtype.
-    writes_narrow = out.entities.dtype == dtype and operands.entities.shape[0] >= operands.queries.shape[0]
+    writes_narrow = out.entities.dtype == dtype and call.entities.shape[0] >= call.queries.shape[0]
     return scaled_on_device or not (out.entities.dtype == torch.float32 or writes_narrow)
 
 
-class Pullback:
+class ChunkBackward:
     """Fills `out`, one chunk after another.
 
     Args:
@@ -47,7 +47,7 @@ class Pullback:
     ) -> None:
         self.chunks, self.out, self.accumulate = chunks, out, accumulate
         self.factor, self.device_factor, self.scratch = factor, device_factor, scratch
-        self.stages = needs_staging(chunks.operands, chunks.dtype, out, device_factor is not None)
+        self.stages = needs_staging(chunks.call, chunks.dtype, out, device_factor is not None)
         self.started = False  # whether the queries' gradient holds a sum yet
 
     def add(self, chunk: Chunk, gradient: Tensor, values: Tensor | None = None) -> None:
@@ -58,14 +58,16 @@ class Pullback:
                 part = gradient.sum(0, dtype=torch.float32)
                 jobs.append(
                     Deposit(
-                        chunk.of(self.out.bias), part if self.factor == 1 else part.mul_(self.factor), self.accumulate
+                        chunk.rows_of(self.out.bias),
+                        part if self.factor == 1 else part.mul_(self.factor),
+                        self.accumulate,
                     )
                 )
             else:
-                torch.sum(gradient, 0, dtype=torch.float32, out=chunk.of(self.out.bias))
-        d_entities = None if self.out.entities is None else chunk.of(self.out.entities)
+                torch.sum(gradient, 0, dtype=torch.float32, out=chunk.rows_of(self.out.bias))
+        d_entities = None if self.out.entities is None else chunk.rows_of(self.out.entities)
         if not self.chunks.metric.is_product:
-            self._pull_distances(chunk, gradient, values, d_entities, jobs)
+            self._distance_gradients(chunk, gradient, values, d_entities, jobs)
         elif d_entities is not None and self.stages:
             staged = self._staging(d_entities)
             self._multiply(chunk, gradient, self.out.queries, self.started, staged, False)
@@ -93,7 +95,7 @@ class Pullback:
         d_entities: Tensor | None,
         add_entities: bool,
     ) -> None:
-        chunk = chunk.suited_to(weights)
+        chunk = chunk.cut_if_aligned(weights)
         pieces = chunk.cut(weights, 1)
         if d_queries is not None:
             for piece, rows in zip(pieces, chunk.pieces, strict=True):
@@ -103,13 +105,13 @@ class Pullback:
             for piece, out in zip(pieces, chunk.cut(d_entities, 0), strict=True):
                 multiply(out, piece.t(), self.chunks.query_rows, add_entities, self.factor)
 
-    def _pull_distances(
+    def _distance_gradients(
         self, chunk: Chunk, gradient: Tensor, values: Tensor | None, d_entities: Tensor | None, jobs: list[Deposit]
     ) -> None:
         """csrc/cuda/pullback.cu explains the steps."""
         if self.out.queries is None and d_entities is None:
             return
-        queries, entities, metric = chunk.operands.queries, chunk.operands.entities, chunk.operands.metric
+        queries, entities, metric = chunk.call.queries, chunk.call.entities, chunk.call.metric
         room = self.chunks.partial_bytes
         query_parts, add_queries = _partials(self.out.queries, entities.shape[0], room, self.started, jobs)
         entity_parts, add_entities = _partials(d_entities, queries.shape[0], room, self.accumulate, jobs)
@@ -137,8 +139,10 @@ def _partials(
     if out is None:
         return None, False
     rows, width = out.shape
-    tiles = max(ceil_div(rows, _PULL_ROWS) * ceil_div(width, _PULL_COLUMNS), 1)
-    splits = max(min(ENOUGH_PULL_BLOCKS // tiles, other_rows // _PULL_ROWS, most_bytes // max(4 * rows * width, 1)), 1)
+    tiles = max(ceil_div(rows, _BLOCK_ROWS) * ceil_div(width, _BLOCK_COLUMNS), 1)
+    splits = max(
+        min(ENOUGH_BACKWARD_BLOCKS // tiles, other_rows // _BLOCK_ROWS, most_bytes // max(4 * rows * width, 1)), 1
+    )
     if splits == 1 and out.dtype == torch.float32:
         return out[None], add
     parts = out.new_empty((splits, rows, width), dtype=torch.float32)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.modes import is_transformed, without_autocast
+from ..runtime.modes import mode_of, without_autocast
 from ..runtime.registration import dense, savable
 from ..runtime.workspace import workspace_limit
 
@@ -82,8 +82,8 @@ class _Recomputed(torch.autograd.Function):
         gradients = [upstream.new_zeros(tensor.shape, dtype=ctx.precision) for tensor in inputs]
         with without_autocast(upstream.device):
             for piece in ctx.pieces:
-                pull_back = torch.func.vjp(piece.formula, *arguments_of(piece, inputs, ctx.precision))[1]
-                parts = pull_back(_region(upstream, piece.region).to(ctx.precision))
+                backward = torch.func.vjp(piece.formula, *arguments_of(piece, inputs, ctx.precision))[1]
+                parts = backward(_region(upstream, piece.region).to(ctx.precision))
                 for gradient, rows, part in zip(gradients, piece.rows, parts, strict=True):
                     _rows(gradient, rows).add_(part)
         return None, None, None, None, *gradients
@@ -103,11 +103,18 @@ class _DenseGradient(torch.autograd.Function):
 
 def _is_recorded_plainly(inputs: Sequence[Tensor]) -> bool:
     """An autograd Function has no rule for `torch.func` or forward mode, and a trace that holds one cannot be saved."""
-    return not (is_transformed(inputs) or torch.jit.is_tracing())
+    return mode_of(inputs) != "transformed" and not torch.jit.is_tracing()
 
 
-def taking_sparse_gradients(result: Tensor) -> Tensor:
-    wraps = result.requires_grad and not torch.compiler.is_compiling() and _is_recorded_plainly([result])
+def taking_sparse_gradients(result: Any) -> Any:
+    """A formula's result, made to accept a sparse upstream gradient."""
+    wraps = (
+        isinstance(result, Tensor)
+        and result.requires_grad
+        and result.ndim
+        and not torch.compiler.is_compiling()
+        and _is_recorded_plainly([result])
+    )
     return _DenseGradient.apply(result) if wraps else result
 
 
@@ -131,7 +138,9 @@ def gathering_spans(num_rows: int, floats_per_row: int, table: Tensor, precision
 def gradients_of(
     formula: Callable[..., Tensor], inputs: Sequence[Tensor | None], wanted: Sequence[bool], upstream: Tensor
 ) -> list[Tensor]:
-    """The wanted inputs' gradients, as the twin of a backward op gives them. They can be differentiated in turn."""
+    """The wanted inputs' gradients, by autograd. They can be differentiated in turn."""
+    if True not in wanted:
+        return []
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, because two inputs may be one tensor or be computed one from the other.

@@ -1,0 +1,151 @@
+"""One record for each family of 1-N ops: the Python side of csrc/views.h.
+
+The public function builds the record once. Its fields are the op's schema, and the kernels and the formulas read it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..answers import Answers
+from ..runtime.checks import check_range
+
+Same = TypeVar("Same", bound="Slice")
+
+
+@dataclass(kw_only=True)
+class Call:
+    """The arguments of a forward pass or, with `upstream`, of its backward pass."""
+
+    INPUTS: ClassVar[tuple[str, ...]]  # the fields that can have a gradient; the first one gives the device
+
+    dtype: torch.dtype = torch.float32  # the inputs' promoted dtype, or autocast's
+    backend: str = ""  # the user's choice at the time of the forward pass
+    wanted: list[bool] | None = None  # for each of the INPUTS, whether its gradient is wanted
+    upstream: Tensor | None = None  # the gradient of the result
+    result: Tensor | None = None  # the forward pass's result, if the backward pass needs it
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The dtype to compute in."""
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+
+@dataclass
+class Slice(Call):
+    """The queries against the rows of the entity table from `first_id` on. Ids always refer to the whole table."""
+
+    INPUTS = ("queries", "entities", "bias")
+
+    queries: Tensor
+    entities: Tensor
+    metric: str
+    bias: Tensor | None = None  # a vector, in `precision`
+    first_id: int = 0
+    whole_table: int | None = None  # the table's number of rows, unless `entities` is all of it
+    # What both sides, and the scores' gradient, may be rounded to for their products. Sums stay float32.
+    product_dtype: torch.dtype = torch.float32
+
+    @property
+    def total_entities(self) -> int:
+        return self.entities.shape[0] if self.whole_table is None else self.whole_table
+
+    def per_query(self, *trailing: int, dtype: torch.dtype) -> Tensor:
+        return self.queries.new_empty(self.queries.shape[0], *trailing, dtype=dtype)
+
+    def for_entities(self: Same, span: slice) -> Same:
+        """The same call against some of these entities."""
+        bias = None if self.bias is None else self.bias[span]
+        first_id, total = self.first_id + span.start, self.total_entities
+        return replace(self, entities=self.entities[span], bias=bias, first_id=first_id, whole_table=total)
+
+
+@dataclass
+class ScoreCall(Slice):
+    activation: str | None = None
+
+
+@dataclass(kw_only=True)
+class CandidatesCall(Slice):
+    INPUTS = ("queries", "entities")
+
+    candidates: Tensor  # int32 [B, K]
+
+
+@dataclass
+class SliceWithIds(Slice):
+    """A slice, and a set of ids for each query, as the three parts of `Answers`. Without `starts` and `ends` each query
+    has one id, and without `ids` it has none."""
+
+    starts: Tensor | None = None
+    ends: Tensor | None = None
+    ids: Tensor | None = None
+
+    @property
+    def answers(self) -> Answers | None:
+        """The ids, if each query has a set of them."""
+        if self.starts is None or self.ends is None or self.ids is None:
+            return None
+        return Answers(self.starts, self.ends, self.ids)
+
+    def check_ids(self, name: str) -> None:
+        """Raises the error for ids that are out of range or malformed. It waits for their device."""
+        if (answers := self.answers) is not None:
+            answers.check(name, self.total_entities)
+        elif self.ids is not None:
+            check_range(name, self.ids, self.total_entities)
+
+    def for_queries(self: "SameWithIds", span: slice) -> "SameWithIds":
+        """The same call for some of these queries."""
+        names = "queries", "starts", "ends", "target", "sums", "upstream", *["ids"] * (self.starts is None)
+        rows: dict[str, Any] = {name: getattr(self, name, None) for name in names}
+        return replace(self, **{name: part[span] for name, part in rows.items() if part is not None and part.ndim})
+
+
+SameWithIds = TypeVar("SameWithIds", bound=SliceWithIds)
+
+
+@dataclass
+class LossCall(SliceWithIds):
+    """The ids are each query's answers. `upstream` is float32: one weight for all the queries, or one for each."""
+
+    softmax: bool = False  # cross-entropy, or else BCE
+    label_smoothing: float = 0.0
+    smoothing_rule: str = "torch"
+    reduction: str = "sum"
+    scale: float = 1.0  # each query's weight in a scalar loss
+    # Cross-entropy's SoftmaxSums [B, 4] (csrc/math/losses.h). A forward pass fills them, and a backward one reads them.
+    sums: Tensor | None = None
+    gradient_dtype: torch.dtype | None = None  # of the table's gradient, if it is not the table's dtype
+
+    @property
+    def ids_name(self) -> str:
+        return "target" if self.softmax else "answers"
+
+    def labels(self) -> tuple[float, float]:
+        """(a, b), where smoothing turns a label y in {0, 1} into a * y + b."""
+        smoothing = self.label_smoothing
+        if smoothing == 0:
+            return 1.0, 0.0
+        if self.smoothing_rule == "pykeen":
+            base = smoothing / max(self.total_entities - 1, 1)
+            return 1 - smoothing - base, base
+        return 1 - smoothing, (1 if self.smoothing_rule == "conve" else smoothing) / max(self.total_entities, 1)
+
+    def mean_count(self) -> int:
+        """What the reduction "mean" divides by."""
+        return self.queries.shape[0] * (1 if self.softmax else self.total_entities)
+
+
+@dataclass
+class RankingCall(SliceWithIds):
+    """`rank` with a `target`, or else `topk`. The ids are each query's excluded entities."""
+
+    target: Tensor | None = None
+    ties: str = "realistic"
+    k: int = 0
+    # The two parts of a prepared table's `Codes`.
+    codes: Tensor | None = None
+    codes_maker: str = ""

@@ -1,0 +1,127 @@
+"""The outputs that the ops hand to a backend's kernels, and the inputs in the form that the native schemas take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..arguments import LossCall, RankingCall, Slice
+from ..runtime.library import CPU, CUDA
+from ..runtime.workspace import workspace_limit
+
+_CONSTANTS = CPU if CPU.built else CUDA
+METRIC_CODES, ACTIVATION_CODES = _CONSTANTS.enum("metrics"), _CONSTANTS.enum("activations")
+_MESSAGE_CODES, _COMBINATION_CODES = _CONSTANTS.enum("messages"), _CONSTANTS.enum("combinations")
+SOFTMAX_SUMS = _CONSTANTS.number("softmax_sums")
+_CODES_VERSION = _CONSTANTS.number("codes_version")
+_ROW_MAJOR = torch.contiguous_format
+
+Tensors = Sequence[Tensor | None]
+
+
+class Gradients(NamedTuple):
+    """Contiguous outputs for a kernel to fill, each None when it is not wanted. Only the table's may be 16-bit."""
+
+    queries: Tensor | None = None
+    entities: Tensor | None = None
+    bias: Tensor | None = None
+
+    @staticmethod
+    def allocate(call: Slice, table_dtype: torch.dtype | None = None) -> "Gradients":
+        """The gradients that the call wants. The table's has its dtype, unless another is given."""
+        (wants_queries, wants_entities, *wants_bias), entities = call.wanted or (False, False), call.entities
+        return Gradients(
+            torch.empty_like(call.queries, dtype=torch.float32, memory_format=_ROW_MAJOR) if wants_queries else None,
+            torch.empty_like(entities, dtype=table_dtype, memory_format=_ROW_MAJOR) if wants_entities else None,
+            entities.new_empty(entities.shape[0], dtype=torch.float32) if True in wants_bias else None,
+        )
+
+    def present(self) -> list[Tensor]:
+        return [gradient for gradient in self if gradient is not None]
+
+    def spare_bytes(self, entities: Tensor) -> int:
+        """The workspace that is left to the kernel. A float32 gradient of a 16-bit table is not the result itself but
+        a copy, so it counts."""
+        is_copy = self.entities is not None and self.entities.dtype != entities.dtype
+        return workspace_limit() - (4 * entities.numel() if is_copy else 0)
+
+
+class Gathered(NamedTuple):
+    """A row for each edge: the row of the edge's id or, without ids, that of the node whose group holds the edge."""
+
+    rows: Tensor
+    ids: Tensor | None
+
+
+class EdgeStep(NamedTuple):
+    """What an edge sends and how a node combines it, by the names in csrc/views.h. The default sums the rows of x."""
+
+    message: str = "copy"
+    combination: str = "sum"
+    reads: Sequence[Gathered] = ()  # up to three rows for each edge, beside its neighbour's
+    empty: float = 0.0  # the maximum or minimum of no edges
+    bias: Tensor | None = None
+    relu: bool = False
+    # A sum of copies adds this metric's gradient between the node's row and each neighbour's. The dot product's
+    # gradient is the neighbour's row itself, and needs no `node_rows`.
+    metric: str = "dot"
+    node_rows: Tensor | None = None
+
+    def native(self, out: Tensor, convert: Callable[[Tensor], Tensor]) -> list[Any]:
+        """The native `aggregate`'s arguments from the bias on. `convert` is applied to the rows in `reads`."""
+        rows = [part for rows, ids in self.reads for part in (convert(rows), ids)]
+        step = _MESSAGE_CODES[self.message], _COMBINATION_CODES[self.combination], self.empty
+        return [
+            self.bias,
+            self.relu,
+            METRIC_CODES[self.metric],
+            self.node_rows,
+            out,
+            *step,
+            *rows,
+            *[None] * (6 - len(rows)),
+        ]
+
+
+def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(tensor, dtype=dtype, memory_format=_ROW_MAJOR)
+
+
+def softmax_sums(call: LossCall) -> Tensor:
+    return call.per_query(SOFTMAX_SUMS, dtype=torch.float64)
+
+
+def float_copy_fits(entities: Tensor) -> bool:
+    """Whether a float32 gradient of a 16-bit table leaves a kernel half the workspace."""
+    return 4 * entities.numel() <= workspace_limit() // 2
+
+
+def native_slice(call: Slice) -> tuple[Tensor | int | None, ...]:
+    """A slice in the order of the native schemas, which take the queries as contiguous float32."""
+    queries = call.queries if call.queries.dtype is torch.float32 else call.queries.float()
+    return queries.contiguous(), call.entities, call.bias, METRIC_CODES[call.metric], call.first_id
+
+
+def native_loss(call: LossCall, value: Tensor | None) -> tuple[Tensor | float | None, ...]:
+    """The rest of a loss in the order of the native schemas."""
+    ids = call.starts, call.ends, call.ids, call.whole_table or call.entities.shape[0]
+    return *ids, *call.labels(), call.scale, call.upstream, call.sums, value
+
+
+def dense_rows(matrix: Tensor) -> Tensor:
+    """For the graph kernels, which read a row once per edge: scattered columns are gathered once beforehand."""
+    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
+
+
+def codes_maker(backend: str, entities: Tensor, metric: str) -> str:
+    """All that the layout and meaning of a table's codes depend on."""
+    return f"{backend} {_CODES_VERSION} {metric} {entities.shape[0]}x{entities.shape[1]} {entities.dtype}"
+
+
+def usable_codes(call: RankingCall, backend: str) -> Tensor | None:
+    """The call's codes, if this backend made them for such a table. An exported program carries its codes to other
+    processors and later versions, and a call without codes gives the same result."""
+    if call.codes is None or call.codes_maker != codes_maker(backend, call.entities, call.metric):
+        return None
+    return call.codes if call.codes.dtype == torch.float32 and call.codes.device == call.entities.device else None

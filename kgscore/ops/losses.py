@@ -1,0 +1,205 @@
+"""`cross_entropy` and `bce_loss`.
+
+For a scalar loss, the forward pass also computes the gradients, while each tile of scores is at hand, and the backward
+pass only scales them.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..answers import Answers
+from ..arguments import LossCall, check_operands, ids_per_query, set_answers
+from ..arguments.subsets import Subset
+from ..formulas.losses import loss_formula
+from ..kernels import Kernels
+from ..kernels.buffers import Gradients, softmax_sums
+from ..options import Bias, Metric, Reduction, SmoothingRule
+from ..runtime.checks import check_choice
+from ..runtime.modes import graph_is_retained, mode_of
+from ..runtime.registration import dense
+from .dispatch import Op, Routed, formula_gradients, placed
+
+
+def cross_entropy(
+    queries: Tensor,
+    entities: Tensor,
+    target: Tensor | Answers,
+    *,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+    metric: Metric = "dot",
+    bias: Bias = None,
+    among: Tensor | None = None,
+    sparse_grad: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy` on the logits that `score` would give, without storing them all.
+
+    Args:
+        queries: [B, d].
+        entities: the table [N, d].
+        target: an id for each query [B], with no `ignore_index`; or `Answers`, for a uniform target over each query's
+            answers. A query with no answer adds 0.
+        label_smoothing: the share of the target that is spread over all entities.
+        reduction: ``"mean"`` over all B queries, ``"sum"``, or ``"none"``.
+        metric: as in `score`.
+        bias: as in `score`.
+        among: the ids of the only entities to consider. N becomes their number, ids stay those of the whole table, and
+            answers outside it are ignored.
+        sparse_grad: with `among`, the table and the bias get sparse gradients, so that no cost depends on N.
+
+    Returns:
+        The loss in float32, or in float64 for such inputs: a scalar, or [B] under ``reduction="none"``.
+
+    Examples:
+        >>> queries, entities = torch.randn(4, 8, requires_grad=True), torch.randn(100, 8, requires_grad=True)
+        >>> target = torch.tensor([3, 14, 15, 92])
+        >>> loss = kgscore.cross_entropy(queries, entities, target)
+        >>> torch.allclose(loss, torch.nn.functional.cross_entropy(queries @ entities.T, target))
+        True
+        >>> loss.backward()
+    """
+    call = LossCall(queries, entities, metric, softmax=True, label_smoothing=label_smoothing, reduction=reduction)
+    check_loss(call, target, check_operands(call, bias, among, sparse_grad, follows_autocast=True))
+    return CROSS_ENTROPY(call)
+
+
+def bce_loss(
+    queries: Tensor,
+    entities: Tensor,
+    answers: Answers,
+    *,
+    label_smoothing: float = 0.0,
+    smoothing_rule: SmoothingRule = "torch",
+    reduction: Reduction = "mean",
+    metric: Metric = "dot",
+    bias: Bias = None,
+    among: Tensor | None = None,
+    sparse_grad: bool = False,
+) -> Tensor:
+    """Binary cross-entropy on the logits that `score` would give, without storing them.
+
+    Args:
+        queries: [B, d].
+        entities: the table [N, d].
+        answers: for each query, the entities whose label is 1.
+        label_smoothing: e, between 0 and 1.
+        smoothing_rule: what a label y becomes if e is not 0. ``"torch"``: (1-e) y + e/N. ``"conve"``, which graph4nlp
+            and LibKGE use too: (1-e) y + 1/N. ``"pykeen"``: (1-e) y + e (1-y)/(N-1).
+        reduction: ``"mean"`` over all B * N pairs, ``"sum"``, or ``"none"`` for each query's sum.
+        metric: as in `score`.
+        bias: as in `score`.
+        among: the ids of the only entities to consider. N becomes their number, ids stay those of the whole table, and
+            answers outside it are ignored.
+        sparse_grad: with `among`, the table and the bias get sparse gradients, so that no cost depends on N.
+
+    Returns:
+        The loss in float32, or in float64 for such inputs: a scalar, or [B] under ``reduction="none"``.
+
+    Examples:
+        >>> queries, entities, labels = torch.randn(4, 8), torch.randn(100, 8), torch.eye(4, 100)
+        >>> loss = kgscore.bce_loss(queries, entities, kgscore.Answers.from_dense(labels))
+        >>> torch.allclose(loss, torch.nn.functional.binary_cross_entropy_with_logits(queries @ entities.T, labels))
+        True
+    """
+    call = LossCall(queries, entities, metric, label_smoothing=label_smoothing, reduction=reduction)
+    call.smoothing_rule = smoothing_rule
+    check_loss(call, answers, check_operands(call, bias, among, sparse_grad, follows_autocast=True))
+    return BCE_LOSS(call)
+
+
+def check_loss(call: LossCall, target: Tensor | Answers, subset: Subset | None) -> None:
+    """Checks the call's options, and gives it its targets or answers."""
+    if call.softmax and not isinstance(target, Answers):
+        call.ids = ids_per_query(call, "target", target, subset)
+    else:
+        set_answers(call, call.ids_name, target, subset)
+        check_choice("smoothing_rule", call.smoothing_rule, ("torch", "conve", "pykeen"))
+    if not 0 <= call.label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {call.label_smoothing}")
+    call.label_smoothing = float(call.label_smoothing)
+    check_choice("reduction", call.reduction, ("mean", "sum", "none"))
+
+
+def _empty_loss(call: LossCall) -> Tensor:
+    return call.queries.new_empty(call.queries.shape[:1] if call.reduction == "none" else (), dtype=torch.float32)
+
+
+def _loss(kernels: Kernels, call: LossCall) -> Tensor:
+    value, _ = _pass(kernels, call, keeps_sums=False)
+    assert value is not None
+    return value
+
+
+def _pass(kernels: Kernels | None, call: LossCall, keeps_sums: bool) -> tuple[Tensor | None, Gradients]:
+    """One pass over the table: the loss, unless the pass is a backward one, and the wanted gradients. Without `kernels`
+    they are left empty. With `keeps_sums`, the call gets the sums that cross-entropy's backward pass will need."""
+    value, out = _empty_loss(call) if call.upstream is None else None, Gradients.allocate(call, call.gradient_dtype)
+    if keeps_sums and call.softmax:
+        call.sums = softmax_sums(call)
+    if call.reduction == "mean" and kernels is not None:
+        call.scale = 1 / count if (count := call.mean_count()) else torch.nan
+    if kernels is not None:
+        kernels.loss(call, value, out)
+    return value, out
+
+
+def _listed_pass(kernels: Kernels | None, call: LossCall) -> list[Tensor]:
+    """`_pass` under autograd, as the dispatcher needs it: any loss, then the wanted gradients, or else any sums."""
+    call.sums = None if call.sums is None else call.sums.contiguous()
+    value, out = _pass(kernels, call, keeps_sums=call.wanted is None)
+    results = value, *out, call.sums if call.wanted is None else None
+    return [tensor for tensor in results if tensor is not None]
+
+
+LOSS_PASS = Op(
+    "loss_pass",
+    LossCall,
+    "Tensor[]",
+    kernel=_listed_pass,
+    fake=lambda call: _listed_pass(None, call),
+    formula=lambda call: formula_gradients(loss_formula, call),  # only a backward pass is ever differentiated
+)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, routed: Routed[LossCall], *inputs: Tensor | None) -> Tensor | None:
+        op, call, kernels, keys = routed
+        is_narrow = call.entities.dtype is not torch.float32 and call.entities.requires_grad
+        call.gradient_dtype = kernels.precomputed_dtype(call) if is_narrow else torch.float32
+        # A scalar loss computes its gradients now, and only scales them in backward. That is impossible for per-query
+        # losses, whose upstream gradients are not known yet, and for a 16-bit table whose gradient cannot be kept.
+        precomputes = call.reduction != "none" and call.gradient_dtype is not None
+        dtypes = call.queries.dtype, call.entities.dtype, torch.float32
+        ctx.plan = precomputes, call.wanted, kernels if keys is None else None, dtypes
+        call.wanted = call.wanted if precomputes else None
+        if keys is None:
+            value, gradients = _pass(kernels, call, keeps_sums=not precomputes)
+        else:
+            value, *rest = LOSS_PASS.dispatched(call)
+            gradients = Gradients(*placed(rest, call.wanted))
+            call.sums = rest[0] if rest and not precomputes else None
+        op.save(ctx, call, *gradients)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (precomputed, wanted, kernels, dtypes), upstream = ctx.plan, dense(upstream)
+        d_queries, d_entities, d_bias, *tensors = ctx.saved_tensors
+        # Precomputed gradients are constants, so they will not do if they are to be differentiated again.
+        if not precomputed or torch.is_grad_enabled():
+            call = ctx.op.restore(ctx, tensors, upstream)
+            call.wanted, call.gradient_dtype = wanted, None
+            return None, *placed(LOSS_PASS.formula(call) if precomputed else LOSS_PASS(call), wanted)
+        gradients = d_queries, d_entities, d_bias
+        if kernels is None or type(upstream) is not Tensor or mode_of((upstream,)) == "transformed":
+            return None, *[None if part is None else part * upstream for part in gradients]
+        return None, *kernels.scale_gradients(gradients, upstream, dtypes, not graph_is_retained())
+
+
+CROSS_ENTROPY, BCE_LOSS = (
+    Op(name, LossCall, kernel=_loss, fake=_empty_loss, formula=loss_formula, rule=_Loss)
+    for name in ("cross_entropy", "bce_loss")
+)
