@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..workflow.training.checkpoint import is_out_of_memory
+from ..workflow.training.memory import is_out_of_memory
 from . import evaluate, export, info, predict, score, train
 
 

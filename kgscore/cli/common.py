@@ -75,8 +75,8 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def plain(name: str) -> str:
-    """Control characters are spelt out, so that a name can neither steer the terminal nor add a column."""
-    return re.sub("[\0-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], name)
+    """Control characters are spelt out, so that a name cannot steer the terminal, or add a row or column."""
+    return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], name)
 
 
 def print_scored(triples: Iterable[Scored], as_json: bool) -> None:
@@ -102,6 +102,8 @@ def describe_best(epoch: int, mrr: float) -> str:
 
 
 def print_caveats(report: Report) -> None:
+    for note in report.notes:
+        print(note, file=sys.stderr)
     if report.left_out:
         print(f"{report.left_out:,} training triples were left out; --include-trained tests them too", file=sys.stderr)
     caveats = {

@@ -12,9 +12,9 @@ from .common import add_device, add_model, add_reading, plain, print_caveats, pr
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    description = "a folder with a test file, the one file that was split for training, or a file of test triples"
+    description = "a folder with a test file, the files that were split for training, or files of test triples"
     parser.add_argument(
-        "data", type=Path, nargs="?", help=f"{description} (default: the test split of the training run)"
+        "data", type=Path, nargs="*", help=f"{description} (default: the test split of the training run)"
     )
     parser.add_argument("--include-trained", action="store_true", help="also test on a file's training triples")
     parser.add_argument("--by-relation", action="store_true", help="also give each relation's metrics")
@@ -29,7 +29,7 @@ def _with_sides(metrics: Metrics) -> dict[str, Any]:
 
 def run(options: argparse.Namespace) -> None:
     model = load_model(options.model, options.device)
-    report = model.evaluate(options.data, include_trained=options.include_trained, **reading_of(options))
+    report = model.evaluate(options.data or None, include_trained=options.include_trained, **reading_of(options))
     relations = report.by_relation.items() if options.by_relation else ()
     if options.json:
         print_caveats(report)

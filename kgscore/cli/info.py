@@ -18,6 +18,7 @@ from .common import add_model, describe_best, describe_epoch, sizes_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, nargs="?")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the model's curve, as .png, .svg or .pdf")
+    parser.add_argument("--force", action="store_true", help="overwrite the file of --plot")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -26,12 +27,12 @@ def run(options: argparse.Namespace) -> None:
     if options.plot and options.plot.exists() and options.plot.samefile(options.model):
         raise ValueError(f"--plot {options.plot} would overwrite the model")
     if options.model:
-        _print_model(options.model, options.plot)
+        _print_model(options.model, options.plot, options.force)
     else:
         _print_build()
 
 
-def _print_model(path: Path, plot: Path | None) -> None:
+def _print_model(path: Path, plot: Path | None, force: bool) -> None:
     recipe, dataset, _, training = load_checkpoint(path, weights=False, training=False)
     print(sizes_of(dataset))
     print(*(f"--{name.replace('_', '-')} {value}" for name, value in asdict(recipe).items()))
@@ -44,7 +45,7 @@ def _print_model(path: Path, plot: Path | None) -> None:
     if training["best_epoch"]:
         print(describe_best(training["best_epoch"], training["best_mrr"]))
     if plot:
-        plot_history(training["history"], plot)
+        plot_history(training["history"], plot, force)
 
 
 def _print_build() -> None:

@@ -58,7 +58,7 @@ _TYPES = {"negatives": _negatives, "holdout": _share}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, help="a folder of train, valid and test files, or one file to split")
+    parser.add_argument("data", type=Path, nargs="+", help="a folder of train, valid and test files, or files to split")
     parser.add_argument("--out", type=Path, help="where to save the model, after every epoch and every few minutes")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run saved in --out")
@@ -84,13 +84,16 @@ def _saving_now_and_then(
     label = f"epoch {trainer.epoch + 1}"
     for batch in tqdm(batches, label, total=done + len(batches), initial=done, leave=False, disable=None):
         if destination and trainer.steps > done and (start := time.monotonic()) >= due:
-            trainer.check_finite()  # a run that has diverged must not replace its last good file
             destination.save(trainer)
             due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, 10 * (time.monotonic() - start))
         yield batch
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.resume and options.start:
+        raise ValueError("--resume continues --out, and --from begins a new run; give only one of them")
+    if options.resume and not options.out:
+        raise ValueError("--resume needs --out, the model to continue")
     with reserve(options.out) if options.out else nullcontext() as destination:
         _train(options, destination)
 
@@ -98,29 +101,31 @@ def run(options: argparse.Namespace) -> None:
 def _train(options: argparse.Namespace, destination: Destination | None) -> None:
     given = {name: getattr(options, name) for name in _RECIPE_OPTIONS if getattr(options, name) is not None}
     if destination and destination.path.exists():
-        inputs = input_files(options.data)
-        if any(map(destination.path.samefile, inputs)):
+        if any(map(destination.path.samefile, input_files(options.data))):
             raise ValueError(f"--out {options.out} would overwrite the triples")
         if not (options.resume or options.force):
-            raise ValueError(f"{options.out} exists; add --resume to continue it, or --force to overwrite it")
+            advice = "give --resume in place of --from" if options.start else "add --resume"
+            raise ValueError(f"{options.out} exists; {advice} to continue it, or --force to overwrite it")
     start = options.data, options.device, reading_of(options)
-    if options.resume and not options.out:
-        raise ValueError("--resume needs --out, the model to continue")
     if options.resume:
         trainer = resumed_trainer(options.out, *start, **given)
     else:
         trainer = trainer_from(options.start, *start, **given) if options.start else new_trainer(*start, **given)
     _print_start(trainer, "negatives" in given or options.resume)
+    if not destination:
+        print("this run will not be saved; give --out to save a model", flush=True)
     while not trainer.finished:
         began = time.perf_counter()
         trainer.run_epoch(partial(_saving_now_and_then, trainer, destination))
-        trainer.validate()
-        if destination:
-            destination.save(trainer)
+        try:
+            trainer.validate()
+        finally:  # the epoch is kept even if validation fails or is interrupted, and --resume then validates it
+            if destination:
+                destination.save(trainer)
         print(f"{describe_epoch(trainer.history[-1])} ({time.perf_counter() - began:.1f} s)", flush=True)
-    saved = f", saved in {options.out}" if options.out else "; give --out to save a model"
+    saved = f", saved in {options.out}" if options.out else ""
     print(describe_best(trainer.best_epoch, trainer.best_mrr) + saved, flush=True)
-    if len(trainer.dataset.test):
+    if len(trainer.dataset.without_inherited(trainer.dataset.test)):
         trainer.model.load_state_dict(trainer.best_weights)
         trained = TrainedModel(trainer.model, trainer.dataset)
         del trainer  # testing needs memory of its own, and neither the optimiser nor the copy
@@ -136,6 +141,6 @@ def _print_start(trainer: Trainer, knows_negatives: bool) -> None:
         print(note)
     if trainer.negatives and not knows_negatives:
         print(f"each step samples {trainer.recipe.negatives:,} negatives; --negatives all scores every entity instead")
-    if len(trainer.validation) < len(dataset.valid):
+    if len(trainer.validation) < len(dataset.without_inherited(dataset.valid)):
         print(f"validating on a fixed sample of {len(trainer.validation):,} triples")
     sys.stdout.flush()

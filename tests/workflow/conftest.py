@@ -1,3 +1,7 @@
+import resource
+import signal
+from contextlib import contextmanager
+
 import pytest
 
 from kgscore.cli import main
@@ -25,3 +29,15 @@ def model(run, graph, tmp_path):
     """The file of one epoch on `graph`, alone in its folder."""
     run("train", graph, "--dim", 4, "--epochs", 1, "--out", tmp_path / "model.pt")
     return tmp_path / "model.pt"
+
+
+@contextmanager
+def files_limited_to(size):
+    """A write beyond this size fails, as on a full disk."""
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)

@@ -47,22 +47,28 @@ def test_queries_scores_and_exported_vectors_agree(run, graph, tmp_path, encoder
         assert lines == [f"{h}\t{r}\t{t}\t{score:.4f}" for h, r, t, score in scored]
 
 
-def test_export_overwrites_only_on_request(run, model, tmp_path):
-    (tmp_path / "relations.txt").write_text("mine")
-    assert "relations.txt exists" in run("export", model, tmp_path, status=1).err
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pt", "relations.txt"]
-    run("export", model, tmp_path, "--force")
-    assert (tmp_path / "relations.txt").read_text() == "next\nskip\n"
-
-
 def test_among_lists_only_its_names_and_still_filters(run, model, tmp_path):
     (tmp_path / "names").write_bytes(b'\xef\xbb\xbfe4\r\n\r\n e1 \r\n"e9"\r\ne0\r\ne4')
     question = ("predict", model, "--head", "e0", "--relation", "next", "--among", tmp_path / "names")
     everything = kgscore.load_model(model).predict(head="e0", relation="next", k=99)
     assert run(*question).out.split()[::2] == [name for name, _ in everything if name in ("e4", "e9")]
-    for content, message in (("e4\nnobody\n", "no entity named 'nobody'"), ("\n", "at least one name")):
+    for content, message in (("nobody\n", "no entity named 'nobody'"), ("\n", "at least one name")):
         (tmp_path / "names").write_text(content)
         assert message in run(*question, status=1).err
+
+
+def test_unknown_names_are_all_counted_and_among_goes_on_without_them(run, model, tmp_path):
+    strangers = [f"stranger{i}" for i in range(7)]
+    (tmp_path / "names").write_text("\n".join([*strangers, "e4", *strangers]))
+    output = run("predict", model, "--head", "e0", "--relation", "next", "--among", tmp_path / "names")
+    assert output.out.split()[::2] == ["e4"]
+    assert "lacks 7 of the entity names: 'stranger0', 'stranger1'" in output.err
+    for command, tail in ((("score", model), "e1"), (("predict", model, "--queries"), "?")):
+        rows = [f"{name},next,{tail}\n" for name in strangers] + [f"e0,nxt,{tail}\n"]
+        (tmp_path / "rows.csv").write_text("".join(rows))
+        error = run(*command, tmp_path / "rows.csv", status=1).err
+        assert "lacks 7 of the entity names: 'stranger0', 'stranger1'" in error
+        assert "no relation named 'nxt'; did you mean 'next'?" in error
 
 
 def test_the_given_entity_is_listed_only_if_its_relation_has_self_loops(run, graph, tmp_path):
@@ -130,7 +136,7 @@ def test_info_prints_the_recipe_and_the_curve_across_a_resume(run, graph, model,
     assert lines[2].startswith("epoch 1: loss")
     assert lines[3] == epoch.partition(" (")[0]
     assert "validation MRR" in (tmp_path / "curve.svg").read_text()
-    assert "would overwrite the model" in run("info", model, "--plot", model, status=1).err
+    assert "would overwrite the model" in run("info", model, "--plot", model, "--force", status=1).err
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "pip install matplotlib" in run("info", model, "--plot", tmp_path / "curve.png", status=1).err
 
@@ -163,4 +169,6 @@ def test_a_new_run_starts_from_a_models_vectors_and_never_tests_on_what_it_learn
     arguments = ("train", grown, "--from", model, "--out", tmp_path / "new.pt")
     assert "was trained with --dim 4, not 8" in run(*arguments, "--dim", 8, status=1).err
     assert f"19 entities start from {model}, 3 are new, and 1 that" in run(*arguments).out
-    assert "epoch 2:" in run(*arguments, "--resume", "--epochs", 2).out
+    assert "--resume in place of --from" in run(*arguments, status=1).err
+    assert "give only one of them" in run(*arguments, "--resume", status=1).err
+    assert "epoch 2:" in run("train", grown, "--out", tmp_path / "new.pt", "--resume", "--epochs", 2).out

@@ -1,19 +1,26 @@
 import copy
+import enum
+import json
 import os
 import re
 import shutil
 import zipfile
+from fractions import Fraction
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
 import kgscore
+from kgscore.workflow import Dataset, Recipe, Trainer, new_trainer, reserve, resumed_trainer
 from kgscore.workflow.training.checkpoint import load_checkpoint
+from kgscore.workflow.training.recipe import OPTIONS_ADDED_LATER
 
 FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_2 = Path(__file__).parent / "format_2"
 REMOVED = object()
 
 
@@ -70,7 +77,7 @@ def test_a_file_cannot_run_code(tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     torch.save(torch.load(FORMAT_1 / "none.pt") | {"recipe": Maker()}, tmp_path / "m.pt")
-    with pytest.raises(ValueError, match="recipe must be of type dict"):
+    with pytest.raises(ValueError, match="is not a model"):
         kgscore.load_model(tmp_path / "m.pt")
     assert not (tmp_path / "made").exists()
 
@@ -84,7 +91,7 @@ def test_predicting_reads_no_training_state_and_resuming_verifies_it(run, graph,
     assert "training.optimizer.0.sum cannot be read" in run("train", graph, "--out", model, "--resume", status=1).err
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path, model, version):
     content = torch.load(FORMAT_1 / "gcn.pt" if version == 1 else model)
     content["weights"] = dict(content["weights"])  # the last epoch's are the same dictionary if it was the best
@@ -92,8 +99,8 @@ def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path, model
         wrong = [REMOVED, None, True, 7 if isinstance(entry, str) else "7"]
         if isinstance(entry, torch.Tensor):
             wrong = [REMOVED, None, entry[None], entry.to(torch.int16), entry.to("meta")]
-        if keys[-1] in ("negatives", "holdout"):  # a number or a word
-            wrong = [REMOVED, None, True]
+        if keys[-1] in OPTIONS_ADDED_LATER:
+            wrong = [None, True, "7"]
         for value in wrong:
             name = "splits" if keys[0] == "splits" else ".".join(map(str, keys))
             with pytest.raises(ValueError, match=re.escape(name)):
@@ -105,7 +112,7 @@ def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path, model
     [
         (("entities", 1), "e0", "entities must be names"),
         (("relations", 1), 7, "relations must be names"),
-        (("entities", 5), REMOVED, "holds the id 5"),
+        (("entities", 5), REMOVED, "has shape [6, 4], but"),
         (("splits", 2, (0, 1)), 2, "the relation column of splits.2 holds the id 2"),
         (("splits", 0, (0, 0)), -1, "holds the id -1"),
         (("splits", 0), torch.zeros(0, 3, dtype=torch.int32), "T at least 1"),
@@ -126,9 +133,142 @@ def test_an_impossible_value_is_named(tmp_path, keys, value, message):
         load_checkpoint(path)
 
 
-@pytest.mark.parametrize("encoder", ["none", "gcn"])
-def test_a_file_of_format_1_resumes(run, tmp_path, encoder):
-    path = shutil.copy(FORMAT_1 / f"{encoder}.pt", tmp_path)
+@pytest.fixture
+def ring(tmp_path):
+    """The data of the files in format_1 and format_2."""
     rows = [f"e{i},next,e{(i + 1) % 6}\n" for i in range(6)] + [f"e{i},skip,e{(i + 2) % 6}\n" for i in range(6)]
     (tmp_path / "ring.csv").write_text("".join(rows))
-    assert "epoch 4:" in run("train", tmp_path / "ring.csv", "--out", path, "--resume", "--epochs", 4).out
+    return tmp_path / "ring.csv"
+
+
+@pytest.mark.parametrize("encoder", ["none", "gcn"])
+def test_a_file_of_format_1_resumes(run, ring, tmp_path, encoder):
+    path = shutil.copy(FORMAT_1 / f"{encoder}.pt", tmp_path)
+    assert "epoch 4:" in run("train", ring, "--out", path, "--resume", "--epochs", 4).out
+
+
+@pytest.mark.parametrize("name", ["none", "compgcn", "sampled", "inside"])
+def test_a_file_of_format_2_predicts_and_resumes_as_its_release_did(run, ring, tmp_path, name):
+    """results.json has that release's predictions, and the losses of its unbroken run of four epochs."""
+    path, expected = shutil.copy(FORMAT_2 / f"{name}.pt", tmp_path), json.loads((FORMAT_2 / "results.json").read_text())
+    predictions = kgscore.load_model(path).predict(head="e1", relation="next", k=3, include_known=True)
+    assert dict(predictions) == pytest.approx(expected[name]["predictions"], rel=1e-4)
+    run("train", ring, "--from", path, "--epochs", 1)
+    run("train", ring, "--out", path, "--resume", "--epochs", 4)
+    losses = [epoch["loss"] for epoch in kgscore.load_model(path).history]
+    assert losses == pytest.approx(expected[name]["losses"], rel=1e-3)
+
+
+def save(trainer, path):
+    with reserve(path) as destination:
+        destination.save(trainer)
+    return path
+
+
+class Word(str, enum.Enum):
+    BCE = "bce"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": numpy.float64(0.1), "n3": numpy.float32(0.5), "holdout": numpy.float32(0.25)},
+        {"dim": numpy.int64(6), "seed": numpy.uint8(3), "negatives": numpy.int32(5), "epochs": torch.tensor(2)},
+        {"model": numpy.str_("transe"), "p": 1.0, "loss": Word.BCE, "negatives": numpy.str_("all")},
+        {"lr": torch.tensor(0.5), "n3": 0, "label_smoothing": Fraction(1, 4), "holdout": 0},
+    ],
+)
+def test_options_of_any_numeric_or_text_type_are_saved_and_loaded(graph, tmp_path, options):
+    trainer = new_trainer(graph, **options)
+    trainer.run_epoch()
+    recipe = kgscore.load_model(save(trainer, tmp_path / "m.pt")).recipe
+    assert {name: getattr(recipe, name) for name in options} == options
+
+
+@pytest.mark.parametrize("options", [{"lr": "0.1"}, {"seed": 1.5}, {"n3": True}, {"lr": None}, {"holdout": "all"}])
+def test_an_option_of_another_type_is_refused_before_training(options):
+    with pytest.raises(TypeError, match=next(iter(options))):
+        Recipe(**options)
+
+
+@pytest.mark.parametrize("calls", ["", "v", "e", "eve", "ev"], ids=lambda calls: calls or "none")
+def test_a_run_saved_between_any_two_calls_loads_and_resumes_to_the_same_bits(graph, tmp_path, calls):
+    def finish(trainer):
+        while not trainer.finished:
+            trainer.run_epoch()
+            trainer.validate()
+        return trainer.state_dict(), trainer.best_weights
+
+    trainer = new_trainer(graph, dim=4, epochs=3)
+    for call in calls:
+        trainer.run_epoch() if call == "e" else trainer.validate()
+    path = save(trainer, tmp_path / "m.pt")
+    assert kgscore.load_model(path).predict(head="e0", relation="next")
+    if calls.endswith("e"):
+        trainer.validate()
+    torch.testing.assert_close(finish(resumed_trainer(path, graph)), finish(trainer), rtol=0, atol=0)
+
+
+def test_an_epoch_is_saved_even_if_its_validation_fails(run, graph, tmp_path, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    arguments = ("train", graph, "--dim", 4, "--epochs", 1, "--out", tmp_path / "m.pt")
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "evaluate", fail)
+        assert "out of memory" in run(*arguments, status=1).err
+    resumed = run(*arguments, "--resume").out.splitlines()
+    assert resumed[-2:] == run(*arguments, "--force").out.splitlines()[-2:]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda run: run.model.entities.weight.data.fill_(torch.nan), "overflowed"),
+        (lambda run: run.model.double(), "torch.float32"),
+        (lambda run: run.history.append({"epoch": 1, "loss": numpy.float64(1), "mrr": None}), "history.0.loss"),
+        (lambda run: run.dataset.entities.__setitem__(0, run.dataset.entities[1]), "no repeats"),
+        (lambda run: run.dataset.test.fill_(99), "holds the id 99"),
+    ],
+)
+def test_a_run_that_could_not_be_loaded_is_not_saved(graph, model, spoil, message):
+    before, trainer = model.read_bytes(), new_trainer(graph, dim=4)
+    spoil(trainer)
+    with pytest.raises((ValueError, FloatingPointError), match=message):
+        save(trainer, model)
+    assert (model.read_bytes(), list(model.parent.iterdir())) == (before, [model])
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", os.fsdecode(b"m\xff.pt")], ids=ascii)
+def test_a_model_loads_whatever_its_files_name_its_names_types_and_torchs_settings(tmp_path, name):
+    triples = torch.tensor([[0, 0, 1], [1, 0, 0]])
+    dataset = Dataset(list(numpy.array(["a", "b"])), ["r"], triples, triples[:0], triples[:0])
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        path = save(Trainer(dataset, Recipe(dim=2)), tmp_path / name)
+    assert kgscore.load_model(path).entities == ["a", "b"]
+
+
+def test_a_loaded_model_does_not_depend_on_its_file(model):
+    trained = kgscore.load_model(model)
+    expected = trained.predict(head="e0", relation="next")
+    with model.open("r+b") as file:
+        file.write(bytes(model.stat().st_size))
+    assert trained.predict(head="e0", relation="next") == expected
+
+
+def test_the_training_state_may_gain_entries_of_plain_data(graph, tmp_path, monkeypatch):
+    trainer = new_trainer(graph, dim=4)
+    state = trainer.state_dict() | {"extra": {"runs": [(1, 0.5, None, torch.arange(3))], "mask": torch.rand(5) > 0.5}}
+    monkeypatch.setattr(trainer, "state_dict", lambda: state)
+    path = save(trainer, tmp_path / "m.pt")
+    torch.testing.assert_close(load_checkpoint(path).training["extra"], state["extra"])
+    assert "extra" not in load_checkpoint(path, training=False).training
+    state["extra"]["runs"].append(numpy.float64(1))
+    with pytest.raises(ValueError, match=r"training\.extra\.runs\.1 must be"):
+        save(trainer, path)
+
+
+def test_a_recipe_that_was_pickled_before_an_option_existed_keeps_the_old_behaviour():
+    recipe = Recipe(dim=6)
+    del vars(recipe)["negatives"]
+    assert copy.copy(recipe) == Recipe(dim=6, negatives="all")

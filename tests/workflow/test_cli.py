@@ -1,7 +1,5 @@
 import json
-import resource
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +8,8 @@ import torch
 import kgscore
 from kgscore.cli import main
 from kgscore.workflow import Recipe, Trainer, load_dataset
+
+from .conftest import files_limited_to
 
 SMALL = ("--dim", 16, "--epochs", 2)
 
@@ -137,9 +137,9 @@ def test_an_unknown_name_suggests_near_ones(run, trained):
 
 
 def test_a_name_cannot_steer_the_terminal(run, tmp_path):
-    (tmp_path / "g.csv").write_text('a,r,b\nb,r,c\nc,r,"x\x1b[2J\ty"\n')
+    (tmp_path / "g.csv").write_text('a,r,b\nb,r,c\nc,r,"x\x1b[2J\ty\u2028z"\n', "utf-8")
     run("train", tmp_path / "g.csv", "--out", tmp_path / "m.pt", *SMALL)
-    assert "x\\x1b[2J\\ty\t" in run("predict", tmp_path / "m.pt", "--head", "a", "--relation", "r").out
+    assert "x\\x1b[2J\\ty\\u2028z\t" in run("predict", tmp_path / "m.pt", "--head", "a", "--relation", "r").out
 
 
 @pytest.mark.parametrize(
@@ -165,6 +165,25 @@ def test_resuming_after_an_interruption_gives_the_same_bits(run, umls, tmp_path,
         torch.testing.assert_close(resumed[key], whole[key], rtol=0, atol=0)
 
 
+def test_a_command_can_be_repeated_with_resume_or_from(run, graph, tmp_path):
+    options = ("--model", "transe", "--encoder", "gcn", "--dim", 4, "--p", 1, "--negatives", "auto", "--holdout", 0.1)
+    run("train", graph, *options, "--epochs", 1, "--out", tmp_path / "m.pt")
+    assert "epoch 2:" in run("train", graph, *options, "--epochs", 2, "--out", tmp_path / "m.pt", "--resume").out
+    assert "epoch 1:" in run("train", graph, *options, "--epochs", 1, "--from", tmp_path / "m.pt").out
+
+
+def test_several_files_are_one_graph(run, graph, model, tmp_path):
+    lines, files = graph.read_text().replace("\t", "|").splitlines(keepends=True), [tmp_path / "a", tmp_path / "b"]
+    files[0].write_text("".join(lines[:25]))
+    files[1].write_text("".join(lines[25:]))
+    arguments = ("train", *files, "--separator", "|", "--dim", 4, "--out")
+    run(*arguments, tmp_path / "m.pt", "--epochs", 1)
+    assert kgscore.load_model(tmp_path / "m.pt").dataset.same_as(kgscore.load_model(model).dataset)
+    resumed = run(*arguments, tmp_path / "m.pt", "--epochs", 2, "--resume").out
+    assert metric(run("evaluate", tmp_path / "m.pt", *files, "--separator", "|").out) == metric(resumed)
+    assert "would overwrite the triples" in run(*arguments, files[1], "--force", status=1).err
+
+
 def test_training_stops_early_and_keeps_the_best_epoch(run, umls):
     output = run("train", umls, "--dim", 8, "--lr", 0, "--patience", 3).out
     assert "epoch 4:" in output
@@ -173,14 +192,9 @@ def test_training_stops_early_and_keeps_the_best_epoch(run, umls):
 
 
 def test_a_full_disk_leaves_the_last_good_file(run, saved, umls):
-    before, limits = saved.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
-    try:
+    before = saved.read_bytes()
+    with files_limited_to(len(before) // 2):
         error = run("train", umls, "--out", saved, "--resume", "--epochs", 5, status=1).err
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
     assert "could not write" in error
     assert "File too large" in error
     assert saved.read_bytes() == before

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from kgscore import AnswerIndex
 from kgscore.workflow import load_dataset
+from kgscore.workflow.data import dataset
 
 RING = [(f"e{i}", f"plus{step}", f"e{(i + step) % 20}") for i in range(20) for step in (1, 2, 3)]
 
@@ -105,3 +107,14 @@ def test_folders_of_ids_get_their_names_from_their_lists(tmp_path, kind):
         write_list("entity", names)
         with pytest.raises(ValueError, match=message):
             load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("slots", [7, 1000], ids=["with collisions", "without"])
+def test_the_triples_about_some_queries_filter_them_as_all_the_triples_do(tmp_path, monkeypatch, slots):
+    monkeypatch.setattr(dataset, "_MOST_SLOTS", slots)
+    data = load_dataset(write(tmp_path / "g.txt", RING + [("e0", f"plus{1 + i % 3}", f"e{i}") for i in range(20)]))
+    queries = data.train[(data.train[:, 0] == 0) & (data.train[:, 1] == 1)]
+    (heads, relations, tails), about = queries.T, data.triples_about(queries[:, ::2], queries[:, 1])
+    assert len(about) < len(torch.cat(data.splits))
+    for ask in (lambda index: index.tails(heads, relations), lambda index: index.heads(relations, tails)):
+        assert torch.equal(ask(AnswerIndex(about)).to_dense(20), ask(data.known).to_dense(20))

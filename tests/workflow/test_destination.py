@@ -100,7 +100,7 @@ def test_a_file_written_meanwhile_is_kept_and_so_is_the_run(run, during, graph, 
 @pytest.mark.parametrize("mode", [0o600, 0o400, 0o640, 0o666], ids=oct)
 def test_a_replaced_file_keeps_its_mode_and_the_temporary_is_no_wider(run, graph, model, monkeypatch, flag, mode):
     save, modes = torch.save, []
-    monkeypatch.setattr(torch, "save", lambda content, file: (modes.append(mode_of(file.name)), save(content, file)))
+    monkeypatch.setattr(torch, "save", lambda *given: (modes.append(mode_of(given[1].name)), save(*given)))
     model.chmod(mode)
     run("train", graph, *TINY, "--out", model, flag)
     assert mode_of(model) == mode

@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 import kgscore
 from kgscore.cli import train
 from kgscore.workflow import Dataset, Recipe, Trainer
-from kgscore.workflow.training import memory, recipe, trainer
+from kgscore.workflow.training import recipe, trainer
 from kgscore.workflow.training.negatives import SharedNegatives
 from kgscore.workflow.training.recipe import LOSSES, MODELS
 
@@ -142,10 +142,3 @@ def test_a_run_resumes_inside_an_epoch_to_the_same_bits(run, graph, tmp_path, mo
     whole, resumed = (torch.load(tmp_path / name) for name in ("whole.pt", "broken.pt"))
     for key in ("weights", "training"):
         torch.testing.assert_close(resumed[key], whole[key], rtol=0, atol=0)
-
-
-def test_a_run_that_cannot_fit_is_refused_with_the_figures(run, graph, monkeypatch):
-    assert 1e8 < memory.usable_bytes() < 1e14
-    monkeypatch.setattr(memory, "usable_bytes", lambda: 10**9)
-    error = run("train", graph, "--dim", 10**7, "--batch-size", 1, status=1).err
-    assert "needs 4.9 GB, and this machine can give 1.0: 1.0 for the weights" in error

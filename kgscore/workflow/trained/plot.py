@@ -4,8 +4,10 @@ import math
 from pathlib import Path
 from typing import Any
 
+from ..writing import write_files
 
-def plot_history(history: list[dict[str, Any]], path: str | Path) -> None:
+
+def plot_history(history: list[dict[str, Any]], path: str | Path, force: bool) -> None:
     """The loss and the validation MRR by epoch, in the format that the file's name gives, or else as PNG."""
     if not history:
         raise ValueError("the model has no curve: its first epoch has not ended, or version 0.1.0 trained it")
@@ -19,4 +21,5 @@ def plot_history(history: list[dict[str, Any]], path: str | Path) -> None:
         axes.plot([epoch["epoch"] for epoch in history], values, marker=".")
         axes.set(xlabel="epoch", ylabel=label)
         axes.locator_params(axis="x", integer=True)
-    figure.savefig(path, format=Path(path).suffix[1:].lower() or "png")
+    image_format = Path(path).suffix[1:].lower() or "png"
+    write_files({Path(path): lambda file: figure.savefig(file, format=image_format)}, force)

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -16,16 +15,18 @@ from ...answer_index import AnswerIndex
 from ...models import LinkPredictor
 from ...models.decoder import SIDES
 from ...runtime.checks import check_choice, check_count
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, Paths
 from ..data.folders import read_lines
 from ..data.text import cell_text
 from ..data.triples import Triples, load_triples
 from ..training.checkpoint import load_checkpoint
 from ..training.recipe import Recipe
+from .export import export_vectors
 from .plot import plot_history
 from .report import Report, make_report
 
 UNKNOWN = "?"  # in a query, the end to predict
+_NAMES_SHOWN = 5  # in a message about unknown names
 
 Names = Iterable[str] | str | os.PathLike[str]  # or the path of a file with one on each line
 
@@ -42,6 +43,10 @@ class TrainedModel:
 
     A method that reads triples takes what `load_triples` takes, and passes its further keywords to that.
     """
+
+    # As class attributes, these also serve the objects that were saved before they existed.
+    recipe: Recipe | None = None
+    history: Sequence[dict[str, Any]] = ()
 
     def __init__(
         self, model: LinkPredictor, dataset: Dataset, recipe: Recipe | None = None, history: Sequence[Any] = ()
@@ -108,7 +113,7 @@ class TrainedModel:
         scores = self.model.decoder.score_ids(table, relations, ids.to(table.device))
         return [Scored(*row, score) for row, score in zip(_named(given), scores.tolist(), strict=True)]
 
-    def evaluate(self, path: str | Path | None = None, *, include_trained: bool = False, **reading: Any) -> Report:
+    def evaluate(self, path: Paths | None = None, *, include_trained: bool = False, **reading: Any) -> Report:
         """Tests on the whole of a folder's test file, or on the triples of a file that are not training triples.
 
         With no path, or with the data that training split, it tests on the triples held out then.
@@ -116,34 +121,26 @@ class TrainedModel:
         """
         return make_report(self.model, self.dataset, path, include_trained, reading)
 
-    @torch.no_grad()
     def export(self, folder: str | Path, *, force: bool = False) -> list[Path]:
         """Writes the vectors that the decoder sees as .npy files, and their names, one a line. Gives the paths."""
-        entities, relations = (table.detach().cpu().numpy() for table in self.model.tables())
-        count = len(self.relations)
-        arrays = {"entities": entities, "relations": relations[:count], "inverse_relations": relations[count:]}
-        contents: dict[Path, Any] = {Path(folder, f"{name}.npy"): array for name, array in arrays.items()}
-        contents |= {Path(folder, "entities.txt"): self.entities, Path(folder, "relations.txt"): self.relations}
-        for taken in filter(os.path.lexists, [] if force else contents):
-            raise ValueError(f"{taken} exists; add --force (force=True in Python) to overwrite it")
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for path, content in contents.items():
-            if isinstance(content, list):
-                path.write_text("".join(f"{name}\n" for name in content), "utf-8")
-            else:
-                numpy.save(path, content)
-        return list(contents)
+        return export_vectors(self.model, self.dataset, folder, force)
 
-    def plot(self, path: str | Path) -> None:
+    def plot(self, path: str | Path, *, force: bool = False) -> None:
         """Draws `history`. It needs matplotlib."""
-        plot_history(self.history, path)
+        plot_history(self.history, path, force)
 
     def _ids(self, entities: list[str], relations: list[str]) -> tuple[Tensor, Tensor]:
         """Warns of names that only held-out triples have."""
         found = []
         groups = ("entity", entities, self.entity_ids), ("relation", relations, self.relation_ids)
+        if lacks := [
+            _describe_unknown(kind, unknown, ids)
+            for kind, names, ids in groups
+            if (unknown := _unknown(kind, names, ids))
+        ]:
+            raise ValueError("; and ".join(lacks))
         for (kind, names, numbering), is_trained in zip(groups, self.dataset.trained, strict=True):
-            found.append(torch.tensor([_id_of(kind, name, numbering) for name in names]))
+            found.append(torch.tensor([numbering[name] for name in names]))
             if untrained := list(dict.fromkeys(names[i] for i in (~is_trained[found[-1]]).nonzero()[:, 0].tolist())):
                 more = f", and likewise {len(untrained) - 1:,} more" * (len(untrained) > 1)
                 cause = "no training triple has it, so its scores mean nothing"
@@ -154,7 +151,7 @@ class TrainedModel:
         self, anchors: Tensor, kinds: Tensor, asks_tail: Tensor, k: int, include_known: bool, among: Names | None
     ) -> list[list[tuple[str, float]]]:
         check_count("k", k, least=1)
-        device, true = self.model.entities.weight.device, self.dataset.triples_of(anchors)
+        device, true = self.model.entities.weight.device, self.dataset.triples_about(anchors[:, None], kinds)
         allowed = None if among is None else self._allowed(among).to(device)
         loops = torch.cat([split[split[:, 0] == split[:, 2], 1] for split in self.dataset.splits])
         selves = torch.stack([anchors, kinds, anchors], 1)[~torch.isin(kinds, loops)]
@@ -174,8 +171,13 @@ class TrainedModel:
         if isinstance(among, (str, os.PathLike)):
             # A spreadsheet puts quotes round a name with a comma in it.
             among = [line if line in self.entity_ids else cell_text(line, "\t") for line in read_lines(Path(among))]
-        if not (ids := [_id_of("entity", name, self.entity_ids) for name in among]):
+        if not (names := list(among)):
             raise ValueError("among must have at least one name, got none")
+        unknown = _unknown("entity", names, self.entity_ids)
+        if not (ids := [self.entity_ids[name] for name in names if name in self.entity_ids]):
+            raise ValueError(_describe_unknown("entity", unknown, self.entity_ids))
+        if unknown:
+            warnings.warn(f"{_describe_unknown('entity', unknown)}; among goes on with the rest", stacklevel=4)
         return torch.tensor(ids)
 
 
@@ -183,17 +185,23 @@ def _named(triples: Triples) -> list[tuple[str, str, str]]:
     return [(triples.entities[h], triples.relations[r], triples.entities[t]) for h, r, t in triples.ids.tolist()]
 
 
-def _id_of(kind: str, name: str, ids: dict[str, int]) -> int:
-    if not isinstance(name, str):
-        raise TypeError(f"names are text, but the {kind} is the {type(name).__name__} {name!r}")
-    if name in ids:
-        return ids[name]
-    folded = {known.casefold(): known for known in ids}
-    near = (
-        difflib.get_close_matches(name.casefold(), folded, 3) or [key for key in folded if name.casefold() in key][:3]
-    )
-    hint = f"; did you mean {' or '.join(repr(folded[key]) for key in near)}?" if near else ""
-    raise ValueError(f"the model has no {kind} named {name!r}{hint}")
+def _unknown(kind: str, names: list[str], ids: dict[str, int]) -> list[str]:
+    """The distinct names that `ids` lacks."""
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"names are text, but the {kind} is the {type(name).__name__} {name!r}")
+    return list(dict.fromkeys(name for name in names if name not in ids))
+
+
+def _describe_unknown(kind: str, unknown: list[str], known: Iterable[str] = ()) -> str:
+    """Counts the unknown names, shows some, and suggests the `known` names that are nearest to the first."""
+    folded, first = {name.casefold(): name for name in known}, unknown[0].casefold()
+    near = difflib.get_close_matches(first, folded, 3) or [key for key in folded if first in key][:3]
+    hint = f"did you mean {' or '.join(repr(folded[key]) for key in near)}?" if near else ""
+    if len(unknown) == 1:
+        return f"the model has no {kind} named {unknown[0]!r}{hint and '; ' + hint}"
+    shown = ", ".join(map(repr, unknown[:_NAMES_SHOWN])) + ", ..." * (len(unknown) > _NAMES_SHOWN)
+    return f"the model lacks {len(unknown):,} of the {kind} names: {shown}{hint and '; for the first, ' + hint}"
 
 
 def load_model(path: str | Path, device: torch.device | str = "cpu") -> TrainedModel:

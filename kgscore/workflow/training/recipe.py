@@ -1,6 +1,7 @@
 """Everything that determines a training run, apart from its data."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ _LIMITS = {
     "holdout": 0.5,
 }
 _WORDS = {"negatives": ("auto", "all"), "holdout": ("auto",)}
+_LEAST_COUNTS = {"dim": 1, "epochs": 1, "patience": 1, "batch_size": 1, "negatives": 1, "seed": 0}
+
+# A saved recipe that lacks an option takes this value, which gives the behaviour from before the option existed.
+# Every new option needs an entry here, and the model file then needs no new version.
+OPTIONS_ADDED_LATER: dict[str, Any] = {"precision": "float32", "negatives": "all", "holdout": "auto"}
 
 
 @dataclass(frozen=True)
@@ -63,20 +69,15 @@ class Recipe:
         return Recipe(model, **{**defaults, **options})
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            check_choice(name, getattr(self, name), choices)
-        for name in ("dim", "epochs", "patience", "batch_size"):
-            check_count(name, getattr(self, name), least=1)
-        if self.negatives not in ("auto", "all"):
-            check_count('negatives, unless it is "all",', self.negatives, least=1)
-            object.__setattr__(self, "negatives", int(self.negatives))  # it may be one of NumPy's integers
-        for name, limit in _LIMITS.items():
-            if (value := getattr(self, name)) not in _WORDS.get(name, ()) and not 0 <= value < limit:
-                raise ValueError(f"{name} must be {f'below {limit}' if value >= 0 else 'at least 0'}, got {value}")
+        for name, value in list(vars(self).items()):
+            object.__setattr__(self, name, _checked_option(name, value))
         if self.model in ("complex", "rotate") and self.dim % 2:
             raise ValueError(
                 f"dim counts reals, so it must be even for {type(self.decoder()).__name__}, got {self.dim}"
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(OPTIONS_ADDED_LATER | state)
 
     def for_graph(self, dataset: Dataset) -> "Recipe":
         """With the number of negatives settled."""
@@ -126,3 +127,21 @@ class Recipe:
             # Entities start about 4 apart, beyond the margin; from a single point they hardly spread.
             nn.init.normal_(model.entities.weight, std=4 / self.dim if self.p == 1 else 4 / (2 * self.dim) ** 0.5)
         return model
+
+
+def _checked_option(name: str, value: Any) -> Any:
+    """The value as a plain str, int or float. A model file can hold no other type, such as NumPy's or a tensor."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(value, bool):
+        raise TypeError(f"{name} must not be a bool, got {value}")
+    choices: Any = _CHOICES.get(name) or _WORDS.get(name, ())
+    if name in _CHOICES or value in choices:
+        check_choice(name, value, choices)
+        return choices[choices.index(value)]
+    if name in _LEAST_COUNTS:
+        check_count('negatives, unless it is "all",' if name == "negatives" else name, value, _LEAST_COUNTS[name])
+    elif not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not 0 <= value < _LIMITS[name]:
+        raise ValueError(f"{name} must be {f'below {_LIMITS[name]}' if value >= 0 else 'at least 0'}, got {value}")
+    return int(value) if name in _LEAST_COUNTS else float(value)

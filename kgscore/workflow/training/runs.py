@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.dataset import load_dataset
+from ..data.dataset import Paths, as_paths, listed, load_dataset
 from ..data.folders import read_splits
 from .checkpoint import Checkpoint, load_checkpoint
 from .memory import check_memory, weight_bytes
@@ -27,43 +27,48 @@ _ARCHITECTURE = ("model", "encoder", "dim", "p")
 _ROWS_AT_ONCE = 10_000
 
 
-def new_trainer(data: str | Path, device: Device = "cpu", reading: Reading = None, **options: Any) -> Trainer:
+def new_trainer(data: Paths, device: Device = "cpu", reading: Reading = None, **options: Any) -> Trainer:
     recipe = Recipe.of(**options)
     return Trainer(load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, **reading or {}), recipe, device)
 
 
 def resumed_trainer(
-    model: str | Path, data: str | Path, device: Device = "cpu", reading: Reading = None, **options: Any
+    path: str | Path, data: Paths, device: Device = "cpu", reading: Reading = None, **options: Any
 ) -> Trainer:
     """Continues a saved run, on the split that it stored."""
-    saved = load_checkpoint(model, weights=False, training=False)
+    saved = load_checkpoint(path, weights=False, training=False)
     recipe = replace(saved.recipe, **options).for_graph(saved.dataset)
-    _check_kept(model, saved.recipe, recipe, [name for name in options if name not in _STOPPING])
-    if not saved.dataset.is_read_from(read_splits(Path(data), *saved.dataset.numberings(), **reading or {})):
-        raise ValueError(f"{model} was trained on other triples than those in {data}; --from starts from it on those")
+    _check_kept(path, saved.recipe, recipe, [name for name in options if name not in _STOPPING])
+    if not saved.dataset.is_read_from(read_splits(as_paths(data), *saved.dataset.numberings(), **reading or {})):
+        raise ValueError(
+            f"{path} was trained on other triples than those in {listed(data)}; --from starts from it on those"
+        )
     check_memory(saved.dataset, recipe, torch.device(device))  # before the tables are read
     del saved
-    saved = load_checkpoint(model)
+    saved = load_checkpoint(path)
     trainer = Trainer(saved.dataset, recipe, device, saved.training["weights"])
     trainer.restore(saved.training, saved.weights)
+    if trainer.best_epoch < trainer.epoch and not trainer.steps and trainer.history and not trainer.history[-1]["mrr"]:
+        trainer.validate()  # the run was saved between an epoch and its validation
     return trainer
 
 
 def trainer_from(
-    model: str | Path, data: str | Path, device: Device = "cpu", reading: Reading = None, **options: Any
+    path: str | Path, data: Paths, device: Device = "cpu", reading: Reading = None, **options: Any
 ) -> Trainer:
     """A new run, in which each name that the model has starts from its vector. Its recipe supplies the defaults."""
-    saved = load_checkpoint(model, weights=False, training=False)
+    saved = load_checkpoint(path, weights=False, training=False)
     # These two suit a graph's size, which has changed.
     negatives = "auto" if saved.recipe.negatives == "all" else saved.recipe.negatives
     recipe = replace(saved.recipe, **{"negatives": negatives, "holdout": "auto", **options})
-    _check_kept(model, saved.recipe, recipe, _ARCHITECTURE)
+    _check_kept(path, saved.recipe, recipe, _ARCHITECTURE)
     dataset = load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, trained=saved.dataset, **reading or {})
-    entities, relations = map(_matches, saved.dataset.numberings(), (dataset.entities, dataset.relations))
+    entities = _matches(saved.dataset.entities, dataset.entities)
+    relations = _matches(saved.dataset.relations, dataset.relations)
     if not len(entities):
-        raise ValueError(f"{model} knows none of the entities in {data}")
+        raise ValueError(f"{path} knows none of the entities in {listed(data)}")
     notes = [
-        f"{len(rows):,} {kind} start from {model}, {len(new) - len(rows):,} are new, "
+        f"{len(rows):,} {kind} start from {path}, {len(new) - len(rows):,} are new, "
         f"and {len(old) - len(rows):,} that the data lacks are dropped"
         for kind, rows, old, new in (
             ("entities", entities, saved.dataset.entities, dataset.entities),
@@ -73,21 +78,22 @@ def trainer_from(
     check_memory(
         dataset, recipe.for_graph(dataset), torch.device(device), 2 * weight_bytes(saved.dataset, saved.recipe)
     )
-    saved = load_checkpoint(model)
+    saved = load_checkpoint(path)
     del saved.training["weights"]
     trainer = Trainer(replace(dataset, notes=(*dataset.notes, *notes)), recipe, device)
     _carry_over(saved, trainer, entities, relations)
     return trainer
 
 
-def _check_kept(model: str | Path, old: Recipe, new: Recipe, names: Any) -> None:
+def _check_kept(path: str | Path, old: Recipe, new: Recipe, names: Any) -> None:
     for name in names:
         if (kept := asdict(old)[name]) != (given := asdict(new)[name]):
-            raise ValueError(f"{model} was trained with --{name.replace('_', '-')} {kept}, not {given}")
+            raise ValueError(f"{path} was trained with --{name.replace('_', '-')} {kept}, not {given}")
 
 
-def _matches(old_ids: dict[str, int], names: list[str]) -> Tensor:
+def _matches(old_names: list[str], names: list[str]) -> Tensor:
     """[M, 2]: the new and the old id of each name that both have."""
+    old_ids = {name: i for i, name in enumerate(old_names)}
     pairs = [(i, old_ids[name]) for i, name in enumerate(names) if name in old_ids]
     return torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
 

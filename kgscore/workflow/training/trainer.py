@@ -61,14 +61,14 @@ class Trainer:
             self.examples = distinct(answered * answered.new_tensor([1, 1, 0]))[:, :2].int()
         self.batch_size = min(recipe.batch_size, len(self.examples))
 
-        self.negatives, self.validation = None, dataset.valid
+        self.negatives, self.validation = None, dataset.without_inherited(dataset.valid)
         if isinstance(recipe.negatives, int):
             shares = answered[:, 2].bincount(minlength=len(dataset.entities)) / len(self.examples)
             self.negatives = SharedNegatives(shares, recipe.negatives, self.batch_size)
             pairs = 3 * len(self.examples) * (self.batch_size + recipe.negatives)
             count = max(int(_VALIDATION_SHARE * pairs / (2 * len(dataset.entities))), _LEAST_VALIDATED)
-            order = torch.randperm(len(dataset.valid), generator=torch.Generator().manual_seed(recipe.seed))
-            self.validation = dataset.valid[order[:count]]
+            order = torch.randperm(len(self.validation), generator=torch.Generator().manual_seed(recipe.seed))
+            self.validation = self.validation[order[:count]]
 
         torch.manual_seed(recipe.seed)
         self.model = recipe.build(dataset, weights).to(device)
@@ -172,16 +172,17 @@ class Trainer:
         """The filtered validation metrics. The weights are kept if they are the best so far, or if there is no
         validation triple to tell."""
         metrics = self.evaluate(self.validation) if len(self.validation) else None
+        if metrics is None or metrics.mrr > self.best_mrr:
+            # The last copy is freed first, or there would be two for a moment.
+            self.best_weights, self.best_mrr, self.best_epoch = {}, metrics.mrr if metrics else 0.0, self.epoch
+            self.best_weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
         if metrics and self.history:
             self.history[-1]["mrr"] = metrics.mrr
-        if metrics is None or metrics.mrr > self.best_mrr:
-            self.best_mrr, self.best_epoch = metrics.mrr if metrics else 0.0, self.epoch
-            self.best_weights = {}  # freed first, or there would be two copies for a moment
-            self.best_weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
         return metrics
 
     def evaluate(self, triples: Tensor) -> Metrics:
-        return self.model.evaluate(triples, known=AnswerIndex(self.dataset.triples_of(triples[:, ::2].flatten())))
+        known = AnswerIndex(self.dataset.triples_about(triples[:, ::2], triples[:, 1]))
+        return self.model.evaluate(triples, known=known)
 
     def state_dict(self) -> dict[str, Any]:
         """What `restore` needs, beside `best_weights`, to continue."""
@@ -202,7 +203,7 @@ class Trainer:
         self.epoch, self.best_epoch, self.best_mrr = state["epoch"], state["best_epoch"], state["best_mrr"]
         self.steps, self.history = state["steps"], state["history"]
         self.loss_sum.fill_(state["loss_sum"])
-        self.best_weights = best_weights if self.best_epoch else {}
+        self.best_weights = best_weights if self.best_epoch or self.best_mrr else {}
         for i, own in state["optimizer"].items():
             self.optimizer.state[i] = {"step": own["step"], "sum": own["sum"].to(self.device)}
 
