@@ -169,7 +169,7 @@ def is_among(triples: Tensor, others: Tensor) -> Tensor:
 def load_dataset(
     path: Paths, *, seed: int = 0, holdout: float | str = "auto", trained: Dataset | None = None, **reading: Any
 ) -> Dataset:
-    """Reads a folder of split files, or files of triples. Validation and test triples that it lacks are drawn by `seed`.
+    """Reads files or a folder of triples. Validation and test triples that they lack are drawn by `seed`.
 
     Args:
         holdout: the share of each split that is drawn. With 0 every triple is trained on, a folder's test file too.
