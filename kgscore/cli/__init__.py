@@ -13,6 +13,14 @@ from . import evaluate, export, info, predict, score, train
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and turns a user's mistake into one line on standard error.
+
+    Args:
+        arguments: The words after `kgscore`. By default they are the process's.
+
+    Returns:
+        The exit status.
+    """
     parser = argparse.ArgumentParser("kgscore", description="Knowledge-graph completion on fused kernels.")
     parser.add_argument("--version", action="version", version=f"kgscore {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -44,6 +44,7 @@ def _separator(text: str) -> str:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
+    """Adds --device."""
     parser.add_argument("--device", type=_device, default="cpu", help="such as cpu or cuda (default: cpu)")
 
 
@@ -66,25 +67,29 @@ def reading_of(options: argparse.Namespace) -> Reading:
     )
 
 
-def add_model(parser: argparse.ArgumentParser, **options: Any) -> None:
-    parser.add_argument("model", type=Path, help="a file written by `kgscore train --out`", **options)
+def add_model(parser: argparse.ArgumentParser, nargs: Literal["?"] | None = None) -> None:
+    """Adds the model file's argument. `nargs="?"` makes it optional."""
+    parser.add_argument("model", type=Path, help="a file written by `kgscore train --out`", nargs=nargs)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
+    """Adds --json to a command that prints scored triples."""
     parser.add_argument("--json", action="store_true", help="print one object a line: head, relation, tail and score")
 
 
 def plain(name: str) -> str:
-    """Control characters are spelt out, so that a name cannot steer the terminal, or add a row or column."""
+    """Spells out control characters, so that a name cannot steer the terminal, or add a row or column."""
     return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], name)
 
 
 def print_scored(triples: Iterable[Scored], as_json: bool) -> None:
+    """Prints each triple on a line, as tab-separated cells or as JSON."""
     for triple in triples:
         print(json.dumps(triple._asdict()) if as_json else "\t".join([*map(plain, triple[:3]), f"{triple.score:.4f}"]))
 
 
 def sizes_of(dataset: Dataset) -> str:
+    """Describes the numbers of names and triples."""
     return (
         f"{len(dataset.entities):,} entities, {len(dataset.relations):,} relations; "
         f"{' / '.join(f'{len(split):,}' for split in dataset.splits)} train / valid / test triples"
@@ -92,16 +97,18 @@ def sizes_of(dataset: Dataset) -> str:
 
 
 def describe_epoch(epoch: dict[str, Any]) -> str:
+    """Describes one entry of a run's history."""
     validation = "" if epoch["mrr"] is None else f", validation MRR {epoch['mrr']:.4f}"
     return f"epoch {epoch['epoch']}: loss {epoch['loss']:.4f}{validation}"
 
 
 def describe_best(epoch: int, mrr: float) -> str:
-    """An MRR of 0 stands for a run with no validation triples."""
+    """Describes the epoch that was kept. An MRR of 0 stands for a run with no validation triples."""
     return f"best epoch {epoch}, with validation MRR {mrr:.4f}" if mrr else f"last epoch {epoch}, with no validation"
 
 
 def print_caveats(report: Report) -> None:
+    """Prints a report's notes and counts on standard error."""
     for note in report.notes:
         print(note, file=sys.stderr)
     if report.left_out:
@@ -118,10 +125,12 @@ def print_caveats(report: Report) -> None:
 
 
 def summary(metrics: Metrics) -> str:
+    """Describes the metrics on one line."""
     hits = "  ".join(f"Hits@{k} {metrics.hits(k):.4f}" for k in (1, 3, 10))
     return f"MRR {metrics.mrr:.4f}  {hits}  mean rank {metrics.mean_rank:.1f}"
 
 
 def print_report(report: Report) -> None:
+    """Prints a report's caveats and its pooled metrics."""
     print_caveats(report)
     print("filtered test", summary(report.metrics))

@@ -11,6 +11,7 @@ from .common import add_device, add_model, add_reading, plain, print_caveats, pr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `kgscore evaluate`."""
     add_model(parser)
     description = "a folder with a test file, the files that were split for training, or files of test triples"
     parser.add_argument(
@@ -24,10 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _with_sides(metrics: Metrics) -> dict[str, Any]:
-    return {**metrics.as_dict(), **{side: own.as_dict() for side, own in metrics.sides.items()}}
+    return {**metrics.as_dict(), **{side: of_side.as_dict() for side, of_side in metrics.sides.items()}}
 
 
 def run(options: argparse.Namespace) -> None:
+    """Runs `kgscore evaluate`."""
     model = load_model(options.model, options.device)
     report = model.evaluate(options.data or None, include_trained=options.include_trained, **reading_of(options))
     relations = report.by_relation.items() if options.by_relation else ()
@@ -36,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
         result = _with_sides(report.metrics) | {name: n for name, n in report._asdict().items() if isinstance(n, int)}
         if options.by_relation:
             result["by_relation"] = {
-                name: _with_sides(own) | {"triples": len(own.head.ranks)} for name, own in relations
+                name: _with_sides(metrics) | {"triples": len(metrics.head.ranks)} for name, metrics in relations
             }
         print(json.dumps(result))
         return
@@ -45,6 +47,6 @@ def run(options: argparse.Namespace) -> None:
         print(f"{side + 's':>13} {summary(metrics)}")
     if options.by_relation:
         print("\ntriples\tMRR\theads\ttails\tHits@1\tHits@10\trelation")
-    for name, own in relations:
-        figures = (f"{figure:.4f}" for figure in (own.mrr, own.head.mrr, own.tail.mrr, own.hits(1), own.hits(10)))
-        print(len(own.head.ranks), *figures, plain(name), sep="\t")
+    for name, metrics in relations:
+        figures = metrics.mrr, metrics.head.mrr, metrics.tail.mrr, metrics.hits(1), metrics.hits(10)
+        print(len(metrics.head.ranks), *(f"{figure:.4f}" for figure in figures), plain(name), sep="\t")

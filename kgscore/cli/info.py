@@ -16,12 +16,14 @@ from .common import add_model, describe_best, describe_epoch, sizes_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `kgscore info`."""
     add_model(parser, nargs="?")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the model's curve, as .png, .svg or .pdf")
     parser.add_argument("--force", action="store_true", help="overwrite the file of --plot")
 
 
 def run(options: argparse.Namespace) -> None:
+    """Runs `kgscore info`."""
     if options.plot and not options.model:
         raise ValueError("--plot needs a model")
     if options.plot and options.plot.exists() and options.plot.samefile(options.model):

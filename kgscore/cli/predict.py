@@ -9,6 +9,7 @@ from .common import Once, add_device, add_json, add_model, add_reading, plain, p
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `kgscore predict`."""
     add_model(parser)
     question = parser.add_mutually_exclusive_group(required=True)
     question.add_argument("--head", action=Once, help="predict the tails of this entity")
@@ -25,14 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    """Runs `kgscore predict`."""
     if (options.relation is None) == (options.queries is None):
         raise ValueError("give --relation with --head or --tail, and not with --queries")
-    model, head, relation, tail = (
-        load_model(options.model, options.device),
-        options.head,
-        options.relation,
-        options.tail,
-    )
+    model = load_model(options.model, options.device)
+    head, relation, tail = options.head, options.relation, options.tail
     choices = {"k": options.k, "include_known": options.include_known, "among": options.among}
     if options.queries:
         lists = model.predict_many(options.queries, **choices, **reading_of(options))

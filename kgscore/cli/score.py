@@ -9,6 +9,7 @@ from .common import add_device, add_json, add_model, add_reading, print_scored, 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `kgscore score`."""
     add_model(parser)
     parser.add_argument("triples", type=Path, help="a file of triples")
     description = "the end that is scored as the answer to the other two (default: tail)"
@@ -19,5 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    """Runs `kgscore score`."""
     model = load_model(options.model, options.device)
     print_scored(model.score(options.triples, side=options.side, **reading_of(options)), options.json)

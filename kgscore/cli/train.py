@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
@@ -16,26 +15,25 @@ from ..runtime.backends import backend
 from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, trainer_from
 from ..workflow.data.folders import input_files
 from ..workflow.training.destination import Destination, reserve
-from ..workflow.training.encoders import ENCODERS
-from ..workflow.training.recipe import LOSSES, MODELS, MOST_FOR_ALL, PRECISIONS
+from ..workflow.training.recipe import CHOICES, MODELS, MOST_FOR_ALL
 from .common import add_device, add_reading, describe_best, describe_epoch, print_report, reading_of, sizes_of
 
-_RECIPE_OPTIONS: dict[str, tuple[str, Any]] = {
-    "model": ("the decoder", MODELS),
-    "encoder": ("a graph convolution over the training triples; compgcn also sees their relations", ENCODERS),
-    "loss": ("cross-entropy or binary cross-entropy", LOSSES),
-    "dim": ("reals in each vector", None),
-    "epochs": ("the most epochs", None),
-    "patience": ("stop after so many epochs without a better validation MRR", None),
-    "batch_size": ("queries in each step", None),
-    "lr": ("Adagrad's learning rate; with --loss bce, every model's default is 0.1", None),
-    "n3": ("the weight of the N3 penalty", None),
-    "label_smoothing": ("the share of the label that is spread over all entities", None),
-    "p": ("the norm of TransE or RotatE", (1, 2)),
-    "precision": ("what the loss's dot products may round their inputs to; the weights stay float32", PRECISIONS),
-    "negatives": (f"entities sampled for each step, or all; auto is all up to {MOST_FOR_ALL:,} entities", None),
-    "holdout": ("the share held out for validation, and again for test; auto is a tenth, at most 20,000", None),
-    "seed": ("for the split of a single file, the weights and the batches", None),
+_RECIPE_OPTIONS = {
+    "model": "the decoder",
+    "encoder": "a graph convolution over the training triples; compgcn also sees their relations",
+    "loss": "cross-entropy or binary cross-entropy",
+    "dim": "reals in each vector",
+    "epochs": "the most epochs",
+    "patience": "stop after this many epochs without a better validation MRR",
+    "batch_size": "queries in each step",
+    "lr": "Adagrad's learning rate; with --loss bce, every model's default is 0.1",
+    "n3": "the weight of the N3 penalty",
+    "label_smoothing": "the share of the label that is spread over all entities",
+    "p": "the norm of TransE or RotatE",
+    "precision": "what the loss's dot products may round their inputs to; the weights stay float32",
+    "negatives": f"entities sampled for each step, or all; auto is all up to {MOST_FOR_ALL:,} entities",
+    "holdout": "the share held out for validation, and again for test; auto is a tenth, at most 20,000",
+    "seed": "for the split of a single file, the weights and the batches",
 }
 # A long epoch is saved this often, or more rarely if saving would take over a tenth of the time.
 SECONDS_BETWEEN_SAVES = 180
@@ -58,6 +56,7 @@ _TYPES = {"negatives": _negatives, "holdout": _share}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the arguments of `kgscore train`."""
     parser.add_argument("data", type=Path, nargs="+", help="a folder of train, valid and test files, or files to split")
     parser.add_argument("--out", type=Path, help="where to save the model, after every epoch and every few minutes")
     existing = parser.add_mutually_exclusive_group()
@@ -67,19 +66,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help=description)
     add_device(parser)
     add_reading(parser)
-    for name, (description, choices) in _RECIPE_OPTIONS.items():
+    for name, description in _RECIPE_OPTIONS.items():
         defaults = {model: getattr(Recipe.of(model), name) for model in MODELS}
         usual = defaults["complex"]
         others = [f"{value} for {model}" for model, value in defaults.items() if value != usual and name != "model"]
         text = f"{description} (default: {'; '.join([str(usual), *others])})"
         parser.add_argument(
-            f"--{name.replace('_', '-')}", type=_TYPES.get(name, type(usual)), choices=choices, help=text
+            f"--{name.replace('_', '-')}", type=_TYPES.get(name, type(usual)), choices=CHOICES.get(name), help=text
         )
 
 
 def _saving_now_and_then(
     trainer: Trainer, destination: Destination | None, batches: tuple[Tensor, ...]
 ) -> Iterator[Tensor]:
+    """Yields an epoch's batches under a progress bar, and saves the run between two steps every few minutes."""
     due, done = time.monotonic() + SECONDS_BETWEEN_SAVES, trainer.steps
     label = f"epoch {trainer.epoch + 1}"
     for batch in tqdm(batches, label, total=done + len(batches), initial=done, leave=False, disable=None):
@@ -90,6 +90,7 @@ def _saving_now_and_then(
 
 
 def run(options: argparse.Namespace) -> None:
+    """Runs `kgscore train`."""
     if options.resume and options.start:
         raise ValueError("--resume continues --out, and --from begins a new run; give only one of them")
     if options.resume and not options.out:
@@ -128,7 +129,7 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
     if len(trainer.dataset.without_inherited(trainer.dataset.test)):
         trainer.model.load_state_dict(trainer.best_weights)
         trained = TrainedModel(trainer.model, trainer.dataset)
-        del trainer  # testing needs memory of its own, and neither the optimiser nor the copy
+        del trainer  # frees the optimiser's state and the best epoch's copy, which leaves room for testing
         print_report(trained.evaluate())
 
 

@@ -1,7 +1,8 @@
 """From triple files to a trained model: what the command line is a thin layer over."""
 
 from . import moved_classes  # noqa: F401
-from .data.dataset import Dataset, load_dataset
+from .data.dataset import Dataset
+from .data.holdout import load_dataset
 from .data.triples import Triples, load_triples
 from .trained.trained_model import Scored, TrainedModel, load_model
 from .training.destination import reserve

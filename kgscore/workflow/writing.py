@@ -17,8 +17,8 @@ def write_files(writers: Mapping[Path, Writer], force: bool) -> None:
     """Writes all of the files or, after any failure, leaves them all as they were.
 
     Args:
-        writers: for each path, a function that writes its content.
-        force: whether files that exist may be replaced.
+        writers: For each path, a function that writes its content.
+        force: Whether files that exist may be replaced.
     """
     targets = {path: regular_target(path, f"cannot write {path}") for path in writers}
     _check_free(targets, force)

@@ -1,14 +1,15 @@
 """Draws a run's learning curve."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..writing import write_files
 
 
-def plot_history(history: list[dict[str, Any]], path: str | Path, force: bool) -> None:
-    """The loss and the validation MRR by epoch, in the format that the file's name gives, or else as PNG."""
+def plot_history(history: Sequence[dict[str, Any]], path: str | Path, force: bool) -> None:
+    """Does the work of `TrainedModel.plot`."""
     if not history:
         raise ValueError("the model has no curve: its first epoch has not ended, or version 0.1.0 trained it")
     try:

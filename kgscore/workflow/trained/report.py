@@ -1,7 +1,7 @@
 """Tests a trained model on a user's triples, and counts those that a reader of its metrics should know of."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,25 +10,41 @@ from ...answer_index import AnswerIndex
 from ...models import LinkPredictor, Metrics
 from ..data.dataset import Dataset, Paths, as_paths, is_among, listed
 from ..data.folders import read_splits
+from ..data.triples import Reading
 
 
 class Report(NamedTuple):
-    """Filtered metrics, and the counts of test triples that a reader should know of."""
+    """Filtered test metrics, and the counts that a reader of them should know of.
+
+    Training and validation triples include those of any model that this one started from.
+
+    Attributes:
+        metrics: The metrics of both sides, with `head` and `tail` for each.
+        triples: The number of triples that were tested. The next four count some of these.
+        unseen: The triples with an entity that no training triple has.
+        unknown: The triples with a name that the model has no row for. They get the worst rank.
+        trained_on: The triples that are training triples too.
+        validated_on: The triples that are validation triples too, which chose the best epoch.
+        left_out: The triples that were not tested, because they are training triples.
+        by_relation: Each relation's metrics by its name, the commonest first.
+        notes: What a user should know of how the files were read.
+    """
 
     metrics: Metrics
-    triples: int  # were tested; the next four count some of these
-    unseen: int  # have an entity that no training triple has
-    unknown: int  # have a name that the model has no row for, and are given the worst rank
-    trained_on: int  # are training triples too
-    validated_on: int = 0  # are validation triples too, which chose the best epoch
-    left_out: int = 0  # were not tested, because they are training triples
-    by_relation: Mapping[str, Metrics] = {}  # the commonest first
-    notes: tuple[str, ...] = ()  # what a user should know of how the triples were read
+    triples: int
+    unseen: int
+    unknown: int
+    trained_on: int
+    validated_on: int = 0
+    left_out: int = 0
+    by_relation: Mapping[str, Metrics] = {}
+    notes: tuple[str, ...] = ()
 
 
 def make_report(
-    model: LinkPredictor, dataset: Dataset, path: Paths | None, include_trained: bool, reading: dict[str, Any]
+    model: LinkPredictor, dataset: Dataset, path: Paths | None, include_trained: bool, reading: Reading
 ) -> Report:
+    """Does the work of `TrainedModel.evaluate`."""
     test, relations, source = dataset.test, dataset.relations, "the model" if path is None else listed(path)
     files: dict[str, Tensor] = {}
     notes: list[str] = []
@@ -44,15 +60,9 @@ def make_report(
             test = test[~is_among(test, dataset.train)]
     left_out = given - len(test)
     if len(test) == 0:
-        cause = (
-            f"all {left_out:,} test triples of {source} are training triples"
-            if left_out
-            else "no triples were held out"
-        )
-        raise ValueError(
-            f"{cause}; to test on {'them anyway' if left_out else 'a file of training triples'}, "
-            "add --include-trained (include_trained=True in Python)"
-        )
+        cause = f"all {left_out:,} test triples of {source} are training triples; to test on them anyway"
+        cause = cause if left_out else "no triples were held out; to test on a file of training triples"
+        raise ValueError(f"{cause}, add --include-trained (include_trained=True in Python)")
     has_rows = dataset.has_names(test)
     rankable = test[has_rows]
     if len(rankable) == 0:
@@ -76,10 +86,11 @@ def make_report(
     )
 
 
-def _by_relation(sides: dict[str, Metrics], kinds: Tensor, names: list[str]) -> dict[str, Metrics]:
-    groups = enumerate(kinds.argsort(stable=True).split(kinds.bincount().tolist()))
+def _by_relation(sides: dict[str, Metrics], relations: Tensor, names: list[str]) -> dict[str, Metrics]:
+    """Groups each side's ranks by `relations`, the relation [T] of each rank's triple."""
+    groups = zip(names, relations.argsort(stable=True).split(relations.bincount().tolist()), strict=False)
     result = {}
-    for kind, rows in sorted((group for group in groups if len(group[1])), key=lambda group: -len(group[1])):
-        own = {side: Metrics(metrics.ranks[rows]) for side, metrics in sides.items()}
-        result[names[kind]] = Metrics(torch.cat([metrics.ranks for metrics in own.values()]), own)
+    for name, rows in sorted((group for group in groups if len(group[1])), key=lambda group: -len(group[1])):
+        by_side = {side: Metrics(metrics.ranks[rows]) for side, metrics in sides.items()}
+        result[name] = Metrics(torch.cat([metrics.ranks for metrics in by_side.values()]), by_side)
     return result

@@ -11,7 +11,7 @@ from zipfile import ZipFile
 
 import numpy
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.utils.serialization import config as serialization_config
 
 from ..data.dataset import Ancestry, Dataset
@@ -59,7 +59,8 @@ def write_checkpoint(file: BinaryIO, trainer: Trainer) -> None:
     except (ValueError, IndexError) as error:
         raise ValueError(f"this run cannot be saved: {error}") from None
     try:
-        with serialization_config.patch("save.compute_crc32", True):  # a program may have switched checksums off
+        # The program may have switched torch's checksums off.
+        with serialization_config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
             torch.save(content, file, SimpleNamespace(__name__="pickle", Pickler=_PicklerWithoutMemo))
     except RuntimeError as error:
         # torch's writer reports a failed or interrupted write as a RuntimeError, raised while handling the cause.
@@ -70,9 +71,12 @@ def load_checkpoint(path: str | Path, *, weights: bool = True, training: bool = 
     """Reads a model file, and raises ValueError unless its entries fit each other and those that are read are whole.
 
     Args:
-        path: the model file.
-        weights: whether to read the best epoch's weights.
-        training: whether to read all of the training state, or only its counters and history.
+        path: The model file.
+        weights: Whether to read the best epoch's weights.
+        training: Whether to read all of the training state, or only its counters and history.
+
+    Returns:
+        The file's content in the present format. Weights that were not read are an empty dictionary.
     """
     not_a_model = f"{path} is not a model written by `kgscore train`"
     with open(path, "rb") as file:
@@ -111,17 +115,17 @@ class _MappedFile:
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._zip, addresses = ZipFile(file), []
+        self._zip = ZipFile(file)
         self._folder = self._zip.namelist()[0].partition("/")[0]
-        self._zip.read(f"{self._folder}/data.pkl")
+        self._zip.read(f"{self._folder}/data.pkl")  # for its checksum
+        self._addresses: list[int] = []  # of each storage; torch loads them in the order of their members' numbers
 
-        def keep_on_cpu(storage: UntypedStorage, _: str) -> UntypedStorage:
-            addresses.append(storage.data_ptr())
+        def keep_on_cpu(storage: Any, _: str) -> Any:
+            self._addresses.append(storage.data_ptr())
             return storage
 
         # Mapping needs a path. This one names the open file, even if a run has just saved another in its place.
         self.content = torch.load(f"/dev/fd/{file.fileno()}", keep_on_cpu, weights_only=True, mmap=True)
-        self._addresses = addresses  # torch numbers the archive's storages in the order in which it loads them
 
     def read(self, name: str, value: Any) -> Any:
         """A part of `content`, with a verified and contiguous copy of each tensor. Copies outlive the file."""

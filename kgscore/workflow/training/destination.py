@@ -13,21 +13,33 @@ from .trainer import Trainer
 
 
 class Destination:
-    """What `reserve` gives. It replaces only the file that was at `path` at the start, or that it saved itself."""
+    """A reserved path for a model. It replaces only the file that was there at the start, or one that it saved."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._own = path, status_of(path)
+        self.path, self._replaceable = path, status_of(path)
 
     def save(self, trainer: Trainer) -> None:
-        """Any failure leaves the last good file. If another file has taken its place, saves beside that and raises."""
+        """Writes the model file in one atomic step. Any failure leaves the last good file.
+
+        Args:
+            trainer: The run, between any two steps.
+
+        Raises:
+            FileExistsError: Something else has written the path. The run is saved beside it, in a file that the
+                message names.
+            FloatingPointError: The run has diverged.
+            ValueError: The run's state is not one that `load_model` would accept.
+        """
         trainer.check_finite()  # a run that has diverged must not replace its last good file
         try:
-            with written_beside(self.path, lambda file: write_checkpoint(file, trainer), self._own) as temporary:
+            with written_beside(
+                self.path, lambda file: write_checkpoint(file, trainer), self._replaceable
+            ) as temporary:
                 present = status_of(self.path)
-                if present is None or (self._own and _version(present) == _version(self._own)):
+                if present is None or (self._replaceable and _version(present) == _version(self._replaceable)):
                     if present:
                         copy_permissions(self.path, temporary)
-                    self._own = temporary.replace(self.path).lstat()
+                    self._replaceable = temporary.replace(self.path).lstat()
                     return
                 # The stem is cut short, to stay within the 255 bytes that a name may have.
                 spare = temporary.replace(self.path.with_name(f"{self.path.stem[:50]}-{secrets.token_hex(4)}.pt"))
@@ -41,7 +53,14 @@ class Destination:
 
 @contextmanager
 def reserve(path: str | Path) -> Iterator[Destination]:
-    """Keeps other runs off the path, and raises now what saving would raise only after an epoch."""
+    """Keeps other runs off a path, and raises now the errors that saving there would raise only after an epoch.
+
+    Args:
+        path: Where the model will be saved. The first save replaces a file that is there.
+
+    Yields:
+        The destination, whose `save` writes the model.
+    """
     failure = f"cannot write the model to {path}"
     real = regular_target(path, failure)  # so that every spelling of the path takes the same lock
     with ExitStack() as stack:
@@ -60,7 +79,7 @@ def reserve(path: str | Path) -> Iterator[Destination]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system drops the lock when its process dies, so a file that a killed run leaves here blocks nobody."""
+    """Holds a lock on a file. The system drops it when the process dies, so a killed run's file blocks nobody."""
     while True:
         # NFS locks only a file that is open for writing, but one that another user's run left can only be read.
         foreign = path.exists() and not os.access(path, os.W_OK)
@@ -77,5 +96,5 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
-    """Changes when a file is replaced or written to, but not under chmod."""
+    """A fingerprint that changes when a file is replaced or written to, but not under chmod."""
     return status.st_ino, status.st_size, status.st_mtime_ns

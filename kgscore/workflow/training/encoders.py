@@ -1,5 +1,7 @@
 """The encoders that `kgscore train` offers: how each is built, and which weights it has."""
 
+from typing import Literal
+
 import torch
 from torch import nn
 
@@ -8,12 +10,12 @@ from ...graph import Graph
 from ...models import GCN, CompGCN
 from ..data.dataset import Dataset
 
-ENCODERS = ("none", "gcn", "compgcn")
+Encoder = Literal["none", "gcn", "compgcn"]
 
 _GCN_LAYERS = 2
 
 
-def build_encoder(name: str, dim: int, dataset: Dataset) -> tuple[nn.Module | None, Graph | None]:
+def build_encoder(name: Encoder, dim: int, dataset: Dataset) -> tuple[nn.Module | None, Graph | None]:
     """The encoder and its graph. Held-out triples stay out of the graph."""
     if name == "gcn":
         return GCN([dim] * (_GCN_LAYERS + 1), residual=True), training_graph(dataset)
@@ -31,7 +33,7 @@ def _compgcn(dim: int, num_relations: int) -> CompGCN:
     return CompGCN([dim, dim], num_relations, batch_norm=False, residual=True)
 
 
-def encoder_shapes(name: str, dim: int) -> dict[str, tuple[int, ...]]:
+def encoder_shapes(name: Encoder, dim: int) -> dict[str, tuple[int, ...]]:
     """The encoder's entries in the model's state, in the order of its parameters."""
     if name == "compgcn":
         with torch.device("meta"):

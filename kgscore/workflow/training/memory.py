@@ -18,7 +18,8 @@ _BYTES_PER_TRIPLE = 100
 # BCE keeps an index of the examples' answers, and an encoder its graph.
 _ANSWER_BYTES_PER_TRIPLE = 40
 _GRAPH_BYTES_PER_TRIPLE = 70
-# Sorting takes more memory for a moment: of all the triples to build those two, and of some to filter a ranking.
+# Sorting takes more memory for a moment. Building the answers' index or the graph sorts all the triples, and building
+# a ranking's filter sorts those that can answer its queries.
 _SORTING_BYTES_PER_TRIPLE = {"answers": 170, "graph": 70, "filter": 140}
 # A name, as a Python string in a list.
 _BYTES_PER_NAME = 100
@@ -38,11 +39,19 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def weight_bytes(dataset: Dataset, recipe: Recipe) -> int:
+    """The size of one copy of the model's weights."""
     return 4 * sum(map(math.prod, recipe.weight_shapes(dataset).values()))
 
 
 def check_memory(dataset: Dataset, recipe: Recipe, device: torch.device, first_model: int = 0) -> None:
-    """`first_model` is the bytes of a model that the run starts from. They are freed before the first epoch ends."""
+    """Raises MemoryError, with the figures, if the run would not fit.
+
+    Args:
+        dataset: The graph.
+        recipe: The options, after `Recipe.for_graph`.
+        device: Where the run trains.
+        first_model: The bytes of a model that the run starts from. They are freed before the first epoch ends.
+    """
     weights = weight_bytes(dataset, recipe)
     table, triples = 4 * len(dataset.entities) * recipe.dim, sum(map(len, dataset.splits))
     drawn = recipe.negatives if isinstance(recipe.negatives, int) else 0

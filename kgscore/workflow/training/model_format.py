@@ -68,10 +68,8 @@ def check_values(content: dict[str, Any]) -> None:
     The content has passed `check_forms`, but may lack the weights and the optimiser's state if they were not read.
     """
     for name, triples in _triples_by_name(content).items():
-        for kind, column, ids in (
-            ("entities", "an entity", triples[:, ::2]),
-            ("relations", "the relation", triples[:, 1]),
-        ):
+        columns = ("entities", "an entity", triples[:, ::2]), ("relations", "the relation", triples[:, 1])
+        for kind, column, ids in columns:
             dropped = len(content["ancestry"][kind]) if name.startswith("ancestry") else 0
             check_range(f"{column} column of {name}", ids, len(content[kind]) + dropped)
     state = content["training"]
@@ -98,7 +96,7 @@ def _check_entries(values: dict[Any, Any], forms: dict[Any, Any], prefix: str = 
 
 def _check_form(name: str, value: Any, form: Any) -> None:
     """Types must match exactly, because `torch.load` refuses a subclass such as NumPy's float64."""
-    kind = dict if type(value) is OrderedDict else type(value)
+    actual = dict if type(value) is OrderedDict else type(value)
     if isinstance(form, dict):
         _check_form(name, value, dict)
         _check_entries(value, form, f"{name}.")
@@ -109,10 +107,10 @@ def _check_form(name: str, value: Any, form: Any) -> None:
         if value.shape != form:
             raise ValueError(f"{name} has shape {list(value.shape)}, but the names and the recipe need {list(form)}")
     elif form is not object:
-        if kind not in (get_args(form) or (form,)):
-            raise ValueError(f"{name} must be of type {getattr(form, '__name__', form)}, got {kind.__name__}")
-    elif kind in (dict, list, tuple):
-        for key, entry in value.items() if kind is dict else enumerate(value):
+        if actual not in (get_args(form) or (form,)):
+            raise ValueError(f"{name} must be of type {getattr(form, '__name__', form)}, got {actual.__name__}")
+    elif actual in (dict, list, tuple):
+        for key, entry in value.items() if actual is dict else enumerate(value):
             _check_form(f"a key of {name}", key, int | str)
             _check_form(f"{name}.{key}", entry, object)
     elif isinstance(value, Tensor):

@@ -2,27 +2,32 @@
 
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, TypedDict, get_args
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from ...arguments.operands import MOST_COLUMNS
 from ...models import ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
 from ...runtime.checks import check_choice, check_count
 from ...runtime.rows import zeros_table
 from ..data.dataset import Dataset
-from .encoders import ENCODERS, build_encoder, encoder_shapes
+from ..data.holdout import Holdout
+from .encoders import Encoder, build_encoder, encoder_shapes
 
-MODELS = ("distmult", "complex", "transe", "rotate")
-LOSSES = ("ce", "bce")
-PRECISIONS = ("float32", "bfloat16")
+Model = Literal["distmult", "complex", "transe", "rotate"]
+Loss = Literal["ce", "bce"]
+Precision = Literal["float32", "bfloat16"]
+Negatives = int | Literal["auto", "all"]
+
+MODELS, LOSSES = get_args(Model), get_args(Loss)
 # Up to this many entities, each query is scored against all of them by default.
 MOST_FOR_ALL = 100_000
 DEFAULT_NEGATIVES = 500
 
-_CHOICES = {"model": MODELS, "encoder": ENCODERS, "loss": LOSSES, "p": (1, 2), "precision": PRECISIONS}
-_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}
+CHOICES = {"model": MODELS, "encoder": get_args(Encoder), "loss": LOSSES, "p": (1, 2), "precision": get_args(Precision)}
+_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}
 # Each option must be below its limit, which is the most that torch, the kernels or the model file can take.
 _LIMITS = {
     "dim": MOST_COLUMNS + 1,
@@ -33,6 +38,7 @@ _LIMITS = {
     "negatives": 2**63,
     "holdout": 0.5,
 }
+# The words that a numeric option takes too.
 _WORDS = {"negatives": ("auto", "all"), "holdout": ("auto",)}
 _LEAST_COUNTS = {"dim": 1, "epochs": 1, "patience": 1, "batch_size": 1, "negatives": 1, "seed": 0}
 
@@ -41,13 +47,56 @@ _LEAST_COUNTS = {"dim": 1, "epochs": 1, "patience": 1, "batch_size": 1, "negativ
 OPTIONS_ADDED_LATER: dict[str, Any] = {"precision": "float32", "negatives": "all", "holdout": "auto"}
 
 
+class ModelOptions(TypedDict, total=False):
+    """The fields of `Recipe` apart from `model`, as keywords."""
+
+    encoder: Encoder
+    loss: Loss
+    dim: int
+    epochs: int
+    patience: int
+    batch_size: int
+    lr: float
+    n3: float
+    label_smoothing: float
+    p: Literal[1, 2]
+    seed: int
+    precision: Precision
+    negatives: Negatives
+    holdout: Holdout
+
+
+class RecipeOptions(ModelOptions, total=False):
+    """The fields of `Recipe`, as keywords."""
+
+    model: Model
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """`Recipe.of` fills in the defaults of a model. docs/training.md explains each field."""
+    """The options of a training run. `Recipe.of` fills in the defaults that suit a model.
 
-    model: str = "complex"
-    encoder: str = "none"
-    loss: str = "ce"
+    Attributes:
+        model: The decoder.
+        encoder: A graph convolution over the training triples, or "none".
+        loss: Cross-entropy for each triple, or binary cross-entropy for each distinct query with all its answers.
+        dim: The number of reals in a vector, so twice the complex dimensions of ComplEx or RotatE.
+        epochs: The most epochs.
+        patience: The number of epochs without a better validation MRR after which the run stops.
+        batch_size: The number of queries in a step.
+        lr: Adagrad's learning rate.
+        n3: The weight of the N3 penalty.
+        label_smoothing: The share of the label that is spread over all candidates.
+        p: The norm of TransE or RotatE.
+        seed: The seed of the split, the weights, the batches and the negatives.
+        precision: What the loss's dot products may round their inputs to. The weights stay float32.
+        negatives: The number of entities that a step samples, or "all". "auto" samples only on a large graph.
+        holdout: The share of the triples that is drawn for validation, and again for test.
+    """
+
+    model: Model = "complex"
+    encoder: Encoder = "none"
+    loss: Loss = "ce"
     dim: int = 256
     epochs: int = 100
     patience: int = 10
@@ -55,15 +104,29 @@ class Recipe:
     lr: float = 0.1
     n3: float = 0.01
     label_smoothing: float = 0.0
-    p: int = 2
+    p: Literal[1, 2] = 2
     seed: int = 0
-    precision: str = "float32"
-    negatives: int | str = "auto"  # or "all"
-    holdout: float | str = "auto"
+    precision: Precision = "float32"
+    negatives: Negatives = "auto"
+    holdout: Holdout = "auto"
 
     @staticmethod
-    def of(model: str = "complex", **options: Any) -> "Recipe":
-        defaults = _DEFAULTS.get(model, {})
+    def of(model: Model = "complex", **options: Unpack[ModelOptions]) -> "Recipe":
+        """Makes a recipe with a model's defaults.
+
+        Args:
+            model: The decoder.
+            **options: The fields that differ from its defaults.
+
+        Returns:
+            The recipe, with each option as a plain Python number or string.
+
+        Examples:
+            >>> recipe = Recipe.of("rotate", dim=64)
+            >>> recipe.dim, recipe.p, recipe.lr
+            (64, 1, 0.03)
+        """
+        defaults = _MODEL_DEFAULTS.get(model, {})
         if model == "rotate" and options.get("loss", "ce") == "ce":
             defaults = {**defaults, "lr": 0.03}
         return Recipe(model, **{**defaults, **options})
@@ -80,7 +143,14 @@ class Recipe:
         vars(self).update(OPTIONS_ADDED_LATER | state)
 
     def for_graph(self, dataset: Dataset) -> "Recipe":
-        """With the number of negatives settled."""
+        """Settles the options that depend on the graph's size.
+
+        Args:
+            dataset: The graph.
+
+        Returns:
+            A recipe whose `negatives` is a number or "all".
+        """
         if self.negatives != "auto":
             return self
         return replace(self, negatives="all" if len(dataset.entities) <= MOST_FOR_ALL else DEFAULT_NEGATIVES)
@@ -91,6 +161,7 @@ class Recipe:
         return isinstance(self.negatives, int) and self.encoder == "none"
 
     def decoder(self) -> Decoder:
+        """Returns a new decoder of this recipe's model."""
         # With halves, the real and imaginary parts are contiguous, which torch's elementwise kernels need.
         # RotatE's metric reads interleaved pairs, and would copy a table in halves at every step.
         return {
@@ -101,7 +172,14 @@ class Recipe:
         }[self.model]
 
     def weight_shapes(self, dataset: Dataset) -> dict[str, tuple[int, ...]]:
-        """The weights that `build` would allocate, in the order of the optimiser's state."""
+        """Lists the weights that `build` would allocate.
+
+        Args:
+            dataset: The graph. Only its numbers of entities and relations matter.
+
+        Returns:
+            Each weight's shape by its name, in the order of the optimiser's state.
+        """
         shapes: dict[str, tuple[int, ...]] = {
             "entities.weight": (len(dataset.entities), self.dim),
             "relations.weight": (2 * len(dataset.relations), self.decoder().relation_width(self.dim)),
@@ -109,7 +187,15 @@ class Recipe:
         return shapes | encoder_shapes(self.encoder, self.dim)
 
     def build(self, dataset: Dataset, weights: dict[str, Tensor] | None = None) -> LinkPredictor:
-        """A new model or, given its state, one that holds those very tensors."""
+        """Builds the model, with an inverse for each relation.
+
+        Args:
+            dataset: The graph, whose training triples an encoder runs on.
+            weights: A `state_dict`, whose tensors the model uses without a copy. By default it draws new weights.
+
+        Returns:
+            The model, on the CPU.
+        """
         encoder, graph = build_encoder(self.encoder, self.dim, dataset)
         # `LinkPredictor` draws its table twice, which takes seconds for a large one, so it gets a stand-in of one row.
         replaces, count = bool(weights) or self.updates_rows, len(dataset.entities)
@@ -122,7 +208,7 @@ class Recipe:
             model.load_state_dict(weights, assign=True)
             return model
         for table in (model.entities,) if self.model == "rotate" else (model.entities, model.relations):
-            nn.init.normal_(table.weight, std=1e-3)  # RotatE's phases stay spread round the circle
+            nn.init.normal_(table.weight, std=1e-3)  # RotatE's phases stay spread around the circle
         if self.model in ("transe", "rotate") and self.loss == "bce":
             # Entities start about 4 apart, beyond the margin; from a single point they hardly spread.
             nn.init.normal_(model.entities.weight, std=4 / self.dim if self.p == 1 else 4 / (2 * self.dim) ** 0.5)
@@ -134,8 +220,8 @@ def _checked_option(name: str, value: Any) -> Any:
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(value, bool):
         raise TypeError(f"{name} must not be a bool, got {value}")
-    choices: Any = _CHOICES.get(name) or _WORDS.get(name, ())
-    if name in _CHOICES or value in choices:
+    choices: Any = CHOICES.get(name) or _WORDS.get(name, ())
+    if name in CHOICES or value in choices:
         check_choice(name, value, choices)
         return choices[choices.index(value)]
     if name in _LEAST_COUNTS:

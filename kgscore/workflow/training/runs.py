@@ -1,41 +1,82 @@
-"""The three ways to start a run on a file or folder: afresh, from a trained model, or where a saved run stopped.
+"""The three ways to start a run: afresh, from a trained model, or where a saved run stopped."""
 
-`reading` holds the options of `load_triples`, and `options` the fields of `Recipe` that the caller chose.
-"""
-
-from dataclasses import asdict, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ..data.dataset import Paths, as_paths, listed, load_dataset
+from ..data.dataset import Paths, as_paths, listed
 from ..data.folders import read_splits
+from ..data.holdout import load_dataset
+from ..data.triples import Reading
 from .checkpoint import Checkpoint, load_checkpoint
 from .memory import check_memory, weight_bytes
-from .recipe import Recipe
+from .recipe import Recipe, RecipeOptions
 from .trainer import Trainer
 
 Device = torch.device | str
-Reading = dict[str, Any] | None
 
-# These only say when to stop, so a resumed run may change them.
+# A resumed run may change only the options that say when to stop.
 _STOPPING = ("epochs", "patience")
-# These say what the weights mean, so a run that starts from a model must keep them.
+# A run that starts from a model must keep the options that say what its weights mean.
 _ARCHITECTURE = ("model", "encoder", "dim", "p")
 _ROWS_AT_ONCE = 10_000
 
 
-def new_trainer(data: Paths, device: Device = "cpu", reading: Reading = None, **options: Any) -> Trainer:
+def new_trainer(
+    data: Paths, device: Device = "cpu", reading: Reading | None = None, **options: Unpack[RecipeOptions]
+) -> Trainer:
+    """Starts a run with new weights, as `kgscore train` does.
+
+    Args:
+        data: A file of triples, a folder of splits, or a list of them.
+        device: Where to train.
+        reading: The options of `load_triples`.
+        **options: The fields of `Recipe` that differ from the model's defaults.
+
+    Returns:
+        A trainer before its first epoch.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> from kgscore.workflow import load_model, reserve
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     data, out = pathlib.Path(folder, "graph.csv"), pathlib.Path(folder, "model.pt")
+        ...     _ = data.write_text("".join(f"e{i % 5},near,e{i // 5}\\n" for i in range(20)))
+        ...     trainer = new_trainer(data, model="distmult", dim=8, epochs=2)
+        ...     with reserve(out) as destination:
+        ...         while not trainer.finished:
+        ...             loss, metrics = trainer.run_epoch(), trainer.validate()
+        ...             destination.save(trainer)
+        ...     len(load_model(out).history)
+        2
+    """
     recipe = Recipe.of(**options)
     return Trainer(load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, **reading or {}), recipe, device)
 
 
 def resumed_trainer(
-    path: str | Path, data: Paths, device: Device = "cpu", reading: Reading = None, **options: Any
+    path: str | Path,
+    data: Paths,
+    device: Device = "cpu",
+    reading: Reading | None = None,
+    **options: Unpack[RecipeOptions],
 ) -> Trainer:
-    """Continues a saved run, on the split that it stored."""
+    """Continues a saved run on the split that it stored, as `kgscore train --resume` does.
+
+    Args:
+        path: The model file.
+        data: The files or the folder that the run was started on.
+        device: Where to train.
+        reading: The options of `load_triples`.
+        **options: Fields of `Recipe`. Only `epochs` and `patience` may differ from the saved ones.
+
+    Returns:
+        A trainer at the step where the run was saved.
+    """
     saved = load_checkpoint(path, weights=False, training=False)
     recipe = replace(saved.recipe, **options).for_graph(saved.dataset)
     _check_kept(path, saved.recipe, recipe, [name for name in options if name not in _STOPPING])
@@ -54,13 +95,30 @@ def resumed_trainer(
 
 
 def trainer_from(
-    path: str | Path, data: Paths, device: Device = "cpu", reading: Reading = None, **options: Any
+    path: str | Path,
+    data: Paths,
+    device: Device = "cpu",
+    reading: Reading | None = None,
+    **options: Unpack[RecipeOptions],
 ) -> Trainer:
-    """A new run, in which each name that the model has starts from its vector. Its recipe supplies the defaults."""
+    """Starts a run from a trained model's vectors, as `kgscore train --from` does.
+
+    Args:
+        path: The model file. Each name that it has starts from its vector there, and other names start afresh.
+        data: The whole of the new graph: a file of triples, a folder of splits, or a list of them.
+        device: Where to train.
+        reading: The options of `load_triples`.
+        **options: The fields of `Recipe` that differ from the model's. `model`, `encoder`, `dim` and `p` cannot.
+
+    Returns:
+        A trainer before its first epoch.
+    """
     saved = load_checkpoint(path, weights=False, training=False)
-    # These two suit a graph's size, which has changed.
-    negatives = "auto" if saved.recipe.negatives == "all" else saved.recipe.negatives
-    recipe = replace(saved.recipe, **{"negatives": negatives, "holdout": "auto", **options})
+    # The holdout and the choice to score all entities suited the old graph's size, so they are chosen again.
+    defaults = replace(
+        saved.recipe, holdout="auto", negatives="auto" if saved.recipe.negatives == "all" else saved.recipe.negatives
+    )
+    recipe = replace(defaults, **options)
     _check_kept(path, saved.recipe, recipe, _ARCHITECTURE)
     dataset = load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, trained=saved.dataset, **reading or {})
     entities = _matches(saved.dataset.entities, dataset.entities)
@@ -85,21 +143,24 @@ def trainer_from(
     return trainer
 
 
-def _check_kept(path: str | Path, old: Recipe, new: Recipe, names: Any) -> None:
+def _check_kept(path: str | Path, old: Recipe, new: Recipe, names: Iterable[str]) -> None:
     for name in names:
-        if (kept := asdict(old)[name]) != (given := asdict(new)[name]):
+        if (kept := getattr(old, name)) != (given := getattr(new, name)):
             raise ValueError(f"{path} was trained with --{name.replace('_', '-')} {kept}, not {given}")
 
 
 def _matches(old_names: list[str], names: list[str]) -> Tensor:
-    """[M, 2]: the new and the old id of each name that both have."""
+    """Returns [M, 2]: the new and the old id of each name that both lists have."""
     old_ids = {name: i for i, name in enumerate(old_names)}
     pairs = [(i, old_ids[name]) for i, name in enumerate(names) if name in old_ids]
     return torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
 
 
 def _carry_over(saved: Checkpoint, trainer: Trainer, entities: Tensor, relations: Tensor) -> None:
-    """Adagrad's sums come along. Without them its first step would move each trained weight by the whole rate."""
+    """Copies the saved weights of the matched names into the trainer, with Adagrad's sums of squared gradients.
+
+    Without the sums, Adagrad's first step would move each trained weight by the whole learning rate.
+    """
     inverses = relations + torch.tensor([len(trainer.dataset.relations), len(saved.dataset.relations)])
     matches = {"entities.weight": entities, "relations.weight": torch.cat([relations, inverses])}
     weights = trainer.model.state_dict()

@@ -33,7 +33,25 @@ class Trainer:
     """Trains a model epoch by epoch, and keeps the weights with the best validation MRR.
 
     Args:
-        weights: the model's state to start from, which it takes over, in place of drawing its own.
+        dataset: The graph.
+        recipe: The options.
+        device: Where to train.
+        weights: A `state_dict` to start from, whose tensors the model uses without a copy. By default they are drawn.
+
+    Attributes:
+        model: The `LinkPredictor`, with the latest weights.
+        epoch: The number of epochs that have ended.
+        steps: The number of steps taken in the epoch under way.
+        best_weights: The model's `state_dict` at `best_epoch`, on the CPU. It is empty until the first `validate`.
+        history: For each epoch, its number `epoch`, its mean `loss` and its validation `mrr`.
+
+    Examples:
+        >>> triples = torch.tensor([[0, 0, 1], [1, 0, 2], [2, 0, 0]])
+        >>> dataset = Dataset(["a", "b", "c"], ["next"], triples, triples[:0], triples[:0])
+        >>> trainer = Trainer(dataset, Recipe.of(dim=8, epochs=10))
+        >>> losses = [trainer.run_epoch() for _ in range(10)]
+        >>> losses[-1] < losses[0], trainer.finished
+        (True, True)
     """
 
     def __init__(
@@ -48,7 +66,7 @@ class Trainer:
         self.epoch, self.best_epoch, self.best_mrr = 0, 0, 0.0
         self.steps, self.loss_sum = 0, torch.zeros((), dtype=torch.float64, device=device)  # of the epoch under way
         self.best_weights: dict[str, Tensor] = {}
-        self.history: list[dict[str, Any]] = []  # each epoch's number, mean loss and validation MRR
+        self.history: list[dict[str, Any]] = []
         check_memory(dataset, recipe, self.device)
 
         # Int32, since a large graph's examples and their shuffled copy take a good part of its memory.
@@ -76,11 +94,16 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
+        """Whether the run has reached its last epoch, or has run out of patience."""
         stops = self.epoch >= self.recipe.epochs or self.epoch - self.best_epoch >= self.recipe.patience
         return stops and not self.steps
 
     def batches(self) -> tuple[Tensor, ...]:
-        """The next epoch's batches. They depend only on the seed and the epoch, so a resumed run repeats them."""
+        """Shuffles the examples. The order depends only on the seed and the epoch, so a resumed run repeats it.
+
+        Returns:
+            The next epoch's batches. Each is [B, 3] triples or, under BCE, [B, 2] pairs of a head and a relation.
+        """
         torch.manual_seed(self._epoch_seed % 2**63)
         order = torch.randperm(len(self.examples), dtype=torch.int32 if len(self.examples) < 2**31 else torch.int64)
         return self.examples.index_select(0, order.to(self.device)).split(self.batch_size)
@@ -90,9 +113,14 @@ class Trainer:
         return self.recipe.seed * 1_000_003 + self.epoch + 1
 
     def run_epoch(self, progress: Progress = iter) -> float:
-        """Trains on every example once, or on those that a saved epoch had left, and returns the mean loss.
+        """Trains on every example once, or on those that a saved epoch had left.
 
-        Whenever `progress` is asked for a batch, the trainer is between two steps and can be saved.
+        Args:
+            progress: Takes the batches and yields them, as `tqdm` does. Whenever it is asked for a batch, the trainer
+                is between two steps and can be saved.
+
+        Returns:
+            The mean loss of the epoch's steps.
         """
         self.model.train()
         generator = torch.default_generator
@@ -112,6 +140,7 @@ class Trainer:
         return loss
 
     def check_finite(self) -> None:
+        """Raises FloatingPointError if the run has diverged."""
         advice = f"in epoch {self.epoch + 1}; try a lower --lr or --n3"
         if not math.isfinite(self.loss_sum.item()):
             raise FloatingPointError(f"the loss became {self.loss_sum.item()} {advice}")
@@ -148,7 +177,15 @@ class Trainer:
         return loss
 
     def candidates(self, batch: Tensor) -> tuple[Tensor | None, Tensor | Answers, Bias]:
-        """The ids of the entities to score, or None for all; the true ones, as places among those; and their bias."""
+        """Chooses the entities that a batch is scored against.
+
+        Args:
+            batch: One of `batches`, as int64.
+
+        Returns:
+            The candidates' ids [M], or None for all entities; each query's answers, as positions among the
+                candidates; and the bias of their scores.
+        """
         if self.recipe.loss == "ce":
             return self.negatives.draw(batch[:, 2]) if self.negatives else (None, batch[:, 2], None)
         # The bias starts a dot product at the odds of one answer in N. Being constant, it changes no rank.
@@ -161,16 +198,31 @@ class Trainer:
         counts = answers.ends - answers.starts
         return among, Answers(counts.cumsum(0) - counts, counts.cumsum(0), places), corrections + bias
 
-    def data_loss(self, heads: Tensor, relations: Tensor, rivals: Tensor, truth: Any, bias: Bias) -> Tensor:
+    def data_loss(self, heads: Tensor, relations: Tensor, candidates: Tensor, truth: Any, bias: Bias) -> Tensor:
+        """Computes a batch's loss, without the penalty.
+
+        Args:
+            heads: [B, d]. The queries' entity vectors.
+            relations: The queries' B relation vectors.
+            candidates: [M, d]. The candidates' vectors.
+            truth: Each query's answers, as `candidates` gives them.
+            bias: The bias of the scores, likewise.
+
+        Returns:
+            The mean loss of the queries.
+        """
         decoder = self.model.decoder
         options: dict[str, Any] = {"label_smoothing": self.recipe.label_smoothing, "bias": bias}
         if self.recipe.loss == "ce":
-            return decoder.cross_entropy(heads, relations, rivals, truth, **options)
-        return decoder.bce_loss(heads, relations, rivals, truth, reduction="sum", **options) / len(heads)
+            return decoder.cross_entropy(heads, relations, candidates, truth, **options)
+        return decoder.bce_loss(heads, relations, candidates, truth, reduction="sum", **options) / len(heads)
 
     def validate(self) -> Metrics | None:
-        """The filtered validation metrics. The weights are kept if they are the best so far, or if there is no
-        validation triple to tell."""
+        """Ranks the validation triples, and keeps the weights if they are the best so far.
+
+        Returns:
+            The filtered metrics, or None if there are no validation triples. The latest weights are then kept.
+        """
         metrics = self.evaluate(self.validation) if len(self.validation) else None
         if metrics is None or metrics.mrr > self.best_mrr:
             # The last copy is freed first, or there would be two for a moment.
@@ -181,11 +233,19 @@ class Trainer:
         return metrics
 
     def evaluate(self, triples: Tensor) -> Metrics:
+        """Ranks triples with the latest weights.
+
+        Args:
+            triples: [T, 3]. Ids of the dataset.
+
+        Returns:
+            The metrics of both sides, filtered by the dataset's true triples.
+        """
         known = AnswerIndex(self.dataset.triples_about(triples[:, ::2], triples[:, 1]))
         return self.model.evaluate(triples, known=known)
 
     def state_dict(self) -> dict[str, Any]:
-        """What `restore` needs, beside `best_weights`, to continue."""
+        """Returns what `restore` needs, beside `best_weights`, to continue. Its tensors are not copies."""
         is_best = self.best_weights and self.best_epoch == self.epoch and not self.steps
         return {
             "epoch": self.epoch,
@@ -199,13 +259,18 @@ class Trainer:
         }
 
     def restore(self, state: dict[str, Any], best_weights: dict[str, Tensor]) -> None:
-        """Continues from a `state_dict`, whose weights this trainer was made with. It takes over the tensors."""
+        """Continues a saved run, and uses its tensors without a copy.
+
+        Args:
+            state: A `state_dict`. The trainer must have been made with its `weights`.
+            best_weights: The model's state at that run's best epoch.
+        """
         self.epoch, self.best_epoch, self.best_mrr = state["epoch"], state["best_epoch"], state["best_mrr"]
         self.steps, self.history = state["steps"], state["history"]
         self.loss_sum.fill_(state["loss_sum"])
         self.best_weights = best_weights if self.best_epoch or self.best_mrr else {}
-        for i, own in state["optimizer"].items():
-            self.optimizer.state[i] = {"step": own["step"], "sum": own["sum"].to(self.device)}
+        for i, saved in state["optimizer"].items():
+            self.optimizer.state[i] = {"step": saved["step"], "sum": saved["sum"].to(self.device)}
 
 
 def n3_penalty(decoder: Decoder, rows: Tensor, weight: float) -> tuple[Tensor, Tensor]:
