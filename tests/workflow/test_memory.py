@@ -3,10 +3,11 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from kgscore.workflow.training import memory
+from kgscore.workflow.training import checkpoint, memory
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -58,6 +59,19 @@ def test_ulimit_is_taken_into_account(graph, limit, monkeypatch):
     result = python(LIMITED_RUN, *limit, graph)
     assert re.search(r"dim 3000000 needs 1\.\d GB, and this machine can give [01]\.\d", result.stderr)
     assert result.stdout.count("epoch 1:") == 1
+
+
+@needs_linux
+def test_a_model_file_is_not_mapped_while_its_tensors_are_copied(model, monkeypatch):
+    read, is_mapped = checkpoint._Archive._read_tensor, []
+
+    def watched(*arguments):
+        is_mapped.append(str(model) in Path("/proc/self/maps").read_text())
+        return read(*arguments)
+
+    monkeypatch.setattr(checkpoint._Archive, "_read_tensor", watched)
+    checkpoint.load_checkpoint(model)
+    assert set(is_mapped) == {False}
 
 
 @needs_linux

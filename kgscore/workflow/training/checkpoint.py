@@ -1,9 +1,10 @@
 """Writes and reads the model file: plain data that ``torch.load(weights_only=True)`` opens."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO, NamedTuple
@@ -81,8 +82,9 @@ def load_checkpoint(path: str | Path, *, weights: bool = True, training: bool = 
     not_a_model = f"{path} is not a model written by `kgscore train`"
     with open(path, "rb") as file:
         with _failing_with(f"{not_a_model}, or it is damaged"):
-            mapped = _MappedFile(file)
-            version = (content := mapped.content).get("kgscore_format")
+            archive = _Archive(file)
+            content = archive.load_mapped()
+            version = content.get("kgscore_format")
         if type(version) is not int:
             raise ValueError(f"{not_a_model}: it has no kgscore_format number")
         if not 1 <= version <= FORMAT_VERSION:
@@ -96,8 +98,10 @@ def load_checkpoint(path: str | Path, *, weights: bool = True, training: bool = 
                 content["weights"] = {}
             if not training:
                 content["training"] = {key: content["training"][key] for key in (*PROGRESS_FORMS, "history")}
-            for key in ("splits", "ancestry", "weights", "training"):
-                content[key] = mapped.read(key, content[key])
+            # The mapping ends with its last tensor, before any is read, so that `ulimit -v` need not allow for both.
+            readers = {key: archive.reader(key, content[key]) for key in ("splits", "ancestry", "weights", "training")}
+            content = {key: content[key] for key in ("recipe", "entities", "relations")}
+            content |= {key: read() for key, read in readers.items()}
             check_values(content)
         except (ValueError, IndexError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
@@ -108,45 +112,49 @@ def load_checkpoint(path: str | Path, *, weights: bool = True, training: bool = 
     return Checkpoint(Recipe(**content["recipe"]), dataset, content["weights"], content["training"])
 
 
-class _MappedFile:
-    """A `torch.save` file, whose tensors in `content` are mapped into memory, so far unread and unverified.
-
-    The file is a zip archive with a CRC-32 for each member. `torch.load` ignores those, and `zipfile` verifies them.
-    """
+class _Archive:
+    """A `torch.save` file: a zip archive whose CRC-32 checksums `torch.load` ignores, and `zipfile` verifies."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._zip = ZipFile(file)
+        # Mapping needs a path. This one names the open file, even if a run has just saved another in its place.
+        self._path, self._zip = f"/dev/fd/{file.fileno()}", ZipFile(file)
         self._folder = self._zip.namelist()[0].partition("/")[0]
-        self._zip.read(f"{self._folder}/data.pkl")  # for its checksum
         self._addresses: list[int] = []  # of each storage; torch loads them in the order of their members' numbers
+
+    def load_mapped(self) -> Any:
+        """The saved object. Its tensors are mapped into memory, so far unread and unverified."""
 
         def keep_on_cpu(storage: Any, _: str) -> Any:
             self._addresses.append(storage.data_ptr())
             return storage
 
-        # Mapping needs a path. This one names the open file, even if a run has just saved another in its place.
-        self.content = torch.load(f"/dev/fd/{file.fileno()}", keep_on_cpu, weights_only=True, mmap=True)
+        self._zip.read(f"{self._folder}/data.pkl")  # for its checksum
+        return torch.load(self._path, keep_on_cpu, weights_only=True, mmap=True)
 
-    def read(self, name: str, value: Any) -> Any:
-        """A part of `content`, with a verified and contiguous copy of each tensor. Copies outlive the file."""
+    def reader(self, name: str, value: Any) -> Callable[[], Any]:
+        """A function that gives this part of the saved object, with a verified, contiguous copy of each tensor."""
         if isinstance(value, dict):
-            return {key: self.read(f"{name}.{key}", entry) for key, entry in value.items()}
+            entries = {key: self.reader(f"{name}.{key}", entry) for key, entry in value.items()}
+            return lambda: {key: read() for key, read in entries.items()}
         if isinstance(value, (list, tuple)):
-            return type(value)(self.read(f"{name}.{i}", entry) for i, entry in enumerate(value))
+            container, items = type(value), [self.reader(f"{name}.{i}", item) for i, item in enumerate(value)]
+            return lambda: container(read() for read in items)
         if not isinstance(value, Tensor):
-            return value
-        with _failing_with(f"{name} cannot be read, or fails its checksum"):
-            return self._read_tensor(value) if value.numel() else value.new_empty(value.shape)
+            return lambda: value
+        if not value.numel():
+            return partial(torch.empty, value.shape, dtype=value.dtype, device="cpu")
+        storage, layout = value.untyped_storage(), (value.shape, value.stride(), value.storage_offset())
+        member = f"{self._folder}/data/{self._addresses.index(storage.data_ptr())}"
+        return partial(self._read_tensor, name, member, storage.nbytes(), value.dtype, layout)
 
-    def _read_tensor(self, mapped: Tensor) -> Tensor:
-        storage = mapped.untyped_storage()
-        copy = numpy.empty(storage.nbytes(), "uint8")  # NumPy asks for huge pages, which fill much faster
-        # Copying from the mapping would keep the file's pages in memory beside the copy.
-        with self._zip.open(f"{self._folder}/data/{self._addresses.index(storage.data_ptr())}") as member:
-            for start in range(0, len(copy), _BYTES_AT_ONCE):
-                copy.data[start : start + _BYTES_AT_ONCE] = member.read(_BYTES_AT_ONCE)
-        numbers = torch.from_numpy(copy).view(mapped.dtype)
-        return numbers.as_strided(mapped.shape, mapped.stride(), mapped.storage_offset()).contiguous()
+    def _read_tensor(self, name: str, member: str, size: int, dtype: torch.dtype, layout: tuple[Any, ...]) -> Tensor:
+        copy = numpy.empty(size, "uint8")  # NumPy asks for huge pages, which fill much faster
+        with _failing_with(f"{name} cannot be read, or fails its checksum"), self._zip.open(member) as file:
+            for start in range(0, size, _BYTES_AT_ONCE):
+                copy.data[start : start + _BYTES_AT_ONCE] = file.read(_BYTES_AT_ONCE)
+            if file.read(1):  # the checksum is verified only at a member's end
+                raise EOFError
+            return torch.from_numpy(copy).view(dtype).as_strided(*layout).contiguous()
 
 
 @contextmanager

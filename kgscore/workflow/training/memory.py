@@ -13,14 +13,14 @@ import torch
 from ..data.dataset import Dataset
 from .recipe import Recipe
 
-# The splits, the examples both ways, and an epoch's shuffled copy of those.
-_BYTES_PER_TRIPLE = 100
+# The splits, the examples both ways, and an epoch's shuffled copy of those or the test's search for training triples.
+_BYTES_PER_TRIPLE = 130
 # BCE keeps an index of the examples' answers, and an encoder its graph.
 _ANSWER_BYTES_PER_TRIPLE = 40
 _GRAPH_BYTES_PER_TRIPLE = 70
 # Sorting takes more memory for a moment. Building the answers' index or the graph sorts all the triples, and building
 # a ranking's filter sorts those that can answer its queries.
-_SORTING_BYTES_PER_TRIPLE = {"answers": 170, "graph": 70, "filter": 140}
+_SORTING_BYTES_PER_TRIPLE = {"answers": 140, "graph": 40, "filter": 140}
 # A name, as a Python string in a list.
 _BYTES_PER_NAME = 100
 # Python, torch and the kernels' workspace.

@@ -14,7 +14,7 @@ from ..data.holdout import load_dataset
 from ..data.triples import Reading
 from .checkpoint import Checkpoint, load_checkpoint
 from .memory import check_memory, weight_bytes
-from .recipe import Recipe, RecipeOptions
+from .recipe import Negatives, Recipe, RecipeOptions
 from .trainer import Trainer
 
 Device = torch.device | str
@@ -70,8 +70,8 @@ def resumed_trainer(
     Args:
         path: The model file.
         data: The files or the folder that the run was started on.
-        device: Where to train.
-        reading: The options of `load_triples`.
+        device: Where to continue. The same device and thread count give the bits of an unbroken run.
+        reading: The options of `load_triples` that the run was started with.
         **options: Fields of `Recipe`. Only `epochs` and `patience` may differ from the saved ones.
 
     Returns:
@@ -113,33 +113,31 @@ def trainer_from(
     Returns:
         A trainer before its first epoch.
     """
-    saved = load_checkpoint(path, weights=False, training=False)
+    parent = load_checkpoint(path, weights=False, training=False)
     # The holdout and the choice to score all entities suited the old graph's size, so they are chosen again.
-    defaults = replace(
-        saved.recipe, holdout="auto", negatives="auto" if saved.recipe.negatives == "all" else saved.recipe.negatives
-    )
-    recipe = replace(defaults, **options)
-    _check_kept(path, saved.recipe, recipe, _ARCHITECTURE)
-    dataset = load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, trained=saved.dataset, **reading or {})
-    entities = _matches(saved.dataset.entities, dataset.entities)
-    relations = _matches(saved.dataset.relations, dataset.relations)
+    negatives: Negatives = "auto" if parent.recipe.negatives == "all" else parent.recipe.negatives
+    recipe = replace(replace(parent.recipe, holdout="auto", negatives=negatives), **options)
+    _check_kept(path, parent.recipe, recipe, _ARCHITECTURE)
+    dataset = load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, trained=parent.dataset, **reading or {})
+    entities = _matches(parent.dataset.entities, dataset.entities)
+    relations = _matches(parent.dataset.relations, dataset.relations)
     if not len(entities):
         raise ValueError(f"{path} knows none of the entities in {listed(data)}")
     notes = [
         f"{len(rows):,} {kind} start from {path}, {len(new) - len(rows):,} are new, "
         f"and {len(old) - len(rows):,} that the data lacks are dropped"
         for kind, rows, old, new in (
-            ("entities", entities, saved.dataset.entities, dataset.entities),
-            ("relations", relations, saved.dataset.relations, dataset.relations),
+            ("entities", entities, parent.dataset.entities, dataset.entities),
+            ("relations", relations, parent.dataset.relations, dataset.relations),
         )
     ]
     check_memory(
-        dataset, recipe.for_graph(dataset), torch.device(device), 2 * weight_bytes(saved.dataset, saved.recipe)
+        dataset, recipe.for_graph(dataset), torch.device(device), 2 * weight_bytes(parent.dataset, parent.recipe)
     )
-    saved = load_checkpoint(path)
-    del saved.training["weights"]
+    parent = load_checkpoint(path)
+    del parent.training["weights"]
     trainer = Trainer(replace(dataset, notes=(*dataset.notes, *notes)), recipe, device)
-    _carry_over(saved, trainer, entities, relations)
+    _carry_over(parent, trainer, entities, relations)
     return trainer
 
 
