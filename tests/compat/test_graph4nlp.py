@@ -40,7 +40,9 @@ def recorded_cases():
     for path in sorted(FOLDER.glob("*.npz")):
         for name, meta in json.loads(str(numpy.load(path)["meta"]))["cases"].items():
             if meta.get("cls") != "GCNLayer":  # that class takes a DGL graph
-                yield pytest.param(path, name, meta, id=f"{path.stem}-{name}")
+                # The saturated cases record what float32's sigmoid does.
+                for dtype in [torch.float32] if "saturated" in name else [torch.float32, torch.float64]:
+                    yield pytest.param(path, name, meta, dtype, id=f"{path.stem}-{name}-{dtype}")
 
 
 def run_gcn(meta, inputs, state, dtype):
@@ -77,11 +79,8 @@ def run_decoder(meta, inputs, state, dtype):
     return model, outputs
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize(("path", "name", "meta"), list(recorded_cases()))
+@pytest.mark.parametrize(("path", "name", "meta", "dtype"), list(recorded_cases()))
 def test_recorded_outputs_and_gradients(path, name, meta, dtype, route, calls):
-    if "saturated" in name and dtype == torch.float64:
-        pytest.skip("it records float32's saturation")
     groups = {group: {} for group in ("in", "state", "out", "cot", "grad", "pgrad")}
     for key, array in numpy.load(path).items():
         if key.startswith(f"{name}/"):

@@ -6,6 +6,7 @@ import pickle
 import types
 
 import pytest
+import torch
 from pykeen import evaluation, hpo, training
 from pykeen import pipeline as host
 from pykeen.nn import modules
@@ -34,6 +35,19 @@ def said(caplog):
     return [record.message for record in caplog.records if record.name.startswith("kgscore")]
 
 
+def packages_needed(path):
+    """The packages whose classes and functions a file from `torch.save` names."""
+    packages = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            packages.add(module.partition(".")[0])
+            return super().find_class(module, name)
+
+    torch.load(path, weights_only=False, pickle_module=types.SimpleNamespace(__name__="recorder", Unpickler=Recorder))
+    return packages
+
+
 def assert_same_results(ours, theirs):
     assert ours.losses == pytest.approx(theirs.losses, rel=1e-4)
     assert ours.get_metric("mrr") == pytest.approx(theirs.get_metric("mrr"), abs=2e-3)
@@ -55,8 +69,9 @@ def test_a_run_is_pykeens_and_holds_nothing_of_ours(changes, op, tmp_path, calls
     assert {op, "rank"} <= calls and not said(caplog)
 
     ours.save_to_directory(tmp_path)
-    assert b"kgscore" not in (tmp_path / "trained_model.pkl").read_bytes()
-    assert b"kgscore" not in pickle.dumps(ours)
+    torch.save(ours, tmp_path / "result.pkl")
+    for packages in (packages_needed(tmp_path / name) for name in ("trained_model.pkl", "result.pkl")):
+        assert "pykeen" in packages and "kgscore" not in packages
     for part in (lambda result: result.training_loop, lambda result: result.stopper.evaluator):
         assert vars(part(ours)).keys() == vars(part(theirs)).keys()
 
