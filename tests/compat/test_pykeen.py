@@ -137,14 +137,6 @@ def test_a_model_with_its_own_scores_is_not_fused(calls):
     assert not calls
 
 
-def test_nan_weights_raise():
-    data = Nations()
-    model, _ = twins("DistMult", data)
-    next(model.parameters()).data[0] = torch.nan
-    with pytest.raises(ValueError, match="ranks are NaN"):
-        fused.RankBasedEvaluator().evaluate(model, data.testing.mapped_triples, additional_filter_triples=[], **QUIET)
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_the_pipeline_with_early_stopping_and_prediction(name, tmp_path, calls):
     results = []

@@ -108,9 +108,8 @@ def build(name, inverse=False, **options):
 
 def ranks_of(kind, model, triples=TEST, mode=None, **options):
     evaluator = kind(metrics=["mrr"], add_defaults=False, clear_on_finalize=False, mode=mode)
-    evaluator.evaluate(
-        copy.deepcopy(model), triples, additional_filter_triples=TRAIN, batch_size=64, **QUIET, **options
-    )
+    options = {"additional_filter_triples": TRAIN, "batch_size": 64, **QUIET, **options}
+    evaluator.evaluate(copy.deepcopy(model), triples, **options)
     lists = {**evaluator.ranks, **evaluator.num_candidates}
     return torch.tensor(numpy.stack([numpy.concatenate(lists[key]) for key in sorted(lists, key=str)]))
 
@@ -136,7 +135,7 @@ def assert_stepped_alike(model, data, loop="LCWATrainingLoop", loop_options=(), 
         )
         run = getattr(package, loop)(model=twin, triples_factory=data, optimizer=optimizer, **dict(loop_options)).train
         losses = run(data, continue_training=True, pin_memory=False, **{"batch_size": 32, **QUIET, **options})
-        statistics = [buffer for key, buffer in twin.named_buffers() if "running_" in key]
+        statistics = [buffer for key, buffer in twin.named_buffers() if "running_" in key or "_val" in key]
         results.append((torch.tensor(losses), *gradients, *statistics, torch.rand(3)))
     for actual, expected in zip(*results, strict=True):
         assert_near(actual, expected, 1e-4)
@@ -167,15 +166,19 @@ def test_lcwa_steps(name, options, calls, caplog):
     model, data = build(name, True, loss="bcewithlogits", **options)
     assert_stepped_alike(model, data, label_smoothing=0.1, batch_size=48)
     assert "Training is not fused" not in caplog.text
-    stored = {"clamp_score", "outer_activation"} & set(options) or (name == "MuRE" and options)
-    assert ("bce_loss" in calls) == (not stored)
+    stored = {"clamp_score", "outer_activation"} & set(options) or name == "MuRE" or options == SQUARED
+    assert ("but their loss is not fused" in caplog.text) == bool(stored)
+    assert stored or "bce_loss" in calls
 
 
 @pytest.mark.parametrize(("name", "options"), cases(SHARED))
-def test_lcwa_steps_for_heads(name, options, calls):
+def test_lcwa_steps_for_heads(name, options, calls, caplog):
     model, data = build(name, loss="crossentropy", **options)
     assert_stepped_alike(model, data, loop_options={"target": "head"}, label_smoothing=0.1, batch_size=48)
-    assert ("cross_entropy" in calls) == ("clamp_score" not in options)
+    assert "Training is not fused" not in caplog.text
+    stored = "clamp_score" in options or name == "MuRE" or options == SQUARED
+    assert ("but their loss is not fused" in caplog.text) == stored
+    assert stored or "cross_entropy" in calls
 
 
 @pytest.mark.parametrize(("name", "options"), cases(SHARED))

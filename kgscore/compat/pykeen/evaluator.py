@@ -16,11 +16,10 @@ from tqdm.auto import tqdm
 
 from ...answer_index import AnswerIndex
 from ...answers import Answers
-from ...models import Metrics
 from ..stock import are_ids, is_stock
 from .fallback import NotFused, require_method
 from .parts import model_row
-from .queries import failures_as_reasons
+from .queries import failures_as_reasons, forked_rng
 from .ranking import Side
 
 _OPTIONS = ("model", "mapped_triples", "device", "all_pos_triples", "targets", "tqdm_kwargs")
@@ -59,7 +58,8 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
                 parts = (options["all_pos_triples"], *self._more_filter_triples)
                 options["all_pos_triples"] = torch.cat([part.to(options["device"]) for part in parts])
             try:
-                return self._evaluate_fused(**options)
+                with forked_rng(torch.device(options["device"])):
+                    return self._evaluate_fused(**options)
             except NotFused as reason:
                 reason.say("Evaluation")
         return super()._evaluate_on_device(*arguments, **options)
@@ -94,7 +94,6 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
             return self.finalize()
 
     def _record(self, side: str, bounds: Tensor, known: Answers | None, among: Tensor | None) -> None:
-        Metrics.from_ranks(bounds[0])  # raises on NaN, which PyKEEN would count as a rank of 0.5
         ranks = {"optimistic": bounds[0].long(), "pessimistic": bounds[1].long(), "realistic": bounds.mean(0).float()}
         for kind, values in ranks.items():
             self.ranks[side, kind].append(values.numpy())

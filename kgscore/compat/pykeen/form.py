@@ -5,7 +5,7 @@ PyKEEN holds them, with an axis of size 1 after the first: a tensor [B, 1, ...],
 several representations.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ Vectors = Any
 
 # No 16-bit dtypes: PyKEEN rounds those scores into ties that the kernels, which keep float32, would not see.
 REAL_DTYPES, COMPLEX_DTYPES = (torch.float32, torch.float64), (torch.complex64, torch.complex128)
+# A difference is trusted only if its terms are at most this many times its size, so that it loses at most 4 bits.
+MOST_CANCELLATION = 16
 
 
 def blocks(vectors: Vectors) -> list[Tensor]:
@@ -35,36 +37,69 @@ def as_matrix(vectors: Tensor) -> Tensor:
 
 
 class Form(NamedTuple):
-    """Scores as ``metric(queries, table) + bias [N] + offset [B]``, after which the row's `squashes` apply."""
+    """Scores as ``metric(queries, table) + bias [N] + offset [B]``, after which the `squashes` apply."""
 
-    row: "Row"
     queries: Tensor
-    offset: Tensor | None
     table: Tensor
-    bias: Tensor | None
+    metric: str = "dot"
+    squared: bool = False  # the L2 distance is squared before the bias is added
+    bias: Tensor | None = None
+    offset: Tensor | None = None
+    scale: Tensor | None = None  # [B, d]: under a squared distance, each query's factors on the table's columns
+    squashes: Sequence[Callable[[Tensor], Tensor]] = ()
+
+    def select(self, rows: Tensor) -> "Form":
+        parts = {name: getattr(self, name) for name in ("queries", "offset", "scale")}
+        return self._replace(**{name: part.index_select(0, rows) for name, part in parts.items() if part is not None})
 
     def scores(self, ids: Tensor | None = None) -> Tensor:
         """[B, N], or [B, K] for each query's own candidates. Where an id is -1, the score is finite and meaningless."""
-        row, options = self.row, {"metric": self.row.metric, "bias": self.bias}
-        with without_autocast(self.table.device):
-            if ids is None:
-                scores = score(self.queries, self.table, **options)  # type: ignore[arg-type]
-            else:
-                scores = score_candidates(self.queries, self.table, ids, **options)  # type: ignore[arg-type]
-                scores = scores.masked_fill(ids < 0, 0)
-        scores = -scores.square() if row.squared else scores
-        scores = scores if self.offset is None else scores + self.offset[:, None]
-        for squash in row.squashes:
-            scores = squash(scores)
-        return scores
+        if not self.squared:
+            scores = _scores(self.queries, self.table, ids, self.metric, self.bias)
+        else:
+            scores = -self._squared_distances(ids)
+            if self.bias is not None and ids is None:
+                scores = scores + self.bias
+            elif self.bias is not None:  # as a table of width 1, since a gather's gradient has no fixed order
+                scores = scores + _scores(scores.new_ones(len(scores), 1), self.bias[:, None], ids)
+        return squashed(scores if self.offset is None else scores + self.offset[:, None], self.squashes)
+
+    def _squared_distances(self, ids: Tensor | None) -> Tensor:
+        queries, table, scale = self.queries, self.table, self.scale
+        if scale is None:
+            return _scores(queries, table, ids, "l2").square()
+        # No kernel scales the table for each query, so this follows the L2 kernel's rule: |q|^2 + |s e|^2 - 2 q . s e
+        # for far pairs, and the direct sum for near pairs, whose expansion would cancel.
+        norms = _scores(scale.square(), table.square(), ids) + queries.square().sum(1, keepdim=True)
+        squares = norms - _scores(2 * queries * scale, table, ids)
+        rows, columns = (~(MOST_CANCELLATION * squares > norms)).nonzero(as_tuple=True)
+        if not len(rows):
+            return squares
+        near = table.index_select(0, columns if ids is None else ids[rows, columns].clamp(min=0))
+        differences = queries.index_select(0, rows) - scale.index_select(0, rows) * near
+        return squares.index_put((rows, columns), differences.square().sum(1))
+
+
+def _scores(queries: Tensor, table: Tensor, ids: Tensor | None, metric: str = "dot", bias: Any = None) -> Tensor:
+    with without_autocast(table.device):
+        if ids is None:
+            return score(queries, table, metric=metric, bias=bias)
+        return score_candidates(queries, table, ids, metric=metric, bias=bias).masked_fill(ids < 0, 0)
+
+
+def squashed(scores: Tensor, squashes: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+    for squash in squashes:
+        scores = squash(scores)
+    return scores
 
 
 class Row:
     """How one interaction scores the candidates on one side. The default is a dot product with their own vectors."""
 
     metric = "dot"
-    squared = False  # the L2 distance is squared; such a row has no bias
+    squared = False  # the L2 distance is squared
     projected = False  # the table depends on the relation, so all the queries of a call must share one
+    scaled = False  # although the table is projected, `form` takes queries with different relations
     matrices = False  # each relation is a matrix, which its queries should share where they can
     takes_complex = False
     ignores_autocast = False  # PyKEEN's formula has no operation that autocast would round
@@ -91,11 +126,12 @@ class Row:
         return self.form(anchor, relation, candidates).scores(ids)
 
     def form(self, anchor: Vectors, relation: Vectors, candidates: Vectors) -> Form:
-        return Form(self, *self.query_side(anchor, relation), *self.table_side(candidates, relation))
+        return self.against(anchor, relation, *self.table_side(candidates, relation))
 
-    def query_side(self, anchor: Vectors, relation: Vectors) -> tuple[Tensor, Tensor | None]:
+    def against(self, anchor: Vectors, relation: Vectors, table: Tensor, bias: Tensor | None) -> Form:
         queries, offset = as_matrix(self.query(anchor, relation)), self.offset(anchor, relation)
-        return queries, None if offset is None else offset.flatten()
+        offset = None if offset is None else offset.flatten()
+        return Form(queries, table, self.metric, self.squared, bias, offset, squashes=self.squashes)
 
     def table_side(self, candidates: Vectors, relation: Vectors) -> tuple[Tensor, Tensor | None]:
         table, bias = as_matrix(self.table(candidates, relation)), self.bias(candidates)

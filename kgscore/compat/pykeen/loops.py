@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..stock import is_stock
 from .fallback import NotFused, OtherVersion, require_method
-from .queries import trial
 
 
 class CheckedLoop(TrainingLoop):
@@ -17,6 +16,7 @@ class CheckedLoop(TrainingLoop):
     _batch_keys: frozenset[str]
     # None until the run's first step has compared a few scores, and False once the rest of the run is left to PyKEEN.
     _fusing: bool | None = None
+    _checked_loss: tuple[Any, bool] = (None, False)  # this run's loss, and whether its fused form agrees with it
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         try:
@@ -27,7 +27,8 @@ class CheckedLoop(TrainingLoop):
         try:
             return super().train(*arguments, **options)
         finally:
-            self.__dict__.pop("_fusing", None)
+            for name in ("_fusing", "_checked_loss"):
+                vars(self).pop(name, None)
 
     def _process_batch(self, *arguments: Any, **options: Any) -> Tensor:
         if self._fusing is not False:
@@ -76,6 +77,5 @@ class CheckedLoop(TrainingLoop):
 
     def _check_once(self, check: Callable[[], None]) -> None:
         if self._fusing is None:
-            with trial(self.model):
-                check()
+            check()
             self._fusing = True

@@ -10,9 +10,10 @@ from torch.nn.functional import pad, softplus
 from ...answers import Answers
 from ...ops import bce_loss, cross_entropy
 from ...runtime.modes import without_autocast
-from ..stock import is_stock
+from ..stock import agree, is_stock
 from .fallback import NotFused
-from .form import Form
+from .form import MOST_CANCELLATION, Form
+from .queries import CHECKED_ENTITIES, failures_as_reasons
 
 # Below about -27.6, torch's `binary_cross_entropy` clamps a divisor and the gradient fades. Above about 16.6, a
 # float32 sigmoid is exactly 1, where the loss jumps to 100 and the gradient is 0.
@@ -27,52 +28,71 @@ def saturates(scores: Tensor) -> bool:
 
 def fused_loss(loss: Any, form: Form, answers: Answers, smoothing: float) -> Tensor:
     """Raises `NotFused` for a loss that needs the stored scores. `BCEAfterSigmoidLoss` is taken not to saturate."""
-    kinds = (losses.CrossEntropyLoss, losses.BCEWithLogitsLoss, losses.BCEAfterSigmoidLoss, losses.SoftplusLoss)
-    if not (is_stock(loss, *kinds) and loss.reduction in ("mean", "sum") and 0 <= smoothing <= 1):
-        raise NotFused(f"{type(loss).__name__}, as it is set up, is no cross-entropy")
-    if isinstance(loss, losses.SoftplusLoss) and (smoothing or not _is_plain_softplus(loss)):
-        raise NotFused("with label smoothing or a margin, SoftplusLoss is no cross-entropy")
+    reduction = _reduction(loss, smoothing)
     queries, table, options = _logits(form)
     with without_autocast(table.device):
         if isinstance(loss, losses.CrossEntropyLoss):
-            return cross_entropy(
-                queries, table, answers, label_smoothing=smoothing, reduction=loss.reduction, **options
-            )
-        options.update(smoothing_rule="pykeen", reduction=loss.reduction)
-        if getattr(loss, "pos_weight", None) is None:
+            return cross_entropy(queries, table, answers, label_smoothing=smoothing, reduction=reduction, **options)
+        options.update(smoothing_rule="pykeen", reduction=reduction)
+        if not isinstance(loss, losses.BCEWithLogitsLoss) or loss.pos_weight is None:
             return bce_loss(queries, table, answers, label_smoothing=smoothing, **options)
 
         # A pair with the label y costs w y softplus(-s) + (1 - y) softplus(s). All the pairs that are no answers have
         # one label, so theirs is a multiple of the plain loss under another smoothing. The few answers are corrected.
         weight = float(loss.pos_weight) if loss.pos_weight.numel() == 1 else -1.0
         scale = 1 + (weight - 1) * smoothing / (len(table) - 1)
-        if not (weight > 0 and weight * smoothing <= scale):
-            raise NotFused("pos_weight is not one positive number, or its product with the label smoothing exceeds 1")
+        if not (MOST_CANCELLATION * weight >= 1 and weight * smoothing <= scale):
+            raise NotFused("pos_weight is not one constant between 1/16 and the inverse of the label smoothing")
         plain = bce_loss(queries, table, answers, label_smoothing=weight * smoothing / scale, **options)
         rows, ids = answers.pairs()
-        offset = None if form.offset is None else form.offset[rows]
-        scores = form._replace(queries=form.queries.index_select(0, rows), offset=offset).scores(ids[:, None])
+        scores = form.select(rows).scores(ids[:, None])
         correction = ((weight - scale) * softplus(-scores) + (1 - weight) * smoothing * softplus(scores)).sum()
-        return scale * plain + correction / (len(queries) * len(table) if loss.reduction == "mean" else 1)
+        return scale * plain + correction / (len(queries) * len(table) if reduction == "mean" else 1)
 
 
-def _is_plain_softplus(loss: Any) -> bool:
-    activation = loss.margin_activation
-    return (
-        loss.margin == 0 and is_stock(activation, nn.Softplus) and activation.beta == 1 and activation.threshold >= 20
-    )
+def loss_agrees(loss: Any, smoothing: float, num_entities: int, device: torch.device) -> bool:
+    """Whether the fused loss and its gradient are PyKEEN's.
+
+    The scores are made up and span -6 to 6, because those of a new model are all near 0, where different losses agree.
+    The three queries have different numbers of answers.
+    """
+    _reduction(loss, smoothing)
+    count = min(num_entities, CHECKED_ENTITIES)
+    ids = torch.arange(count, device=device)
+    labels = torch.stack([ids == 1, ids % 2 == 0, ids % 5 == 0])
+    with torch.enable_grad(), failures_as_reasons():
+        scores = (6 * torch.arange(3.0 * count, device=device).sin()).view(3, count).requires_grad_()
+        ours = fused_loss(loss, Form(scores, torch.eye(count, device=device)), Answers.from_dense(labels), smoothing)
+        theirs = loss.process_lcwa_scores(scores, labels.float(), label_smoothing=smoothing, num_entities=count)
+        gradients = [torch.autograd.grad(value, scores)[0] for value in (ours, theirs)]
+    return agree(ours.detach(), theirs.detach()) and agree(*gradients)
+
+
+def _reduction(loss: Any, smoothing: float) -> Any:
+    """The reduction that the loss applies. Raises `NotFused` unless the loss is a cross-entropy."""
+    kinds = (losses.CrossEntropyLoss, losses.BCEWithLogitsLoss, losses.BCEAfterSigmoidLoss, losses.SoftplusLoss)
+    reduction = loss.reduction if is_stock(loss, *kinds) else None
+    if reduction and isinstance(loss, losses.SoftplusLoss):
+        activation = loss.margin_activation
+        plain = is_stock(activation, nn.Softplus) and activation.beta == 1 and activation.threshold >= 20
+        if smoothing or not plain or isinstance(loss.margin, Tensor) or loss.margin != 0:
+            raise NotFused("with label smoothing or a margin, SoftplusLoss is no cross-entropy")
+        # This loss chooses its reduction when it is built, and ignores a later change of the attribute.
+        reduction = {torch.mean: "mean", torch.sum: "sum"}.get(getattr(loss, "_reduction_method", None))
+    if not (reduction in ("mean", "sum") and 0 <= smoothing <= 1):
+        raise NotFused(f"{type(loss).__name__}, as it is set up, is no cross-entropy")
+    return reduction
 
 
 def _logits(form: Form) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """Queries, a table and the keywords with which an op has the form's scores, offset and all."""
-    (row, queries, offset, table, bias), metric = form, form.row.metric
-    if row.squashes:
+    queries, table, metric, offset = form.queries, form.table, form.metric, form.offset
+    if form.squashes:
         raise NotFused("the scores pass through a clamp or an activation")
-    if row.squared:
-        offset, bias = -queries.square().sum(1), -table.square().sum(1)
-        queries, metric = 2 * queries, "dot"
+    if form.squared:  # as a dot product, the square would cancel for near pairs
+        raise NotFused("the loss kernels have no squared distance")
     if offset is not None:
         if metric != "dot":
             raise NotFused("each query adds a number of its own to a distance")
         queries, table = torch.cat([queries, offset[:, None]], 1), pad(table, (0, 1), value=1.0)
-    return queries, table, {"metric": metric, "bias": bias}
+    return queries, table, {"metric": metric, "bias": form.bias}

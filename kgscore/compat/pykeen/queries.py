@@ -1,17 +1,17 @@
 """Turns a model's ids into the vectors of a row, and checks the row's scores against the model's own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..stock import agree
 from .fallback import NotFused
 from .form import Row, Vectors, select
 
-CHECKED_QUERIES, CHECKED_ENTITIES = 4, 16
+CHECKED_RELATIONS, CHECKED_ENTITIES = 4, 16
 
 
 def fetch(
@@ -48,23 +48,42 @@ def failures_as_reasons() -> Iterator[None]:
         raise NotFused(f"a check of a few scores raised {error!r}") from error
 
 
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
 @contextmanager
 def trial(model: Any) -> Iterator[None]:
-    """For a check during training, which must leave no trace.
+    """For a check during training, which must leave no trace. Two trials in a row draw the same dropout masks.
 
-    Regularisers and dropout are off, and the seeds are restored. So are the modules' attributes, because R-GCN and
-    CompGCN keep their last output, and the next step would train on that, without gradients.
+    The modules work on copies of their buffers and weights, which batch norm, a regulariser or a quantiser updates in
+    place. Embedding tables are large and only read, so they are not copied. The attributes are restored too, because
+    R-GCN and CompGCN keep their last output, and the next step would train on that, without gradients.
     """
-    device, attributes = model.device, {module: dict(vars(module)) for module in model.modules()}
-    devices = [] if device.type == "cpu" else [device]
+    attributes = {module: dict(vars(module)) for module in model.modules()}
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type), failures_as_reasons():
-            model.eval()
+        for module in attributes:
+            for kind in ("_buffers",) if isinstance(module, nn.Embedding) else ("_buffers", "_parameters"):
+                tensors = vars(module)[kind].items()
+                vars(module)[kind] = {name: None if old is None else old.detach().clone() for name, old in tensors}
+        with forked_rng(model.device), failures_as_reasons():
             yield
     finally:
         for module, before in attributes.items():
+            vars(module).clear()
             vars(module).update(before)
 
 
-def spread(rows: Tensor, count: int) -> Tensor:
-    return rows[:: max(len(rows) // count, 1)][:count]
+def spread(length: int, count: int, device: torch.device) -> Tensor:
+    """Up to `count` evenly spaced positions below `length`, the first and the last among them."""
+    count = min(count, length)
+    return torch.arange(count, device=device) * (length - 1) // max(count - 1, 1)
+
+
+def varied_sample(relations: Tensor) -> Tensor:
+    """The positions of a few queries to check: the first, the last, and some with different relations."""
+    ordered, order = relations.sort(stable=True)
+    counts = ordered.unique_consecutive(return_counts=True)[1]
+    middles = order[counts.cumsum(0) - 1 - counts // 2]
+    chosen = middles[spread(len(middles), CHECKED_RELATIONS, order.device)]
+    return torch.cat([chosen, spread(len(order), 2, order.device)]).unique()

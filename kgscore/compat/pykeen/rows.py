@@ -14,7 +14,7 @@ from torch import Tensor
 from ...arguments import METRICS
 from ..stock import is_stock, library_class
 from .fallback import NotFused, OtherVersion
-from .form import Distance, Form, Projected, Row, Vectors, as_matrix, blocks
+from .form import MOST_CANCELLATION, Distance, Form, Projected, Row, Vectors, as_matrix, blocks, squashed
 from .networks import ERMLPE, ConvE, CrossE, ProjE, TuckER
 
 # What a subclass may override and still be fused.
@@ -65,13 +65,18 @@ class RotatE(Row):
 
     def triple_scores(self, anchor: Tensor, relation: Tensor, candidates: Tensor, ids: Tensor) -> Tensor:
         """For single triples PyKEEN always rotates the tail. The square of |h - t conj(r)| exceeds that of |h r - t| by
-        (|r|^2 - 1) . (|t|^2 - |h|^2), which is 0 for moduli of 1 but still has a gradient with respect to r."""
-        scores = super().triple_scores(anchor, relation, candidates, ids)
+        (|r|^2 - 1) . (|t|^2 - |h|^2), which is 0 for moduli of 1 but still has a gradient with respect to r. For other
+        moduli the two terms can cancel, so PyKEEN's interaction scores the gathered tails."""
         if not self.tail:
-            return scores
-        heads, excess, tails = _squared_moduli(anchor), _squared_moduli(relation) - 1, _squared_moduli(candidates)
-        correction = Form(Row(self.interaction, "tail"), excess, -_dot(excess, heads), tails, None).scores(ids)
-        return METRICS["l2"].finish((scores.square() + correction).clamp(min=0))
+            return super().triple_scores(anchor, relation, candidates, ids)
+        excess = _squared_moduli(relation) - 1
+        if not excess.abs().max() <= MOST_CANCELLATION * torch.finfo(excess.dtype).eps:
+            tails = candidates.index_select(0, ids.clamp(min=0).flatten()).view(*ids.shape, -1)
+            return squashed(self.interaction(*torch.broadcast_tensors(anchor, relation, tails)), self.squashes)
+        scores = self.form(anchor, relation, candidates)._replace(squashes=()).scores(ids)
+        heads, tails = _squared_moduli(anchor), _squared_moduli(candidates)
+        correction = Form(excess, tails, offset=-_dot(excess, heads)).scores(ids)
+        return squashed(METRICS["l2"].finish((scores.square() + correction).clamp(min=0)), self.squashes)
 
 
 class RESCAL(Row):
@@ -170,28 +175,25 @@ class MuRE(Distance):
 
     def __init__(self, interaction: Any, side: str) -> None:
         super().__init__(interaction, side)
-        # The square expands to a dot product, to which a bias can be added, and which needs no table per relation.
-        self.expands, self.squared = self.squared, False
-        self.metric, self.projected = "dot" if self.expands else self.metric, not (self.expands or self.tail)
-
-    def moved(self, anchor: Vectors, relation: Vectors) -> Tensor:
-        return anchor[0] * relation[1] + relation[0] if self.tail else anchor[0] - relation[0]
+        self.projected, self.scaled = not self.tail, self.squared and not self.tail
 
     def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
-        q, m = self.moved(anchor, relation), relation[1]
-        if not self.expands:
-            return q
-        return 2 * q if self.tail else torch.cat([2 * q * m, -m.square().expand_as(q)], -1)
+        return anchor[0] * relation[1] + relation[0] if self.tail else anchor[0] - relation[0]
 
     def offset(self, anchor: Vectors, relation: Vectors) -> Tensor:
-        return anchor[1] - self.moved(anchor, relation).square().sum(-1) if self.expands else anchor[1]
+        return anchor[1]
 
     def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
-        e = candidates[0]
-        return e if self.tail else torch.cat([e, e.square()], -1) if self.expands else e * relation[1]
+        return candidates[0] if self.tail else candidates[0] * relation[1]
 
     def bias(self, candidates: Vectors) -> Tensor:
-        return candidates[1] - candidates[0].square().sum(-1) if self.expands and self.tail else candidates[1]
+        return candidates[1]
+
+    def form(self, anchor: Vectors, relation: Vectors, candidates: Vectors) -> Form:
+        if not self.scaled:
+            return super().form(anchor, relation, candidates)
+        form = self.against(anchor, relation, as_matrix(candidates[0]), candidates[1].flatten())
+        return form._replace(scale=as_matrix(relation[1]).expand_as(form.queries))
 
 
 class TransH(Projected):

@@ -4,7 +4,7 @@ The sampler, the positives' scores and the loss are PyKEEN's. It gathers three v
 gathers each entity of the batch once.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +17,8 @@ from .fallback import NotFused, TooSmall, repays
 from .form import Row, Vectors, blocks, select
 from .loops import CheckedLoop
 from .models import LpRegularizer
-from .parts import depends_on_batch, has_plain_gradient, model_row, representations, width
-from .queries import CHECKED_ENTITIES, CHECKED_QUERIES, check_scores, spread
+from .parts import depends_on_batch, has_plain_gradient, model_row, representations, require_rowwise, width
+from .queries import CHECKED_ENTITIES, check_scores, spread, trial, varied_sample
 
 # With fewer negatives for each positive, building the queries costs what the kernel saves.
 _LEAST_NEGATIVES = 4
@@ -80,20 +80,32 @@ class SLCWATrainingLoop(CheckedLoop, training.SLCWATrainingLoop):
         # Later batches are no larger, so only the first is asked.
         if self._fusing is None and not _repays(model, negatives[..., 0].numel()):
             raise TooSmall("a batch has too few negatives for a kernel")
-        if head.projected or tail.projected:
+        if tail.projected or (head.projected and not head.scaled):
             raise NotFused(f"{type(head.interaction).__name__} needs a table for each relation")
         embeddings = representations(model)
         if depends_on_batch(model) or not all(isinstance(e, Embedding) and has_plain_gradient(e) for e in embeddings):
             raise NotFused("sampled negatives need plain embeddings, without an encoder or dropout")
+        require_rowwise(model)
         if not all(map(_penalises_rows, embeddings)):
             raise NotFused("a regulariser is not an Lp norm or a power sum of each vector")
         return head, tail
 
     def _check_scores(self, sides: tuple[Row, Row], positives: Tensor, negatives: Tensor) -> None:
-        positives, negatives = spread(positives, CHECKED_QUERIES), spread(negatives, CHECKED_QUERIES)
-        negatives = negatives[:, :CHECKED_ENTITIES]
-        theirs = self.model.score_hrt(negatives.reshape(-1, 3)).view(negatives.shape[:2])
-        check_scores(_negative_scores(self.model, sides, positives, negatives, None), theirs)
+        """Compares the scores of a few negatives, and what they add to each regulariser."""
+        model, places = self.model, varied_sample(positives[:, 1])
+        positives = positives[places]
+        negatives = negatives[places][:, spread(negatives.shape[1], CHECKED_ENTITIES, places.device)]
+
+        def results(score: Callable[[], Tensor]) -> list[Tensor]:
+            with trial(model):
+                model.score_hrt(positives)
+                scores, penalties = score(), [part.regularizer for part in representations(model) if part.regularizer]
+                return [value.detach() for value in (scores, *(part.regularization_term for part in penalties))]
+
+        ours = results(lambda: _negative_scores(model, sides, positives, negatives, None))
+        theirs = results(lambda: model.score_hrt(negatives.flatten(0, 1)).view(negatives.shape[:2]))
+        for pair in zip(ours, theirs, strict=True):
+            check_scores(*pair)
 
 
 def _repays(model: Any, count: int) -> bool:

@@ -20,9 +20,9 @@ from ..stock import is_stock
 from .fallback import WORK_PER_QUERY, NotFused, TooSmall, repays
 from .form import Form, Row
 from .loops import CheckedLoop
-from .losses import fused_loss, saturates
+from .losses import fused_loss, loss_agrees, saturates
 from .parts import depends_on_batch, model_row, only_looks_up, representations, width
-from .queries import CHECKED_ENTITIES, CHECKED_QUERIES, anchors_and_relations, check_scores, fetch, spread
+from .queries import CHECKED_ENTITIES, anchors_and_relations, check_scores, fetch, spread, trial, varied_sample
 
 _SIDES = {0: "head", 2: "tail"}
 
@@ -99,7 +99,7 @@ class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
         sliced = 0 < (slice_size or 0) < self.num_targets
         if sliced and (depends_on_batch(model) or not all(map(only_looks_up, representations(model)))):
             raise NotFused("with a slice_size, this model's normalisers, regularisers or dropout act once a slice")
-        self._check_once(lambda: self._check_scores(row, spread(pairs, CHECKED_QUERIES)))
+        self._check_once(lambda: self._check_scores(row, pairs))
 
         # Dropout has drawn and the regularisers have counted after this, so the step cannot be left to PyKEEN any more.
         form = row.form(*fetch(model, row, *anchors_and_relations(pairs, row), None, self.mode))
@@ -115,6 +115,10 @@ class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
                 raise NotFused("the labels have weights or repeats, or a callback has read them")
             if isinstance(self.loss, BCEAfterSigmoidLoss) and saturates(scores := form.scores()):
                 raise NotFused("in some batches the sigmoid of BCEAfterSigmoidLoss saturates, and so changes the loss")
+            if self._checked_loss[0] is not self.loss:
+                self._checked_loss = self.loss, loss_agrees(self.loss, label_smoothing or 0.0, self.num_targets, device)
+            if not self._checked_loss[1]:
+                raise NotFused(f"on a few scores, the fused loss differs from {type(self.loss).__name__}")
             return fused_loss(self.loss, form, labels, label_smoothing or 0.0)
         except NotFused as reason:
             reason.say("The scores are fused, but their loss")
@@ -136,7 +140,7 @@ class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
             raise NotFused("the loop's score_method is not its model's")
         if not self.num_targets == model._get_entity_len(mode=self.mode) > 1:
             raise NotFused("the loop's num_targets is not its model's number of entities")
-        if row.projected:
+        if row.projected and not row.scaled:
             raise NotFused(f"to score {side}s, {type(row.interaction).__name__} needs a table for each relation")
         work = self.num_targets * width(model.entity_representations) + WORK_PER_QUERY
         if batch_size and not repays(batch_size * work):
@@ -144,8 +148,12 @@ class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
         return row
 
     def _check_scores(self, row: Row, pairs: Tensor) -> None:
-        ids = spread(torch.arange(self.num_targets, device=pairs.device), CHECKED_ENTITIES)
-        vectors = fetch(self.model, row, *anchors_and_relations(pairs, row), ids, self.mode)
-        row.check_dtypes(*vectors)
-        theirs = self.score_method(pairs, mode=self.mode, **{"tails" if row.tail else "heads": ids})
-        check_scores(row.form(*vectors).scores(), theirs)
+        pairs = pairs[varied_sample(anchors_and_relations(pairs, row)[1])]
+        ids = spread(self.num_targets, CHECKED_ENTITIES, pairs.device)
+        # Without gradients the regularisers are not called, and a user's regulariser may count its calls.
+        with torch.no_grad(), trial(self.model):
+            vectors = fetch(self.model, row, *anchors_and_relations(pairs, row), ids, self.mode)
+            row.check_dtypes(*vectors)
+            ours = row.form(*vectors).scores()
+        with torch.no_grad(), trial(self.model):
+            check_scores(ours, self.score_method(pairs, mode=self.mode, **{"tails" if row.tail else "heads": ids}))
