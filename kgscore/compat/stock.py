@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 _MAKERS = ("torch", "pykeen", "torch_geometric", "kgscore")
 _UNCHECKED_BASES = ("builtins", "abc", "typing", nn.Module.__module__)  # torch's own tools patch Module, harmlessly
-_CALL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+CALL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 # Torch has no public way to list the hooks that apply to every module. If these move, assume that there are some.
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{name}", True) for name in _CALL_HOOKS]
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{name}", True) for name in CALL_HOOKS]
 
 
 def is_stock(thing: Any, *kinds: type, apart_from: tuple[str, ...] = ()) -> bool:
@@ -101,7 +101,7 @@ def _is_hooked(module: nn.Module) -> bool:
 
 @lru_cache(maxsize=256)
 def _hook_names(*attributes: str) -> list[str]:
-    return [name for name in attributes if name.endswith(_CALL_HOOKS)]
+    return [name for name in attributes if name.endswith(CALL_HOOKS)]
 
 
 @lru_cache(maxsize=256)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 
+from kgscore import Answers
 from kgscore.compat import graph4nlp
 from kgscore.compat.graph4nlp import GCN, ComplExLayer, DistMult, DistMultLayer, KGLoss, TransE, TransELayer
 
@@ -129,6 +130,20 @@ def test_the_fused_loss_equals_the_two_steps(layer, parts, route, calls):
         layer.loss(*inputs, labels[:, 1:])
     with pytest.raises(ValueError, match="only 0 and 1"):
         layer.loss(*inputs, 0.9 * labels)
+
+
+class Halved(DistMultLayer):
+    def forward(self, *inputs):
+        return super().forward(*inputs) / 2
+
+
+def test_the_loss_follows_a_hook_or_an_overridden_forward():
+    hooked, inputs, labels = DistMultLayer(), torch.randn(3, 20, 6), (torch.rand(20, 20) < 0.3).float()
+    hooked.register_forward_hook(lambda module, inputs, output: output / 2)
+    expected = nn.BCELoss()(DistMultLayer()(*inputs) / 2, 0.9 * labels + 1 / 20)
+    for layer in (hooked, Halved()):
+        for given in (labels, Answers.from_dense(labels)):
+            assert_near(layer.loss(*inputs, given, 0.1), expected)
 
 
 def test_dropout_masks_are_drawn_in_the_originals_order():

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ... import models
 from ...answers import Answers
+from ..stock import CALL_HOOKS
 
 # An embedding module, or its weight or an encoder's output as a plain tensor.
 Table = Any
@@ -42,21 +43,33 @@ class _Layer(nn.Module):
         pred = self.decoder(*vectors, activation=activation) if logits is None else getattr(torch, activation)(logits)
         return pred if multi_label is None else (pred, pred[multi_label == 1], pred[multi_label == 0])
 
-    def _loss(self, vectors: tuple[Any, Any, Any], labels: Tensor | Answers, label_smoothing: float) -> Tensor:
-        table = self.decoder.as_real(vectors[2])
+    def _loss(self: Any, inputs: tuple[Any, ...], labels: Tensor | Answers, label_smoothing: float) -> Tensor:
+        def smoothed(like: Tensor) -> Tensor:
+            dense = labels if isinstance(labels, Tensor) else labels.to_dense(like.shape[1])
+            return (1 - label_smoothing) * dense.to(like.dtype) + (1 / max(like.shape[1], 1) if label_smoothing else 0)
+
+        if _changes_forward(self):
+            pred = self(*inputs)
+            return nn.functional.binary_cross_entropy(pred, smoothed(pred))
+        anchor, relation, table = self._vectors(*inputs)
+        table = self.decoder.as_real(table)
         if isinstance(labels, Tensor):
             if labels.shape[-1] != len(table):
                 raise ValueError(f"multi_label must have one column per entity ({len(table)}), got {labels.shape[-1]}")
             # Labels other than 0 and 1 go on, to be refused.
-            logits = self._plain_logits(*vectors[:2], table) if table.dtype == torch.float32 else None
+            logits = self._plain_logits(anchor, relation, table) if table.dtype == torch.float32 else None
             if logits is not None and 0 <= label_smoothing <= 1 and torch.equal(labels, labels * labels):
-                floor = 1 / max(len(table), 1) if label_smoothing else 0.0
-                smoothed = (1 - label_smoothing) * labels.to(logits.dtype) + floor
-                return nn.functional.binary_cross_entropy_with_logits(logits, smoothed)
+                return nn.functional.binary_cross_entropy_with_logits(logits, smoothed(logits))
             labels = Answers.from_dense(labels)
         return self.decoder.bce_loss(
-            *vectors[:2], table, labels, label_smoothing=label_smoothing, smoothing_rule="conve"
+            anchor, relation, table, labels, label_smoothing=label_smoothing, smoothing_rule="conve"
         )
+
+
+def _changes_forward(layer: _Layer) -> bool:
+    """Whether a hook or an override may change the layer's output. The compiler can trace this test."""
+    overridden = type(layer).forward not in (_RealLayer.forward, ComplExLayer.forward) or "forward" in vars(layer)
+    return overridden or any(getattr(layer, f"_{name}") for name in CALL_HOOKS)
 
 
 class _RealLayer(_Layer):
@@ -74,7 +87,7 @@ class _RealLayer(_Layer):
         label_smoothing: float = 0.0,
     ) -> Tensor:
         """`forward` and mean BCE in one fused step, against 0/1 labels y smoothed to (1 - e) y + 1/N."""
-        return self._loss(self._vectors(e1_emb, rel_emb, all_node_emb), multi_label, label_smoothing)
+        return self._loss((e1_emb, rel_emb, all_node_emb), multi_label, label_smoothing)
 
     def _vectors(self, head: Tensor, relation: Tensor, table: Table) -> tuple[Tensor, Tensor, Tensor]:
         return self.inp_drop(head), self.inp_drop(relation), _weight(table)
@@ -108,8 +121,8 @@ class ComplExLayer(_Layer):
         all_node_emb_img: Table,
         multi_label: Tensor | None = None,
     ) -> Prediction:
-        head, relation = (e1_embedded_real, e1_embedded_img), (rel_embedded_real, rel_embedded_img)
-        return self._predict(self._vectors(head, relation, (all_node_emb_real, all_node_emb_img)), multi_label)
+        queries = (e1_embedded_real, e1_embedded_img, rel_embedded_real, rel_embedded_img)
+        return self._predict(self._vectors(*queries, all_node_emb_real, all_node_emb_img), multi_label)
 
     def loss(
         self,
@@ -123,16 +136,12 @@ class ComplExLayer(_Layer):
         label_smoothing: float = 0.0,
     ) -> Tensor:
         """As `DistMultLayer.loss`."""
-        head, relation = (e1_embedded_real, e1_embedded_img), (rel_embedded_real, rel_embedded_img)
-        return self._loss(
-            self._vectors(head, relation, (all_node_emb_real, all_node_emb_img)), multi_label, label_smoothing
-        )
+        queries = (e1_embedded_real, e1_embedded_img, rel_embedded_real, rel_embedded_img)
+        return self._loss((*queries, all_node_emb_real, all_node_emb_img), multi_label, label_smoothing)
 
-    def _vectors(
-        self, head: tuple[Tensor, ...], relation: tuple[Tensor, ...], table: tuple[Table, ...]
-    ) -> tuple[Any, Any, Any]:
+    def _vectors(self, h_re: Tensor, h_im: Tensor, r_re: Tensor, r_im: Tensor, *table: Table) -> tuple[Any, Any, Any]:
         # The masks are drawn in the original's order, so that a seeded run gives the same numbers.
-        h_re, r_re, h_im, r_im = (self.inp_drop(part) for part in (head[0], relation[0], head[1], relation[1]))
+        h_re, r_re, h_im, r_im = (self.inp_drop(part) for part in (h_re, r_re, h_im, r_im))
         return (h_re, h_im), (r_re, r_im), (_weight(table[0]), _weight(table[1]))
 
 
