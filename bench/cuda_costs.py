@@ -76,8 +76,8 @@ class Counter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name, keywords = op.name().partition("::")[2].partition(".")[0], keywords or {}
         named = {**dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False)), **keywords}
-        if op.namespace == "kgscore":  # a helper, which is a few of torch's ops: `ids_in_range` has six
-            self.cost.launches += 5
+        if op.namespace == "kgscore":  # a helper, which is a few of torch's ops: `ids_in_range` has four
+            self.cost.launches += 3
         if op.namespace == "kgscore_cuda":
             self.cost.bytes += _bytes(self._touched(name, named))
         if op.namespace == "kgscore_cuda" or op.is_view or name in _ALLOCATIONS:
@@ -233,7 +233,7 @@ def host_microseconds(*rivals: Callable[[], Any]) -> list[float]:
 def line(op: str, metric: str, dtype: torch.dtype, size: str) -> list[str]:
     shape, tiny, tiny_limit = SHAPES[size]
     ours, eager = map(count, calls(op, metric, dtype, shape))
-    limit, unit = kgscore.workspace_limit(), math.prod(shape[op == "single_topk" :])
+    unit = math.prod(shape[op == "single_topk" :])
     kgscore.set_workspace_limit(tiny_limit)
     # Eager PyTorch makes the same calls at any size.
     stand_ins = calls(op, metric, dtype, SHAPES["small"][1])
@@ -241,7 +241,7 @@ def line(op: str, metric: str, dtype: torch.dtype, size: str) -> list[str]:
         stand_ins = calls(op, metric, dtype, tiny)[0], stand_ins[1]
     stands_in = abs(count(stand_ins[0]).launches - ours.launches) <= max(ours.launches / 8, 1)
     own_time, eager_time = host_microseconds(*stand_ins)
-    kgscore.set_workspace_limit(limit)
+    kgscore.set_workspace_limit(None)
     return [
         f"{op}{'' if metric == 'dot' else f', {metric}'}",
         str(dtype).removeprefix("torch."),

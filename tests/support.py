@@ -104,12 +104,9 @@ def assert_matches_reference(call, inputs, tolerance=2e-5, floor=0.0):
 
 @contextmanager
 def workspace(num_bytes):
-    before = kgscore.workspace_limit()
-    kgscore.set_workspace_limit(num_bytes)
-    try:
+    with patch.object(kgscore.runtime.workspace, "_limit", None):
+        kgscore.set_workspace_limit(num_bytes)
         yield
-    finally:
-        kgscore.set_workspace_limit(before)
 
 
 @contextmanager

@@ -97,7 +97,7 @@ class SliceWithIds(Slice):
         elif self.ids is not None:
             check_range(name, self.ids, self.total_entities)
 
-    def for_queries(self: "SameWithIds", span: slice) -> "SameWithIds":
+    def for_queries(self: "SameWithIds", span: slice | Tensor) -> "SameWithIds":
         """The same call for some of these queries."""
         names = "queries", "starts", "ends", "target", "sums", "upstream", *["ids"] * (self.starts is None)
         rows: dict[str, Any] = {name: getattr(self, name, None) for name in names}

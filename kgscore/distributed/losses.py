@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..answers import Answers
 from ..arguments import LossCall
-from ..formulas.losses import reduced, softmax_losses
+from ..formulas.losses import merged_sums, reduced, softmax_loss, softmax_losses
 from ..formulas.piecewise import taking_sparse_gradients
 from ..kernels import KERNELS
 from ..kernels.buffers import Gradients, softmax_sums
@@ -72,22 +72,11 @@ def cross_entropy(
     with checking_shard("cross_entropy", call, entities, bias, among, sparse_grad, True) as (agreement, subset):
         check_loss(call, target, subset)
         agree_on_ids(agreement, call, "target")
-        # The kernels and the formulas exchange different things.
-        has_kernels = call.dtype != torch.float64 and backend_for(call.backend, queries) != "reference"
-        agreement.same(label_smoothing=call.label_smoothing, reduction=reduction, backend=has_kernels)
-    if not has_kernels:
+        agreement.same(label_smoothing=call.label_smoothing, reduction=reduction)
+    if call.dtype == torch.float64:
         return taking_sparse_gradients(reduced(softmax_losses(call, peers.max, peers.sum), call))
     call.wanted = [tensor is not None and tensor.requires_grad for tensor in CROSS_ENTROPY.inputs_of(call)]
     return reduced(_Softmax.apply(call, peers, *CROSS_ENTROPY.inputs_of(call)), call).float()
-
-
-def merged_sums(of_shards: Tensor) -> Tensor:
-    """From each shard's SoftmaxSums [P, B, 4] to the whole table's, as in csrc/math/losses.h."""
-    peaks, sums, masses, gaps = of_shards.unbind(2)
-    peak = peaks.amax(0)
-    rises = peak - peaks
-    gap = (gaps + torch.where(masses == 0, 0, masses * rises)).sum(0)
-    return torch.stack([peak, (sums * (-rises).exp()).sum(0), masses.sum(0), gap], 1)
 
 
 class _Softmax(torch.autograd.Function):
@@ -99,8 +88,7 @@ class _Softmax(torch.autograd.Function):
         ctx.kernels.loss(call, None, Gradients())
         call.sums = merged_sums(peers.gather(call.sums))
         CROSS_ENTROPY.save(ctx, call)
-        _, total, mass, gap = call.sums.unbind(1)
-        return torch.where(mass == 0, 0, mass * total.log()) + gap
+        return softmax_loss(*call.sums[:, 1:].unbind(1))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -43,7 +43,8 @@ def rank(
         agreement.same(target=call.target, ties=ties)
         agree_on_ids(agreement, call, "exclude")
     # Only the shard that holds a target gives it a score.
-    if call.dtype != torch.float64 and (kernels := KERNELS.get(backend_for(call.backend, queries))):
+    if call.dtype != torch.float64:
+        kernels = KERNELS[backend_for(call.backend, queries)]
         kernels.target_scores(call, scores := queries.new_zeros(len(queries), dtype=torch.float32))
         scores, counts = peers.sum(scores), call.target.new_empty((3, len(queries)))
         kernels.rank(call, scores, counts)

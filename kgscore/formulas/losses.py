@@ -37,13 +37,41 @@ def bce_losses(call: LossCall) -> Tensor:
     return sum_tiles(call, formula, 1)[:, 0]
 
 
+def softmax_labels(call: LossCall, rows: slice, is_answer: Tensor, scores: Tensor) -> Tensor:
+    """Cross-entropy's smoothed labels for a tile. A masked entity has none."""
+    (answer, base), is_masked = call.labels(), scores == -torch.inf
+    shares = answer * is_answer.to(scores.dtype)
+    if call.starts is None or call.ends is None:
+        # As in torch, a query whose one target is masked costs infinity.
+        return (shares + base).masked_fill(is_masked & (shares == 0), 0)
+    counts = (call.ends[rows] - call.starts[rows])[:, None]
+    return (shares / counts.clamp(min=1) + base).masked_fill(is_masked | (counts == 0), 0)
+
+
+def softmax_loss(total: Tensor, mass: Tensor | float, gap: Tensor) -> Tensor:
+    """A query's cross-entropy from three sums over the entities: of exp(score - peak), of the labels, and of
+    label * (peak - score). The first includes the peak's 1, unless every entity is masked."""
+    if not isinstance(mass, Tensor):
+        return gap.add(total.clamp(min=1).log(), alpha=mass)
+    return gap + mass * total.masked_fill((total == 0) | (mass == 0), 1).log()
+
+
+def merged_sums(of_parts: Tensor) -> Tensor:
+    """From the peak and those three sums [P, B, 4] on each part of a table to the whole table's [B, 4]."""
+    peaks, sums, masses, gaps = of_parts.unbind(2)
+    peak = peaks.amax(0)
+    rises = peak - peaks
+    gap = (gaps + torch.where(masses == 0, 0, masses * rises)).sum(0)
+    return torch.stack([peak, (sums * (-rises).exp()).sum(0), masses.sum(0), gap], 1)
+
+
 def softmax_losses(
     call: LossCall,
     max_of_shards: Callable[[Tensor], Tensor] = lambda x: x,
     sum_of_shards: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
     """Each query's -sum(label * log softmax(score)), measured from its highest score to keep its digits."""
-    call, (answer, base) = with_checked_ids(call, "target"), call.labels()
+    call = with_checked_ids(call, "target")
 
     def highest(tile: Tile) -> Tensor:
         # A finite peak keeps a wholly masked row from giving NaN.
@@ -52,20 +80,13 @@ def softmax_losses(
     peak = max_of_shards(torch.cat(merge_tiles(call, highest, torch.maximum, floats_per_pair(call))))
 
     def formula(tile: Tile) -> Tensor:
-        scores, is_answer = tile_scores(tile), tile.mask(call)
-        masked, shares = scores == -torch.inf, answer * is_answer.to(scores.dtype)
-        if call.starts is None or call.ends is None:
-            # As in torch, a query whose one target is masked costs infinity.
-            truth = (shares + base).masked_fill(masked & (shares == 0), 0)
-        else:
-            counts = tile.rows_of(call.ends - call.starts)[:, None]
-            truth = (shares / counts.clamp(min=1) + base).masked_fill(masked | (counts == 0), 0)
-        gaps = (tile.rows_of(peak)[:, None] - scores).masked_fill(masked, torch.inf)
+        scores = tile_scores(tile)
+        truth = softmax_labels(call, tile.rows, tile.mask(call), scores)
+        gaps = (peak[tile.rows, None] - scores).masked_fill(scores == -torch.inf, torch.inf)
         gap = truth * gaps.masked_fill(truth == 0, 0)
         return torch.stack([(-gaps).exp().sum(1), truth.sum(1), gap.sum(1)], 1)
 
-    total, mass, gap = sum_of_shards(sum_tiles(call, formula, 3)).unbind(1)
-    return mass * total.masked_fill((mass == 0) | (total == 0), 1).log() + gap
+    return softmax_loss(*sum_of_shards(sum_tiles(call, formula, 3)).unbind(1))
 
 
 def loss_formula(call: LossCall) -> Tensor:

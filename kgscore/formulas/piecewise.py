@@ -12,8 +12,9 @@ from ..runtime.modes import mode_of, without_autocast
 from ..runtime.registration import dense, savable
 from ..runtime.workspace import workspace_limit
 
-# A formula and its backward pass hold up to 20 temporaries of a piece's size, and malloc keeps as many again.
-_PIECES_PER_WORKSPACE = 64
+# A formula and its backward pass hold up to 20 temporaries of a piece's size, and on the CPU malloc keeps as many
+# again. Other devices' allocators reuse them, and large pieces spare those devices launches.
+_PIECES_PER_WORKSPACE, _PIECES_PER_CPU_WORKSPACE = 24, 64
 
 WHOLE = slice(None)
 
@@ -26,8 +27,9 @@ class Piece(NamedTuple):
     region: tuple[Any, ...]
 
 
-def floats_per_piece(precision: torch.dtype) -> int:
-    return max(workspace_limit() // (_PIECES_PER_WORKSPACE * precision.itemsize), 1)
+def floats_per_piece(precision: torch.dtype, device: torch.device) -> int:
+    pieces = _PIECES_PER_CPU_WORKSPACE if device.type == "cpu" else _PIECES_PER_WORKSPACE
+    return max(workspace_limit(device) // (pieces * precision.itemsize), 1)
 
 
 def spans(total: int, size: int) -> list[slice]:
@@ -35,19 +37,19 @@ def spans(total: int, size: int) -> list[slice]:
     return [slice(0, None)] if total <= size else [slice(first, first + size) for first in range(0, total, size)]
 
 
-def _rows(tensor: Tensor, rows: slice) -> Tensor:
+def rows_of(tensor: Tensor, rows: slice) -> Tensor:
     # The batched tensors of `is_grads_batched` have no rule for a slice that takes everything.
     takes_all = not rows.start and (rows.stop is None or rows.stop >= tensor.shape[0])
     return tensor if takes_all else tensor[rows]
 
 
 def _region(tensor: Tensor, region: tuple[slice, ...]) -> Tensor:
-    rows = _rows(tensor, region[0])
-    return rows if len(region) == 1 else _rows(rows.t(), region[1]).t()
+    rows = rows_of(tensor, region[0])
+    return rows if len(region) == 1 else rows_of(rows.t(), region[1]).t()
 
 
 def arguments_of(piece: Piece, inputs: Sequence[Tensor], precision: torch.dtype) -> list[Tensor]:
-    return [_rows(tensor, rows).to(precision) for tensor, rows in zip(inputs, piece.rows, strict=True)]
+    return [rows_of(tensor, rows).to(precision) for tensor, rows in zip(inputs, piece.rows, strict=True)]
 
 
 def _summed(pieces: list[Piece], shape: Any, dtype: torch.dtype, precision: torch.dtype, *inputs: Tensor) -> Tensor:
@@ -85,7 +87,7 @@ class _Recomputed(torch.autograd.Function):
                 backward = torch.func.vjp(piece.formula, *arguments_of(piece, inputs, ctx.precision))[1]
                 parts = backward(_region(upstream, piece.region).to(ctx.precision))
                 for gradient, rows, part in zip(gradients, piece.rows, parts, strict=True):
-                    _rows(gradient, rows).add_(part)
+                    rows_of(gradient, rows).add_(part)
         return None, None, None, None, *gradients
 
 
@@ -132,7 +134,9 @@ def piecewise(
 
 def gathering_spans(num_rows: int, floats_per_row: int, table: Tensor, precision: torch.dtype) -> list[slice]:
     """For rows that gather from a table. Each piece makes a gradient of the whole table, so it may be that large."""
-    return spans(num_rows, max(max(floats_per_piece(precision), table.numel()) // max(floats_per_row, 1), 1))
+    return spans(
+        num_rows, max(max(floats_per_piece(precision, table.device), table.numel()) // max(floats_per_row, 1), 1)
+    )
 
 
 def gradients_of(

@@ -35,8 +35,13 @@ def _ordered_scores(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
     return record.finish(total)
 
 
+def with_bias(values: Tensor, bias: Tensor | None) -> Tensor:
+    """A masked entity scores -inf even if its value has overflowed."""
+    return values + 0.0 if bias is None else (values + bias).masked_fill(bias == -torch.inf, -torch.inf)
+
+
 def _scores(queries: Tensor, entities: Tensor, bias: Tensor | None, metric: str) -> Tensor:
-    return _ordered_scores(queries, entities, metric) + (0.0 if bias is None else bias)
+    return with_bias(_ordered_scores(queries, entities, metric), bias)
 
 
 def target_scores(call: RankingCall) -> Tensor:
@@ -65,8 +70,8 @@ def candidate_counts(call: RankingCall, of_targets: Tensor) -> Tensor:
 
     def formula(tile: Tile) -> Tensor:
         scores = _scores(tile.queries[:, None], tile.entities, tile.bias, tile.metric)
-        is_counted = ~tile.mask(call) & (tile.ids() != tile.rows_of(target)[:, None])
-        return count_candidates(scores, tile.rows_of(of_targets), is_counted)
+        ids = tile.first_id + torch.arange(scores.shape[1], device=scores.device)
+        return count_candidates(scores, of_targets[tile.rows], ~tile.mask(call) & (ids != target[tile.rows, None]))
 
     return torch.cat(merge_tiles(call, formula, add), 1)
 
@@ -90,18 +95,27 @@ def best_first(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return scores.gather(1, order), ids.gather(1, order)
 
 
+def listable(scores: Tensor, is_excluded: Tensor, bias: Tensor | None, first_id: int) -> tuple[Tensor, Tensor]:
+    """A tile's scores and ids, with the excluded and the masked entities turned into empty slots."""
+    hidden = is_excluded if bias is None else is_excluded | (bias == -torch.inf)
+    ids = first_id + torch.arange(scores.shape[1], device=scores.device)
+    return scores.masked_fill(hidden, -torch.inf), torch.where(hidden, -1, ids)
+
+
+def padded(batches: list[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor]:
+    """Joins the lists of several batches of queries, and fills each up to k with empty slots."""
+    scores, ids = torch.cat([batch[0] for batch in batches]), torch.cat([batch[1] for batch in batches])
+    return pad(scores, (0, k - ids.shape[1]), value=-torch.inf), pad(ids, (0, k - ids.shape[1]), value=-1)
+
+
 def best_entities(call: RankingCall) -> tuple[Tensor, Tensor]:
     call, k = with_checked_ids(call, "exclude"), call.k
 
     def formula(tile: Tile) -> tuple[Tensor, Tensor]:
         scores = _scores(tile.queries[:, None], tile.entities, tile.bias, tile.metric)
-        hidden = tile.mask(call) if tile.bias is None else tile.mask(call) | (tile.bias == -torch.inf)
-        return best_first(scores.masked_fill(hidden, -torch.inf), torch.where(hidden, -1, tile.ids()), k)
+        return best_first(*listable(scores, tile.mask(call), tile.bias, tile.first_id), k)
 
     def merge(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return best_first(torch.cat([a[0], b[0]], 1), torch.cat([a[1], b[1]], 1), k)
 
-    chunks = merge_tiles(call, formula, merge)
-    scores, ids = torch.cat([chunk[0] for chunk in chunks]), torch.cat([chunk[1] for chunk in chunks])
-    padding = (0, k - ids.shape[1])
-    return pad(scores, padding, value=-torch.inf), pad(ids, padding, value=-1)
+    return padded(merge_tiles(call, formula, merge), k)

@@ -24,20 +24,22 @@ class Tile(NamedTuple):
     first_row: int
     first_id: int
 
-    def rows_of(self, per_query: Tensor) -> Tensor:
-        return per_query[self.first_row : self.first_row + self.queries.shape[0]]
-
-    def ids(self) -> Tensor:
-        return self.first_id + torch.arange(self.entities.shape[0], device=self.entities.device)
+    @property
+    def rows(self) -> slice:
+        return slice(self.first_row, self.first_row + self.queries.shape[0])
 
     def mask(self, call: SliceWithIds) -> Tensor:
-        """Which of the tile's pairs are in the id sets of the call, which must come from `with_checked_ids`."""
-        if call.ids is None:
-            return self.queries.new_zeros((self.queries.shape[0], self.entities.shape[0]), dtype=torch.bool)
-        if call.starts is None or call.ends is None:
-            return self.rows_of(call.ids)[:, None] == self.ids()
-        bounds = self.rows_of(call.starts), self.rows_of(call.ends)
-        return answer_mask(*bounds, call.ids, self.first_id, self.entities.shape[0])
+        return id_mask(call, self.rows, self.first_id, self.entities.shape[0])
+
+
+def id_mask(call: SliceWithIds, rows: slice, first_id: int, count: int) -> Tensor:
+    """For these queries, which of the `count` entities from `first_id` on are in their id sets. The call must come from
+    `with_checked_ids`."""
+    if call.ids is None:
+        return call.queries.new_zeros((call.queries[rows].shape[0], count), dtype=torch.bool)
+    if call.starts is None or call.ends is None:
+        return call.ids[rows, None] == first_id + torch.arange(count, device=call.ids.device)
+    return answer_mask(call.starts[rows], call.ends[rows], call.ids, first_id, count)
 
 
 def with_checked_ids(call: SameWithIds, name: str) -> SameWithIds:
@@ -55,7 +57,7 @@ def _inputs(call: Slice) -> list[Tensor]:
 
 def _grid(call: Slice, formula: Callable[[Tile], Any], floats_per_pair: int) -> list[list[Piece]]:
     """The tiles of each chunk of queries. A tile's region is its rows and columns."""
-    floats = floats_per_piece(call.precision)
+    floats = floats_per_piece(call.precision, call.queries.device)
     pairs = max(floats // max(floats_per_pair, 1), 1)
     most_columns = min(
         pairs // max(min(call.queries.shape[0], int(pairs**0.5)), 1), floats // max(call.entities.shape[1], 1)
@@ -64,6 +66,8 @@ def _grid(call: Slice, formula: Callable[[Tile], Any], floats_per_pair: int) -> 
 
     def run(first_row: int, first_id: int, queries: Tensor, table: Tensor, bias: Tensor | None = None) -> Any:
         first_id += call.first_id
+        if bias is not None:  # a masked row could overflow, and inf - inf or 0 * inf would then give NaN
+            table = table.masked_fill((bias == -torch.inf)[:, None], 0)
         return formula(Tile(queries, table, bias, call.metric, first_row, first_id))
 
     def piece(rows: slice, ids: slice) -> Piece:

@@ -1,8 +1,17 @@
-"""The Python side of the kernels: one object for each backend, all with the methods of `Kernels`."""
+"""The Python side of the kernels: one object for each backend, with the methods of `Kernels`."""
+
+from typing import Any
 
 from ..runtime.backends import INSTRUCTION_SETS
-from . import cuda
+from . import cuda, fallback
 from .cpu import CpuKernels
-from .protocol import Kernels
+from .protocol import GraphKernels, Kernels
 
-KERNELS: dict[str, Kernels] = {**{name: CpuKernels(name) for name in INSTRUCTION_SETS}, "cuda": cuda, "cuda-host": cuda}
+__all__ = ["KERNELS", "GraphKernels", "Kernels"]
+
+KERNELS: dict[str, Any] = {
+    **{name: CpuKernels(name) for name in INSTRUCTION_SETS},
+    "cuda": cuda,
+    "cuda-host": cuda,
+    "reference": fallback,
+}

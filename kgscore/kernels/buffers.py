@@ -13,7 +13,7 @@ from ..runtime.workspace import workspace_limit
 _CONSTANTS = CPU if CPU.built else CUDA
 METRIC_CODES, ACTIVATION_CODES = _CONSTANTS.enum("metrics"), _CONSTANTS.enum("activations")
 _MESSAGE_CODES, _COMBINATION_CODES = _CONSTANTS.enum("messages"), _CONSTANTS.enum("combinations")
-SOFTMAX_SUMS = _CONSTANTS.number("softmax_sums")
+SOFTMAX_SUMS = _CONSTANTS.number("softmax_sums") or 4  # the fallback keeps the same four
 _CODES_VERSION = _CONSTANTS.number("codes_version")
 _ROW_MAJOR = torch.contiguous_format
 
@@ -44,7 +44,7 @@ class Gradients(NamedTuple):
         """The workspace that is left to the kernel. A float32 gradient of a 16-bit table is not the result itself but
         a copy, so it counts."""
         is_copy = self.entities is not None and self.entities.dtype != entities.dtype
-        return workspace_limit() - (4 * entities.numel() if is_copy else 0)
+        return workspace_limit(None if entities.is_cpu else entities.device) - (4 * entities.numel() if is_copy else 0)
 
 
 class Gathered(NamedTuple):
@@ -89,12 +89,24 @@ def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def softmax_sums(call: LossCall) -> Tensor:
-    return call.per_query(SOFTMAX_SUMS, dtype=torch.float64)
+    return call.per_query(SOFTMAX_SUMS, dtype=sums_dtype(call.queries))
+
+
+def sums_dtype(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.is_mps else torch.float64  # Apple's GPUs have no float64
+
+
+def product_error(device: torch.device) -> float:
+    """The relative error that torch's settings allow a float32 matrix product to add by rounding its inputs."""
+    settings: Any = {"cpu": torch.backends.mkldnn, "cuda": torch.backends.cuda}.get(device.type)
+    # A device that has no such setting may use bfloat16 by default, as TPUs do.
+    precision = settings.matmul.fp32_precision if settings else "ieee" if device.type == "mps" else "bf16"
+    return {"tf32": 2**-8, "bf16": 2**-5}.get(precision, 0.0)
 
 
 def float_copy_fits(entities: Tensor) -> bool:
     """Whether a float32 gradient of a 16-bit table leaves a kernel half the workspace."""
-    return 4 * entities.numel() <= workspace_limit() // 2
+    return 4 * entities.numel() <= workspace_limit(entities.device) // 2
 
 
 def native_slice(call: Slice) -> tuple[Tensor | int | None, ...]:

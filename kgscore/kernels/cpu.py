@@ -22,7 +22,6 @@ from .buffers import (
     METRIC_CODES,
     EdgeStep,
     Gradients,
-    Tensors,
     codes_maker,
     dense_rows,
     float_copy_fits,
@@ -30,6 +29,7 @@ from .buffers import (
     native_slice,
     usable_codes,
 )
+from .fallback import scale_gradients
 
 _native = NativeOps(torch.ops.kgscore_cpu)
 _STATUSES, _SCREENINGS = CPU.enum("statuses"), CPU.enum("screenings")
@@ -90,13 +90,7 @@ class CpuKernels:
             return torch.float32 if copies else torch.bfloat16
         return torch.float32 if copies else None
 
-    def scale_gradients(
-        self, gradients: Tensors, upstream: Tensor, dtypes: Sequence[torch.dtype], reuse: bool
-    ) -> Tensors:
-        """Autograd narrows the results to their inputs' dtypes."""
-        if reuse and upstream.item() == 1:
-            return gradients
-        return [None if part is None else part.mul_(upstream) if reuse else part * upstream for part in gradients]
+    scale_gradients = staticmethod(scale_gradients)
 
     def target_scores(self, call: RankingCall, scores: Tensor) -> None:
         assert call.target is not None

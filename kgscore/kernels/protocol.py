@@ -39,6 +39,10 @@ class Kernels(Protocol):
 
     def topk(self, call: RankingCall, scores: Tensor, ids: Tensor) -> None: ...
 
+
+class GraphKernels(Protocol):
+    """The native backends also have these. The fallback runs the graph ops by their formulas."""
+
     def aggregate(self, adjacency: Adjacency, x: Tensor, weights: Tensor | None, step: EdgeStep, out: Tensor) -> None:
         """Combines, for each node, its neighbours' rows of `x`. Rows may have a batch axis. The weights' gradient is
         added to an `out` of zeros."""

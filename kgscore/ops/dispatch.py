@@ -61,6 +61,7 @@ class Op(Generic[C]):
         backward: gives the wanted gradients of a call that has an `upstream` gradient.
         rule: the autograd Function. An op with neither this nor `backward` has the derivatives of its formula.
         differentiable: False if the results are not to carry a gradient at all.
+        has_fallback_kernel: False if a device without native kernels runs the formula.
     """
 
     def __init__(
@@ -69,14 +70,16 @@ class Op(Generic[C]):
         record: type[C],
         returns: str = "Tensor",
         *,
-        kernel: Callable[[Kernels, C], Any],
+        kernel: Callable[[Any, C], Any],
         fake: Callable[[C], Any],
         formula: Callable[[C], Any],
         keep: Callable[[C, Tensor], None] = lambda call, result: None,
         backward: Callable[[C], Sequence[Tensor]] | None = None,
         rule: type[torch.autograd.Function] | None = None,
         differentiable: bool = True,
+        has_fallback_kernel: bool = True,
     ) -> None:
+        self.has_fallback_kernel = has_fallback_kernel
         self.record, self.kernel, self.formula, self.keep, self.backward = record, kernel, formula, keep, backward
         self.differentiable, rule = differentiable, rule or (Differentiated if backward else None)
         # `Function.apply` would first spend microseconds on `torch.func`, which `__call__` has ruled out by then.
@@ -108,7 +111,7 @@ class Op(Generic[C]):
         if (
             call.dtype is torch.float64
             or (mode == "transformed" and self.differentiable)
-            or (backend := backend_for(call.backend, inputs[0])) == "reference"
+            or ((backend := backend_for(call.backend, inputs[0])) == "reference" and not self.has_fallback_kernel)
         ):
             return taking_sparse_gradients(self.formula(call))
         if not self.differentiable:
@@ -144,9 +147,10 @@ class Op(Generic[C]):
 
     def _under_dispatcher(self, *arguments: Any) -> Any:
         call = self._record_of(arguments)
-        return self.kernel(
-            KERNELS[backend_for(call.backend or backends.chosen_backend(), self.inputs_of(call)[0])], call
-        )
+        backend = backend_for(call.backend or backends.chosen_backend(), self.inputs_of(call)[0])
+        if backend == "reference" and not self.has_fallback_kernel:  # a traced graph has met a device without kernels
+            return self.formula(call)
+        return self.kernel(KERNELS[backend], call)
 
     def _under_autograd(self, keys: Any, *arguments: Any) -> Any:
         """What the dispatcher runs first, also in a compiled or exported graph."""

@@ -145,7 +145,7 @@ def _codes_of(prepared: Prepared) -> Codes | None:
     table = prepared.entities
     name = backend(table.device)
     codes = prepared.codes.get(name)
-    if codes is None and name in KERNELS and table.dtype != torch.float64 and can_be_kept(table):
+    if codes is None and table.dtype != torch.float64 and can_be_kept(table):
         codes = KERNELS[name].prepare(table, prepared.metric)
         if codes is not None:
             prepared.codes[name] = codes

@@ -77,11 +77,12 @@ def check_range(name: str, ids: Tensor, limit: int, least: int = 0) -> None:
 
 @custom_op("ids_in_range", fake=lambda name, ids, limit, least: torch.empty_like(ids))
 def _ids_in_range(name: str, ids: Tensor, limit: int, least: int) -> Tensor:
-    if ids.is_cuda:
-        torch._assert_async(((ids >= least) & (ids < limit)).all(), f"{name} holds an id outside [{least}, {limit})")
-    else:
+    if not ids.is_cuda or limit <= least:
         check_range(name, ids, limit, least)
-    return ids.clone()
+        return ids.clone()
+    inside = ids.clamp(least, limit - 1)
+    torch._assert_async((inside == ids).all(), f"{name} holds an id outside [{least}, {limit})")
+    return inside
 
 
 def ids_in_range(name: str, ids: Tensor, limit: int, least: int = 0) -> Tensor:

@@ -110,7 +110,7 @@ def beyond_the_workspace(device):
                 lambda q, e: F.cross_entropy(q @ e.T, target),
             ),
         }[loss]
-        with nullcontext() if device == "cuda" else workspace(400_000):
+        with workspace(256_000_000 if device == "cuda" else 400_000):
             assert inputs[1].nbytes > kgscore.workspace_limit()
             actual = value_and_gradients(fused, inputs)
         for ours, theirs in zip(actual, value_and_gradients(plain, [x.double() for x in inputs]), strict=True):

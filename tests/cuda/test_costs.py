@@ -64,6 +64,15 @@ def test_bce_takes_three_products_on_a_table_beyond_the_workspace(dtype):
     assert cost("bce_loss", LARGE, dtype)[1] == 3
 
 
+@pytest.mark.parametrize("card_bytes", [24e9, 80e9])
+def test_cross_entropy_takes_three_products_at_a_million_entities_in_a_card_s_workspace(card_bytes, monkeypatch):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: type("Card", (), {"total_memory": int(card_bytes)})
+    )
+    with workspace(kgscore.workspace_limit("cuda")):
+        assert cost("cross_entropy", LARGE)[1] == 3
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("shape", [SMALL, LARGE], ids=str)
 def test_plain_scores_are_one_product(shape, dtype):

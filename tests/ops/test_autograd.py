@@ -116,7 +116,8 @@ def every_op():
 
 
 def test_the_kernels_run_and_not_the_fallback(native, monkeypatch):
-    # Every formula cuts its work with one of these.
+    # Every formula, and every kernel of the fallback, cuts its work with one of these.
+    monkeypatch.setattr(kgscore.kernels.fallback.tiles, "floats_per_piece", None)
     monkeypatch.setattr(kgscore.formulas.tiles, "floats_per_piece", None)
     monkeypatch.setattr(kgscore.formulas.piecewise, "floats_per_piece", None)
     every_op()

@@ -109,7 +109,7 @@ def assert_masked_rows_change_nothing(call, queries, bias, small, huge):
     assert not actual[2][bias.isinf()].any() and not actual[3][bias.isinf()].any()
 
 
-@pytest.mark.usefixtures("native")
+@pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("num_queries", [1, 3, 9])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("metric", METRICS)
@@ -119,7 +119,7 @@ def test_a_huge_masked_row_changes_no_value_or_gradient(op, metric, dtype, num_q
     assert_masked_rows_change_nothing(call, *small_and_huge_masked_rows(num_queries, dtype))
 
 
-@pytest.mark.usefixtures("native")
+@pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("op", LOSSES)
 def test_a_masked_row_that_autocast_rounds_to_infinity_changes_nothing(op, dtype):
@@ -128,7 +128,7 @@ def test_a_masked_row_that_autocast_rounds_to_infinity_changes_nothing(op, dtype
         assert_masked_rows_change_nothing(differentiable_calls(9, 300)[op], queries, *others)
 
 
-@pytest.mark.usefixtures("native")
+@pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("when", ["never", "always"])
 @pytest.mark.parametrize("num_queries", [1, 9])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -7,7 +7,7 @@ import torch
 
 import kgscore
 from kgscore.arguments import LossCall, RankingCall
-from kgscore.distributed.losses import merged_sums
+from kgscore.formulas.losses import merged_sums
 from kgscore.kernels import KERNELS
 from kgscore.kernels.buffers import Gradients
 
@@ -24,25 +24,25 @@ def sliced(record, metric, **fields):
     return whole, answers, [call.for_entities(span) for span in CUTS]
 
 
-def test_the_counts_of_a_rank_add_up(native, metric):
+def test_the_counts_of_a_rank_add_up(backend, metric):
     target, scores, counts = torch.randint(300, (11,)), torch.zeros(11), torch.zeros(3, 3, 11, dtype=torch.int64)
     (queries, entities, bias), answers, slices = sliced(RankingCall, metric, target=target)
     for part in slices:
-        KERNELS[native].target_scores(part, scores)
+        KERNELS[backend].target_scores(part, scores)
     for part, out in zip(slices, counts, strict=True):
-        KERNELS[native].rank(part, scores, out)
+        KERNELS[backend].rank(part, scores, out)
     expected = kgscore.rank(queries, entities, target, exclude=answers, bias=bias, metric=metric, ties="optimistic")
     assert torch.equal(1 + counts[:, 0].sum(0), expected.long())
 
 
-def test_softmax_sums_merge_and_give_the_gradients(native, metric):
+def test_softmax_sums_merge_and_give_the_gradients(backend, metric):
     whole, answers, slices = sliced(LossCall, metric, softmax=True, label_smoothing=0.1, wanted=[True] * 3)
     sums = torch.zeros(3, 11, 4, dtype=torch.float64)
     for part, of_part in zip(slices, sums, strict=True):
-        KERNELS[native].loss(replace(part, sums=of_part), None, Gradients())
+        KERNELS[backend].loss(replace(part, sums=of_part), None, Gradients())
     sums, parts = merged_sums(sums), [Gradients.allocate(part) for part in slices]
     for part, out in zip(slices, parts, strict=True):
-        KERNELS[native].loss(replace(part, upstream=torch.ones(()), sums=sums), None, out)
+        KERNELS[backend].loss(replace(part, upstream=torch.ones(()), sums=sums), None, out)
 
     options = {"metric": metric, "label_smoothing": 0.1, "reduction": "sum"}
     expected = value_and_gradients(lambda q, e, b: kgscore.cross_entropy(q, e, answers, bias=b, **options), whole)

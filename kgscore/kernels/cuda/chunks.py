@@ -73,7 +73,7 @@ class Chunks:
         # A copy of a chunk's rows counts twice, because it is still alive while the next chunk's is made.
         self.row_bytes = row_bytes + (2 * dtype.itemsize * self.width if self._copies_rows else 0)
         self.row_bytes += 2 * 4 * (self.width + ALIGNMENT) * self._splits_rows
-        workspace = workspace or workspace_limit()
+        workspace = workspace or workspace_limit(entities.device)
         # Only a distance's gradient and a split product are taken as partial sums.
         has_partial_sums = self._splits_rows or not self.metric.is_product
         self.partial_bytes = int(workspace * _RESERVED_SHARE) if has_partial_sums else 0

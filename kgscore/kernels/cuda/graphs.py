@@ -21,7 +21,7 @@ def aggregate(adjacency: Adjacency, x: Tensor, weights: Tensor | None, step: Edg
     segments, width = len(adjacency.neighbours) // _SEGMENT_EDGES * (len(x) if x.ndim == 3 else 1), x.shape[-1]
     if step.combination == "weight_gradient":
         segments = 0
-    columns = even_piece(width, workspace_limit() // (4 * segments) if segments else width + 4, 4)
+    columns = even_piece(width, workspace_limit(x.device) // (4 * segments) if segments else width + 4, 4)
     partials = out.new_empty((segments, columns), dtype=torch.float32)
 
     def columns_from(first: int, whole: Any) -> Any:

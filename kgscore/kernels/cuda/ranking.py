@@ -47,7 +47,9 @@ class _Screen:
         self.query_codes = _codes(call.queries, words)
         # A part's tile flags, and its codes unless the table is prepared, must fit in half the workspace.
         row_bytes = 4 * words * (self.prepared is None) + len(call.queries) // _SCREEN_TILE**2 + 1
-        self.most_rows = even_piece(len(call.entities), workspace_limit() // 2 // row_bytes, _SCREEN_TILE)
+        self.most_rows = even_piece(
+            len(call.entities), workspace_limit(call.entities.device) // 2 // row_bytes, _SCREEN_TILE
+        )
 
     def of(self, part: RankingCall, span: slice) -> tuple[Tensor, Tensor, Tensor]:
         tiles = ceil_div(len(part.queries), _SCREEN_TILE) * ceil_div(len(part.entities), _SCREEN_TILE)
@@ -90,7 +92,7 @@ def topk(call: RankingCall, scores: Tensor, ids: Tensor) -> None:
         ids.fill_(-1)
         return
     # A row takes room for every key of a chunk, and about eight lists of k for the selection and torch's sort.
-    keys = workspace_limit() // (16 if words else 8)
+    keys = workspace_limit(call.entities.device) // (16 if words else 8)
     rows = even_piece(num_queries, keys // (8 * k + min(num_entities, 4 * FIRST_CHUNK)))
     most_columns = min(max(keys // rows - 8 * k, FIRST_CHUNK), num_entities)
     for first in range(0, num_queries, rows):

@@ -1,0 +1,144 @@
+"""`rank` and `topk`, with exact ties at the speed of a matrix product.
+
+A pair's true score is that of `ordered_scores`. A tile's fast scores lie within a known bound of those, which decides
+nearly every comparison. The remaining pairs are scored again.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...arguments import RankingCall
+from ...formulas import ranking
+from ...formulas.piecewise import floats_per_piece, spans
+from ...formulas.tiles import id_mask, with_checked_ids
+from ..buffers import product_error
+from .tiles import PAIR_BYTES, Tile, Tiles, ordered_scores
+
+# Top-k rescores this number of entities beyond the k best, or k again if that is more.
+_LEAST_SPARE = 8
+
+
+def prepare(entities: Tensor, metric: str) -> None:
+    """The fallback has no codes."""
+
+
+def _pair_scores(call: RankingCall, rows: Tensor, columns: Tensor) -> Tensor:
+    """The true scores of the queries `rows` against the entities `columns`, which are lists of one length."""
+    at_once = max(floats_per_piece(torch.float32, rows.device) // max(call.queries.shape[1], 1), 1)
+    parts = [
+        ordered_scores(call.queries[rows[span]].float(), call.entities[columns[span]].float(), call.metric)
+        for span in spans(len(rows), at_once)
+    ]
+    return ranking.with_bias(torch.cat(parts), None if call.bias is None else call.bias[columns])
+
+
+def _error_bound(tile: Tile) -> Tensor:
+    """[rows, 1]: how far a fast score of the tile can be from the true one. It is infinite or NaN if either may be."""
+
+    def size(magnitudes: Tensor) -> Tensor:
+        # The lower limit covers what underflows. Beyond the upper one, a sum of products or squares could overflow.
+        return magnitudes.clamp(min=1e-10).masked_fill_(magnitudes > 1e18, torch.inf)
+
+    width, chunk = tile.queries.shape[1], tile.chunk
+    query, entity = size(torch.linalg.vector_norm(tile.queries, dim=1, keepdim=True)), size(chunk.norms.max())
+    # Either sum of `width` terms errs by at most 2^-24 of their magnitudes for each term.
+    rounding = (width + 8) * 2**-23
+    if tile.metric.is_product:
+        bound = query * (entity * (rounding + product_error(query.device)))
+    elif tile.metric.expands:  # |q| + |e| is under 8 times the distance of a pair that is not near
+        bound = (query + entity) * (8 * (rounding + product_error(query.device)))
+    else:
+        bound = (query + entity) * (width**0.5 * rounding)
+    return (
+        bound
+        if chunk.bias is None
+        else bound + 2**-22 * size(chunk.bias.nan_to_num(torch.nan, torch.inf, 0).abs().max())
+    )
+
+
+def target_scores(call: RankingCall, scores: Tensor) -> None:
+    assert call.target is not None
+    columns = with_checked_ids(replace(call, starts=None, ids=call.target), "target").ids
+    assert columns is not None
+    (rows,) = ((columns >= call.first_id) & (columns < call.first_id + len(call.entities))).nonzero(as_tuple=True)
+    scores[rows] = _pair_scores(call, rows, columns[rows] - call.first_id)
+
+
+def rank(call: RankingCall, scores: Tensor, counts: Tensor) -> None:
+    call, target, tiles = with_checked_ids(call, "exclude"), call.target, Tiles(call, PAIR_BYTES // 2)
+    assert target is not None
+    counts.zero_()
+    for chunk in tiles.chunks() if len(call.entities) else ():
+        for batch in tiles.batches:
+            tile = tiles.tile(batch, chunk)
+            leads, bound = tile.scores().sub_(scores[batch, None]), _error_bound(tile)
+            is_settled = leads.abs() > bound
+            if call.ids is not None:
+                is_excluded = id_mask(call, batch, chunk.first_id, leads.shape[1])
+                is_settled |= is_excluded
+                leads.masked_fill_(is_excluded, -torch.inf)
+            counts[0, batch] += leads.gt_(bound).sum(1).long()
+            # The target's own pair is never settled, since its lead is 0 to within the bound.
+            for rows, columns in tile.pairs(is_settled.logical_not_().view(-1).nonzero()[:, 0]):
+                rows, columns = rows + batch.start, columns + chunk.span.start
+                is_counted = columns + call.first_id != target[rows]
+                true_scores = _pair_scores(call, rows, columns)[:, None]
+                counts.index_add_(1, rows, ranking.count_candidates(true_scores, scores[rows], is_counted[:, None]))
+
+
+def topk(call: RankingCall, scores: Tensor, ids: Tensor) -> None:
+    call, k = with_checked_ids(call, "exclude"), call.k
+    tiles = Tiles(call, PAIR_BYTES // 4)
+    listed = k + max(k, _LEAST_SPARE) * (8 if product_error(scores.device) else 1)
+    for batch in tiles.batches if k else ():
+        rows = torch.arange(len(scores), device=scores.device)[batch]
+        if 8 * listed <= min(tiles.columns, len(call.entities)):
+            rows = _from_shortlists(call, tiles, batch, rows, listed, scores, ids)
+        if len(rows):
+            scores[rows], ids[rows] = _from_true_scores(call.for_queries(rows))
+
+
+def _from_shortlists(
+    call: RankingCall, tiles: Tiles, batch: slice, rows: Tensor, listed: int, scores: Tensor, ids: Tensor
+) -> Tensor:
+    """Fills the batch's results from each query's `listed` best fast scores. Returns the queries for which an entity
+    outside that shortlist might belong in the result, because of ties or scores that are not finite."""
+    best = columns = bound = None
+    for chunk in tiles.chunks():
+        tile = tiles.tile(batch, chunk)
+        fast = tile.scores()
+        if call.ids is not None:
+            fast.masked_fill_(id_mask(call, batch, chunk.first_id, fast.shape[1]), -torch.inf)
+        found, places = fast.topk(min(listed, fast.shape[1]))
+        if best is None or columns is None or bound is None:
+            best, columns, bound = found, places, _error_bound(tile)
+        else:
+            best, order = torch.cat([best, found], 1).topk(listed)
+            columns = torch.cat([columns, places + chunk.span.start], 1).gather(1, order)
+            bound = torch.maximum(bound, _error_bound(tile))
+    assert best is not None and columns is not None and bound is not None
+    is_complete = best[:, -1] < best[:, call.k - 1] - 2 * bound[:, 0]
+    columns, order = columns.sort()  # so that a tie goes to the lower id
+    true_scores = _pair_scores(call, rows.repeat_interleave(listed), columns.view(-1)).view_as(columns)
+    # A complete list has k entities that are neither excluded nor masked, so those that are can simply sort last.
+    true_scores, order = true_scores.masked_fill_(best.gather(1, order) == -torch.inf, -torch.inf).sort(
+        descending=True, stable=True
+    )
+    scores[batch], ids[batch] = true_scores[:, : call.k], columns.gather(1, order[:, : call.k]) + call.first_id
+    return rows[~is_complete]
+
+
+def _from_true_scores(call: RankingCall) -> tuple[Tensor, Tensor]:
+    tiles, results = Tiles(call, 2 * PAIR_BYTES), []
+    for batch in tiles.batches:
+        scores = tiles.queries.new_empty(len(tiles.queries[batch]), 0)
+        ids = scores.long()
+        for chunk in tiles.chunks():
+            true_scores = tiles.tile(batch, chunk).scores(ordered=True)
+            is_excluded = id_mask(call, batch, chunk.first_id, true_scores.shape[1])
+            more, more_ids = ranking.listable(true_scores, is_excluded, chunk.bias, chunk.first_id)
+            scores, ids = ranking.best_first(torch.cat([scores, more], 1), torch.cat([ids, more_ids], 1), call.k)
+        results.append((scores, ids))
+    return ranking.padded(results, call.k)
