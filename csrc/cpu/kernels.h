@@ -8,6 +8,10 @@
 
 namespace kgscore::cpu {
 
+// The backward loop takes at least this many queries in one pass over the table, whatever the workspace. A batch of
+// this size therefore writes each row of the table's gradient once, and needs no float32 copy of a 16-bit gradient.
+constexpr int64_t kQueriesInOnePass = 384;
+
 struct Cancelled {};
 
 struct Resources {

@@ -1,8 +1,7 @@
 // What the two losses share: a query's labels and weight, and the writing of the result.
 #pragma once
 
-#include "engine/bfloat16_engine.h"
-#include "engine/gradient_sweep.h"
+#include "engine/with_engine.h"
 
 #include "../math/losses.h"
 

@@ -17,9 +17,9 @@ inline void target_scores(const Slice& slice, const TargetScores& op, const Reso
   auto row_of = [&](int64_t query) { return op.targets[query] - slice.first_id; };
   resources.parallel(tasks, [&](int64_t index) {
     Block& block = blocks[index];
-    alignas(cpu::kCacheLine) float tile[kTileRows * kLanes];
+    alignas(cpu::kCacheLine) float tile[kRegisterRows * kLanes];
     Prefetcher nothing;
-    for_each_piece(cpu::part_of(all_rows, index, tasks), std::min(kTileRows, kLanes), [&](Range rows) {
+    for_each_piece(cpu::part_of(all_rows, index, tasks), std::min(kRegisterRows, kLanes), [&](Range rows) {
       if (resources.cancelled()) return;
       auto nearest_row = [&](int64_t i) {
         return std::clamp<int64_t>(row_of(rows.begin + i), 0, slice.entities.rows - 1);

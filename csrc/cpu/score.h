@@ -2,8 +2,7 @@
 // Nothing of size B x N exists but the scores and their upstream gradient.
 #pragma once
 
-#include "engine/bfloat16_engine.h"
-#include "engine/gradient_sweep.h"
+#include "engine/with_engine.h"
 
 #include "../math/losses.h"
 
@@ -12,22 +11,23 @@ namespace kgscore::KG_TARGET {
 inline void score(const Slice& slice, const Score& op, const Resources& resources) {
   prefer_huge_pages(op.scores);
   const Plan plan(slice, {0, slice.num_queries}, kLanes, resources);
-  auto write = [&](const Task& task, int64_t row, const ScoreRow& scores) {
-    // Ask for the lines that the next tile's row will write.
-    if (row + kTileRows < task.rows.end) {
-      const char* next = address<char>(op.scores, row + kTileRows, scores.first);
-      for (int64_t i = 0; i < scores.count * element_bytes(op.scores); i += cpu::kCacheLine) {
-        __builtin_prefetch(next + i, 1);
+  with_engine(slice, plan, resources, [&]<class Engine>(const Engine& engine) {
+    sweep(engine, plan, resources, [&](const Task& task, int64_t row, const ScoreRow& scores) {
+      // Ask for the lines that the next tile's row will write.
+      if (row + Engine::kTileRows < task.rows.end) {
+        const char* next = address<char>(op.scores, row + Engine::kTileRows, scores.first);
+        for (int64_t i = 0; i < scores.count * element_bytes(op.scores); i += cpu::kCacheLine) {
+          __builtin_prefetch(next + i, 1);
+        }
       }
-    }
-    alignas(cpu::kCacheLine) float staged[kMostBlockEntities];
-    const bool direct = has_float_rows(op.scores) && scores.count % kLanes == 0;
-    float* out = direct ? address<float>(op.scores, row, scores.first) : staged;
-    const Activation activation = op.activation;
-    for (int64_t i = 0; i < scores.count; i += kLanes) store(out + i, activate(activation, scores.vector(i)));
-    if (!direct) write_row(op.scores, row, {scores.first, scores.first + scores.count}, staged);
-  };
-  with_engine(slice, plan, resources, [&](const auto& engine) { sweep(engine, plan, resources, write); });
+      alignas(cpu::kCacheLine) float staged[kMostBlockEntities];
+      const bool direct = has_float_rows(op.scores) && scores.count % kLanes == 0;
+      float* out = direct ? address<float>(op.scores, row, scores.first) : staged;
+      const Activation activation = op.activation;
+      for (int64_t i = 0; i < scores.count; i += kLanes) store(out + i, activate(activation, scores.vector(i)));
+      if (!direct) write_row(op.scores, row, {scores.first, scores.first + scores.count}, staged);
+    });
+  });
 }
 
 inline void score_backward(const Slice& slice, const ScoreBackward& op, const Resources& resources) {

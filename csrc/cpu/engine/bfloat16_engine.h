@@ -38,6 +38,7 @@ struct Bfloat16Engine {
 
   int64_t depth() const { return ceil_div(slice.entities.cols, 2); }
 
+  static constexpr int kTileRows = kRegisterRows;
   const Slice& slice;
   const int64_t first_row;
   Slice words;  // the plan's queries as words, and the shape that the table has as words
@@ -178,16 +179,5 @@ class Bfloat16Engine::Puller {
 #else
 inline bool has_bfloat16_products() { return false; }
 #endif
-
-// Calls visit(engine) with the engine for scores and losses. The choice depends only on the call's arguments, so a
-// backward pass meets the scores that its forward pass summed.
-template <class Visit> void with_engine(const Slice& slice, const Plan& plan, const Resources& resources, Visit visit) {
-#if defined(KG_BFLOAT16_PRODUCTS)
-  // A few queries are limited by reading the table, and the float32 engine reads it for them without packing.
-  const bool gains = slice.num_queries > kFewQueries && traits_of(slice.metric).form == Form::product;
-  if (slice.may_round && gains && has_bfloat16_products()) return visit(Bfloat16Engine(slice, plan, resources));
-#endif
-  visit(FloatEngine(slice, plan, resources));
-}
 
 }  // namespace kgscore::KG_TARGET

@@ -7,6 +7,7 @@
 
 #include "columns.h"
 #include "sweep.h"
+#include "tile.h"
 
 #include "../../math/id_sets.h"
 
@@ -104,7 +105,7 @@ class Block {
     });
   }
 
-  // Writes the metric, without the bias, of up to kTileRows queries. `query_norms` is needed for L2.
+  // Writes the metric, without the bias, of up to kRegisterRows queries. `query_norms` is needed for L2.
   template <class Metric>
   __attribute__((noinline)) void measure(Range rows, const float* query_norms, float* out, int64_t out_stride,
                                          Prefetcher& ahead) const {

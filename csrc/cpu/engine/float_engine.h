@@ -10,7 +10,7 @@ namespace kgscore::KG_TARGET {
 // through and, in the backward loop, for the block's gradient. Wide rows overflow that rather than make tiles shallow,
 // unless there are too few queries to fill deep ones.
 inline int64_t block_capacity(const Slice& slice) {
-  const int64_t least = slice.num_queries <= 4 * kTileRows ? kTileWidth : cpu::kLeastBlockEntities;
+  const int64_t least = slice.num_queries <= 4 * kRegisterRows ? kTileWidth : cpu::kLeastBlockEntities;
   const int64_t fitting = cpu::kBlockFloats / std::max<int64_t>(slice.entities.cols, 1) / kTileWidth * kTileWidth;
   return std::min(std::clamp(fitting, least, kMostBlockEntities), round_up(slice.entities.rows, kTileWidth));
 }
@@ -27,10 +27,19 @@ inline Buffer<float> query_norms_for(const Slice& slice, Range rows, const Resou
   return norms;
 }
 
+// An engine fetches a task's next block a little at a time, over the tiles that this one takes.
+inline Range next_block(const Task& task, Range block) {
+  return {block.end, std::min(block.end + block.size(), task.entities.end)};
+}
+inline int64_t tiles_of(const Task& task, Range block) {
+  return ceil_div(task.rows.size(), kRegisterRows) * ceil_div(block.size(), kTileWidth);
+}
+
 struct FloatEngine {
   FloatEngine(const Slice& slice, const Plan& plan, const Resources& resources)
       : slice(slice), capacity(block_capacity(slice)), query_norms(query_norms_for(slice, plan.rows(), resources)) {}
 
+  static constexpr int kTileRows = kRegisterRows;
   const Slice& slice;
   const int64_t capacity;
   const Buffer<float> query_norms;
@@ -98,7 +107,7 @@ class FloatEngine::Scorer : public BlockScorer {
 
 // Fetches the rows that a block's gradient will be written to, over the tiles that pull so many queries back to it.
 inline Prefetcher gradient_prefetcher(const Matrix& gradient, Range block, int64_t queries) {
-  return Prefetcher(gradient, block, ceil_div(queries, kTileRows) * ceil_div(gradient.cols + 1, kTileWidth));
+  return Prefetcher(gradient, block, ceil_div(queries, kRegisterRows) * ceil_div(gradient.cols + 1, kTileWidth));
 }
 
 // Holds a task's queries and one block of entities as Strips, with their gradients.

@@ -14,11 +14,12 @@
 #pragma once
 
 #include "sweep.h"
+#include "tile.h"
 
 namespace kgscore::KG_TARGET {
 
 // Queries per chunk: deep enough to hide the tile's loads and stores of dE, while G takes at most 100 KB of L2.
-constexpr int64_t kMostChunkRows = 16 * kTileRows;
+constexpr int64_t kMostChunkRows = 96;
 
 // Not a multiple of 64, so that a column of G spreads over the cache sets.
 constexpr int64_t kChunkStride = kMostBlockEntities + 16;
@@ -33,6 +34,8 @@ struct GradientOptions {
 };
 
 template <class Engine> class GradientTask {
+  static_assert(kMostChunkRows % Engine::kTileRows == 0);
+
  public:
   GradientTask(const Engine& engine, const Plan& plan, const GradientOptions& options)
       : capacity_(engine.capacity),
@@ -56,7 +59,7 @@ template <class Engine> class GradientTask {
     const FlushSubnormals flush;
     const Gradients& out = outputs();
     puller_.begin(task, out, options_.accumulate);
-    const int64_t chunk_rows = cpu::even_piece(task.rows.size(), kMostChunkRows, kTileRows);
+    const int64_t chunk_rows = cpu::even_piece(task.rows.size(), kMostChunkRows, Engine::kTileRows);
     for_each_piece(task.entities, capacity_, [&](Range entities) {
       if (resources.cancelled()) return;
       measures_ ? scorer_.load(task, entities) : scorer_.select(task, entities);
@@ -78,9 +81,9 @@ template <class Engine> class GradientTask {
  private:
   // Writes one chunk of G.
   template <class Source> void fill(const Task& task, Range chunk, Range entities, Source& source) {
-    alignas(cpu::kCacheLine) float tile[kTileRows * kMostBlockEntities];
+    alignas(cpu::kCacheLine) float tile[Engine::kTileRows * kMostBlockEntities];
     const int64_t stride = scorer_.stride();
-    for_each_piece(chunk, kTileRows, [&](Range rows) {
+    for_each_piece(chunk, Engine::kTileRows, [&](Range rows) {
       measures_ ? scorer_.measure(rows, tile) : scorer_.skip();
       float* values = options_.kept ? options_.kept->at(rows.begin, entities) : tile;
       for (int64_t row = rows.begin; row < rows.end; ++row, values += stride) {
@@ -158,7 +161,7 @@ void for_each_group(const Slice& slice, const Gradients& out, int64_t most_rows,
                     Visit visit) {
   const int64_t count = slice.entities.rows, width = slice.entities.cols, quarter = resources.workspace / 4;
   const int64_t row_bytes = 2 * round_up(width + 1, kTileWidth) * sizeof(float);
-  int64_t rows = std::min(most_rows, std::max(quarter / row_bytes, 4 * kMostChunkRows));
+  int64_t rows = std::min(most_rows, std::max(quarter / row_bytes, cpu::kQueriesInOnePass));
   // A 16-bit gradient cannot be added to, so groups need a float32 one. Where that is the larger evil, there is one
   // group.
   GradientOptions options{out};

@@ -86,7 +86,7 @@ template <class Chain = Dot>
 __attribute__((noinline)) void add_product(StripRows sums, int64_t rows, Weights weights, StripRows terms,
                                            int64_t depth, Prefetcher& ahead) {
   const int64_t width = sums.strips.width();
-  for (int64_t row = 0; row < rows; row += kTileRows) {
+  for (int64_t row = 0; row < rows; row += kRegisterRows) {
     for (int64_t col = 0; col < width; col += kTileWidth) {
       ahead.step();
       float* out = sums.at(row, col);

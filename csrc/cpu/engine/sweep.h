@@ -8,7 +8,7 @@
 //   row(query, values)       presents one query's results to the reduction
 #pragma once
 
-#include "tile.h"
+#include "rows.h"
 
 namespace kgscore::KG_TARGET {
 
@@ -67,14 +67,6 @@ template <class Scratch, class... Arguments> auto scratch_per_task(int64_t tasks
   return scratch;
 }
 
-// An engine fetches a task's next block a little at a time, over the tiles that this one takes.
-inline Range next_block(const Task& task, Range block) {
-  return {block.end, std::min(block.end + block.size(), task.entities.end)};
-}
-inline int64_t tiles_of(const Task& task, Range block) {
-  return ceil_div(task.rows.size(), kTileRows) * ceil_div(block.size(), kTileWidth);
-}
-
 // Calls reduce(task, query, the engine's row) for every query and block. A task meets its blocks in ascending order.
 template <class Engine, class Reduce>
 void sweep(const Engine& engine, const Plan& plan, const Resources& resources, Reduce reduce, Panel* keep = nullptr) {
@@ -82,12 +74,12 @@ void sweep(const Engine& engine, const Plan& plan, const Resources& resources, R
   resources.parallel(plan.tasks(), [&](int64_t index) {
     const Task task = plan.task(index);
     auto& scorer = scorers[index];
-    alignas(cpu::kCacheLine) float tile[kTileRows * kMostBlockEntities];
+    alignas(cpu::kCacheLine) float tile[Engine::kTileRows * kMostBlockEntities];
     for_each_piece(task.entities, engine.capacity, [&](Range entities) {
       if (resources.cancelled()) return;
       scorer.load(task, entities);
       const int64_t stride = scorer.stride();
-      for_each_piece(task.rows, kTileRows, [&](Range rows) {
+      for_each_piece(task.rows, Engine::kTileRows, [&](Range rows) {
         if (resources.cancelled()) return;
         float* values = keep ? keep->at(rows.begin, entities) : tile;
         scorer.measure(rows, values);

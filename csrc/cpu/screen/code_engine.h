@@ -109,6 +109,7 @@ template <class Metric> struct CodeEngine {
     quantise(rows_to_pack(rows), of_queries, queries.get(), resources);
   }
 
+  static constexpr int kTileRows = kRegisterRows;
   static constexpr int64_t capacity = kMostBlockEntities;
   const Slice& slice;
   const Slice table;  // for packing rows and reading their bias, without the metric's norms

@@ -6,8 +6,8 @@
 namespace kgscore::KG_TARGET {
 
 struct CodeOperands {
-  const float* queries[kTileRows];  // each query's group
-  int lanes[kTileRows];             // and its lane there
+  const float* queries[kRegisterRows];  // each query's group
+  int lanes[kRegisterRows];             // and its lane there
   CodeLayout query_layout, entity_layout;
 };
 
@@ -89,7 +89,7 @@ KG_INLINE void distance_tile(const CodeOperands& in, const float* groups, float*
   }
 }
 
-// Up to kTileRows queries against the groups of one block.
+// Up to kRegisterRows queries against the groups of one block.
 template <Coarse kCoarse>
 __attribute__((noinline)) void measure_codes(const CodeOperands& in, int64_t rows, const float* groups, int64_t count,
                                              float* out, Prefetcher& ahead) {
@@ -98,7 +98,7 @@ __attribute__((noinline)) void measure_codes(const CodeOperands& in, int64_t row
   constexpr int kGroups = kDistances ? kTileVectors / 2 : kTileVectors;
   for (int64_t first = 0; first < count; first += kGroups * kLanes, groups += kGroups * in.entity_layout.stride) {
     ahead.step();
-    with_constant<kTileRows>(rows, [&](auto tile_rows) KG_LAMBDA {
+    with_constant<kRegisterRows>(rows, [&](auto tile_rows) KG_LAMBDA {
       with_constant<kGroups>(ceil_div(count - first, kLanes), [&](auto tile_groups) KG_LAMBDA {
         stream_ahead<tile_rows, tile_groups>(groups, in.entity_layout.stride, 0, CodeLayout::kWords);
         if constexpr (kDistances) {
