@@ -58,7 +58,7 @@ class Timer {
   py::tuple rank() const {
     Array<float> scores(slice_.num_queries);
     Array<int64_t> counts({int64_t{3}, slice_.num_queries});
-    kernels_->target_scores(slice_, {targets_.data(), scores.mutable_data()}, resources_);
+    kernels_->target_scores(slice_, {own(), scores.mutable_data()}, resources_);
     const Rank op{targets_.data(), scores.data(), {}, counts.mutable_data(), {Screening::automatic}};
     return py::make_tuple(best_time(kernels_->rank, op), counts[py::int_(0)]);
   }

@@ -101,7 +101,7 @@ struct ScoreBackward {
 
 // Writes the score of each query whose target lies in the slice.
 struct TargetScores {
-  const int64_t* targets;
+  IdSets targets;  // one id for each query
   float* scores;
 };
 

@@ -8,11 +8,33 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "../views.h"
 
 namespace kgscore {
+
+// Runs of arguments that several schemas share. Each has a method of Arguments that reads it.
+const std::string kSlice = "Tensor queries, Tensor entities, Tensor? bias, int metric, int first_id, ";
+const std::string kIdSets = "Tensor? starts, Tensor? ends, Tensor? ids, int limit, ";
+const std::string kLoss = kIdSets + "float answer, float smoothing, float scale, Tensor? upstream, " +
+                          "Tensor(s!)? sums, Tensor(v!)? value, ";
+const std::string kGradients = "Tensor(q!)? d_queries, Tensor(e!)? d_entities, Tensor(b!)? d_bias, ";
+const std::string kTargetScores = kIdSets + "Tensor(s!) scores, ";
+const std::string kScore = "int activation, Tensor(s!) scores, ";
+const std::string kRank = kIdSets + "Tensor targets, Tensor target_scores, Tensor(c!) counts, ";
+const std::string kAdjacency = "Tensor offsets, Tensor neighbours, Tensor? edges, Tensor? factors, ";
+const std::string kAggregate =
+    "Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? node_rows, Tensor(o!) out, int message, "
+    "int combination, float empty, Tensor? seconds, Tensor? second_ids, Tensor? sources, Tensor? source_ids, "
+    "Tensor? extremes, Tensor? extreme_ids, ";
+const std::string kEdgeScores = "Tensor node_rows, Tensor neighbour_rows, int metric, Tensor(o!) out, ";
+
+// The schema of an op that returns a status. A comma after the last argument is dropped.
+inline std::string schema_of(const std::string& name, const std::string& arguments) {
+  return name + "(" + arguments.substr(0, arguments.find_last_not_of(", ") + 1) + ") -> int";
+}
 
 // Each method takes the next arguments, in the schema's order. Call them in separate statements or inside braces,
 // because C++ evaluates the arguments of a function in no fixed order. A method that ends in `_or_none` takes a
@@ -57,20 +79,17 @@ class Arguments {
     return {data_of<float>(values), values && values->dim() ? values->stride(0) : 0};
   }
 
-  // Tensor queries, Tensor entities, Tensor? bias, int metric, int first_id
   Slice slice() {
     const Tensor* queries = tensor();
     return {data_of<float>(queries), queries->size(0), matrix(), floats_or_none(), MetricKind(integer()), integer()};
   }
 
-  // Tensor? starts, Tensor? ends, Tensor? ids, int limit
   IdSets id_sets() {
     const int64_t *starts = data_or_none<int64_t>(), *ends = data_or_none<int64_t>();
     const Tensor* ids = tensor_or_none();
     return {starts, ends, data_of<int64_t>(ids), ids ? ids->numel() : 0, integer()};
   }
 
-  // The id sets, then: float answer, float floor, float scale, Tensor? upstream, Tensor? sums, Tensor? value
   Loss loss() {
     Loss op{{id_sets(), real(), real()}, real(), floats_or_none(), data_or_none<double>(), {}};
     const Tensor* value = tensor_or_none();
@@ -78,40 +97,37 @@ class Arguments {
     return op;
   }
 
-  // Tensor? d_queries, Tensor? d_entities, Tensor? d_bias
+  Score score() { return {Activation(integer()), matrix()}; }
+  TargetScores target_scores() { return {id_sets(), data<float>()}; }
   Gradients gradients() { return {data_or_none<float>(), matrix_or_none(), data_or_none<float>()}; }
 
-  // The id sets, then: Tensor targets, Tensor target_scores, Tensor counts
   Rank rank() {
     const IdSets exclude = id_sets();
     return {data<int64_t>(), data<float>(), exclude, data<int64_t>()};
   }
 
-  // Tensor offsets, Tensor neighbours, Tensor? edges, Tensor? factors
   Adjacency adjacency() {
     const Tensor *offsets = tensor(), *neighbours = tensor();
     return {offsets->size(0) - 1,         neighbours->size(0),     data_of<int64_t>(offsets),
             data_of<int32_t>(neighbours), data_or_none<int32_t>(), data_or_none<float>()};
   }
 
-  // Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor out, int message,
-  // int combination, float empty, and three times: Tensor? rows, Tensor? ids
   Aggregate aggregate() {
-    auto gathered = [&] { return Gathered{stack_of(tensor_or_none()), data_or_none<int32_t>()}; };
-    return {stack_of(tensor()),
-            data_or_none<float>(),
-            data_or_none<float>(),
-            flag(),
-            MetricKind(integer()),
-            matrix_or_none(),
-            stack_of(tensor()),
-            MessageKind(integer()),
-            Combination(integer()),
-            static_cast<float>(real()),
-            {gathered(), gathered(), gathered()}};
+    Aggregate op{stack_of(tensor()),
+                 data_or_none<float>(),
+                 data_or_none<float>(),
+                 flag(),
+                 MetricKind(integer()),
+                 matrix_or_none(),
+                 stack_of(tensor()),
+                 MessageKind(integer()),
+                 Combination(integer()),
+                 float(real()),
+                 {}};
+    for (Gathered& rows : op.further) rows = {stack_of(tensor_or_none()), data_or_none<int32_t>()};
+    return op;
   }
 
-  // Tensor own, Tensor other, int metric, Tensor out
   EdgeScores edge_scores() { return {matrix(), matrix(), MetricKind(integer()), data<float>()}; }
 
  private:
@@ -143,7 +159,7 @@ using Library = torch::stable::detail::StableLibrary;
 
 struct DefineOp {
   Library& library;
-  template <class Body> void operator()(const char* schema, Body) const { library.def(schema); }
+  template <class Body> void operator()(const std::string& schema, Body) const { library.def(schema.c_str()); }
 };
 
 struct ImplementOp {

@@ -20,162 +20,92 @@ void on_torch_pool(int64_t count, const std::function<void(int64_t)>& task) {
   });
 }
 
-// The first three arguments of every kernel: int isa, int workspace, Tensor? cancel
-class Call {
- public:
-  explicit Call(Arguments& in)
-      : kernels_(*kernels_for(Isa(in.integer()))),
-        resources_{torch::stable::get_num_threads(), in.integer(), on_torch_pool, in.data_or_none<bool>()} {}
+// The ids that must be checked before a kernel reads them.
+const IdSets& ids_to_check(const Loss& op, const Gradients&) { return op.labels.answers; }
+const IdSets& ids_to_check(const TargetScores& op) { return op.targets; }
+const IdSets& ids_to_check(const Rank& op) { return op.exclude; }
+const IdSets& ids_to_check(const TopK& op) { return op.exclude; }
 
-  // Makes `run` check these ids first, and refuse them if they are out of order or out of range.
-  Call& checking(const IdSets& sets, const Slice& slice) { return ids_ = sets, id_rows_ = slice.num_queries, *this; }
-
-  template <class Kernel, class... Views> int64_t run(Kernel Kernels::* kernel, const Views&... views) const {
-    try {
-      if (!kernels_.ids_are_valid(ids_, id_rows_, resources_)) return Status::bad_ids;
-      (kernels_.*kernel)(views..., resources_);
-      return Status::done;
-    } catch (const std::bad_alloc&) {
-      return Status::out_of_memory;
-    } catch (const Cancelled&) {
-      return Status::cancelled;
+template <class Kernel, class First, class... Rest>
+int64_t run(const Kernels& kernels, const Resources& resources, Kernel kernel, const First& first,
+            const Rest&... rest) {
+  try {
+    if constexpr (requires { ids_to_check(rest...); }) {
+      if (!kernels.ids_are_valid(ids_to_check(rest...), first.num_queries, resources)) return Status::bad_ids;
     }
+    (kernels.*kernel)(first, rest..., resources);
+    return Status::done;
+  } catch (const std::bad_alloc&) {
+    return Status::out_of_memory;
+  } catch (const Cancelled&) {
+    return Status::cancelled;
   }
+}
 
- private:
-  const Kernels& kernels_;
-  Resources resources_;
-  IdSets ids_;
-  int64_t id_rows_ = 0;
-};
-
-// int screening, Tensor? codes
-Screen screen(Arguments& in) { return {Screening(in.integer()), in.data_or_none<float>()}; }
-
-// A slice, then: bool may_round
+const std::string kRoundableSlice = kSlice + "bool may_round, ";
 Slice roundable_slice(Arguments& in) {
   Slice slice = in.slice();
   slice.may_round = in.flag();
   return slice;
 }
 
-template <class Kernel> int64_t run_loss(Kernel kernel, Arguments& in) {
-  Call call(in);
-  const Slice slice = roundable_slice(in);
-  const Loss loss = in.loss();
-  const Gradients out = in.gradients();
-  return call.checking(loss.labels.answers, slice).run(kernel, slice, loss, out);
+const std::string kScreen = "int screening, Tensor? codes, ";
+template <class Ranking> Ranking with_screen(Ranking op, Arguments& in) {
+  op.screen = {Screening(in.integer()), in.data_or_none<float>()};
+  return op;
 }
 
 template <class Op> void list_ops(Op op) {
   op("constants() -> str", [](Arguments&) {
-    return shared_constants() + constant("instruction_sets", kIsaNames) + constant("statuses", kStatusNames);
+    return shared_constants() + constant("instruction_sets", kIsaNames) + constant("statuses", kStatusNames) +
+           constant("queries_in_one_pass", kQueriesInOnePass);
   });
-
   op("supports(int isa) -> bool", [](Arguments& in) { return kernels_for(Isa(in.integer())) != nullptr; });
-
   op("has_bfloat16_products(int isa) -> bool",
      [](Arguments& in) { return kernels_for(Isa(in.integer()))->has_bfloat16_products(); });
-
   op("screened_queries() -> int", [](Arguments&) { return screened_queries.load(); });
-
-  op("score(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
-     "int first_id, bool may_round, int activation, Tensor(s!) scores) -> int",
-     [](Arguments& in) {
-       Call call(in);
-       const Slice slice = roundable_slice(in);
-       return call.run(&Kernels::score, slice, Score{Activation(in.integer()), in.matrix()});
-     });
-
-  op("score_backward(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
-     "int metric, int first_id, bool may_round, int activation, Tensor? scores, Tensor upstream, Tensor(q!)? "
-     "d_queries, "
-     "Tensor(e!)? d_entities, Tensor(b!)? d_bias) -> int",
-     [](Arguments& in) {
-       Call call(in);
-       const Slice slice = roundable_slice(in);
-       const ScoreBackward backward{Activation(in.integer()), in.matrix_or_none(), in.matrix(), in.gradients()};
-       return call.run(&Kernels::score_backward, slice, backward);
-     });
-
-  op("bce_loss(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
-     "int first_id, bool may_round, Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, float floor, "
-     "float scale, "
-     "Tensor? upstream, Tensor(s!)? sums, Tensor(v!)? value, Tensor(q!)? d_queries, Tensor(e!)? d_entities, "
-     "Tensor(b!)? d_bias) -> int",
-     [](Arguments& in) { return run_loss(&Kernels::bce_loss, in); });
-
-  op("cross_entropy(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
-     "int metric, int first_id, bool may_round, Tensor? starts, Tensor? ends, Tensor? ids, int limit, float answer, "
-     "float floor, "
-     "float scale, Tensor? upstream, Tensor(s!)? sums, Tensor(v!)? value, Tensor(q!)? d_queries, "
-     "Tensor(e!)? d_entities, Tensor(b!)? d_bias) -> int",
-     [](Arguments& in) { return run_loss(&Kernels::cross_entropy, in); });
-
-  op("target_scores(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, "
-     "int metric, int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor(s!) scores) -> int",
-     [](Arguments& in) {
-       Call call(in);
-       const Slice slice = in.slice();
-       const IdSets targets = in.id_sets();
-       const TargetScores scores{targets.ids, in.data<float>()};
-       return call.checking(targets, slice).run(&Kernels::target_scores, slice, scores);
-     });
-
-  op("rank(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
-     "int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor targets, Tensor target_scores, "
-     "Tensor(c!) counts, int screening, Tensor? codes) -> int",
-     [](Arguments& in) {
-       Call call(in);
-       const Slice slice = in.slice();
-       Rank rank = in.rank();
-       rank.screen = screen(in);
-       return call.checking(rank.exclude, slice).run(&Kernels::rank, slice, rank);
-     });
-
-  op("topk(int isa, int workspace, Tensor? cancel, Tensor queries, Tensor entities, Tensor? bias, int metric, "
-     "int first_id, Tensor? starts, Tensor? ends, Tensor? ids, int limit, Tensor(s!) scores, Tensor(i!) best, "
-     "int screening, Tensor? codes) -> int",
-     [](Arguments& in) {
-       Call call(in);
-       const Slice slice = in.slice();
-       const IdSets exclude = in.id_sets();
-       const Matrix scores = in.matrix();
-       const TopK topk{scores.cols, exclude, static_cast<float*>(scores.data), in.data<int64_t>(), screen(in)};
-       return call.checking(exclude, slice).run(&Kernels::topk, slice, topk);
-     });
-
   op("prepared_size(int isa, Tensor entities, int metric) -> int", [](Arguments& in) {
     const Kernels* kernels = kernels_for(Isa(in.integer()));
     const Matrix entities = in.matrix();
     return kernels->prepared_size(entities.rows, entities.cols, MetricKind(in.integer()));
   });
 
-  op("prepare(int isa, int workspace, Tensor? cancel, Tensor entities, int metric, Tensor(c!) codes) -> int",
-     [](Arguments& in) {
-       Call call(in);
-       const Matrix entities = in.matrix();
-       const auto metric = MetricKind(in.integer());
-       return call.run(&Kernels::prepare, entities, metric, in.data<float>());
-     });
-
-  op("aggregate(int isa, int workspace, Tensor? cancel, Tensor offsets, Tensor neighbours, Tensor? edges, Tensor? "
-     "factors, Tensor x, Tensor? weights, Tensor? bias, bool relu, int metric, Tensor? own, Tensor(o!) out, int "
-     "message, int combination, float empty, Tensor? seconds, Tensor? second_ids, Tensor? sources, Tensor? source_ids, "
-     "Tensor? extremes, Tensor? extreme_ids) -> int",
-     [](Arguments& in) {
-       Call call(in);
-       const Adjacency graph = in.adjacency();
-       return call.run(&Kernels::aggregate, graph, in.aggregate());
-     });
-
-  op("edge_scores(int isa, int workspace, Tensor? cancel, Tensor offsets, Tensor neighbours, Tensor? edges, "
-     "Tensor? factors, Tensor own, Tensor other, int metric, Tensor(o!) out) -> int",
-     [](Arguments& in) {
-       Call call(in);
-       const Adjacency graph = in.adjacency();
-       return call.run(&Kernels::edge_scores, graph, in.edge_scores());
-     });
+  // Defines a kernel's op. `Read` gives a tuple of the kernel and its arguments, in braces, which fix their order.
+  auto kernel = [&]<class Read>(const char* name, const std::string& arguments, Read) {
+    op(schema_of(name, "int isa, int workspace, Tensor? cancel, " + arguments), [](Arguments& in) {
+      const Kernels& kernels = *kernels_for(Isa(in.integer()));
+      const Resources resources{torch::stable::get_num_threads(), in.integer(), on_torch_pool, in.data_or_none<bool>()};
+      return std::apply([&](const auto&... call) { return run(kernels, resources, call...); }, Read()(in));
+    });
+  };
+  using std::tuple;
+  kernel("score", kRoundableSlice + kScore,
+         [](Arguments& in) { return tuple{&Kernels::score, roundable_slice(in), in.score()}; });
+  kernel("score_backward", kRoundableSlice + "int activation, Tensor? scores, Tensor upstream, " + kGradients,
+         [](Arguments& in) {
+           return tuple{&Kernels::score_backward, roundable_slice(in),
+                        ScoreBackward{Activation(in.integer()), in.matrix_or_none(), in.matrix(), in.gradients()}};
+         });
+  kernel("bce_loss", kRoundableSlice + kLoss + kGradients,
+         [](Arguments& in) { return tuple{&Kernels::bce_loss, roundable_slice(in), in.loss(), in.gradients()}; });
+  kernel("cross_entropy", kRoundableSlice + kLoss + kGradients,
+         [](Arguments& in) { return tuple{&Kernels::cross_entropy, roundable_slice(in), in.loss(), in.gradients()}; });
+  kernel("target_scores", kSlice + kTargetScores,
+         [](Arguments& in) { return tuple{&Kernels::target_scores, in.slice(), in.target_scores()}; });
+  kernel("rank", kSlice + kRank + kScreen,
+         [](Arguments& in) { return tuple{&Kernels::rank, in.slice(), with_screen(in.rank(), in)}; });
+  kernel("topk", kSlice + kIdSets + "Tensor(s!) scores, Tensor(i!) best, " + kScreen, [](Arguments& in) {
+    const auto [slice, exclude, scores] = tuple{in.slice(), in.id_sets(), in.matrix()};
+    const TopK topk{scores.cols, exclude, static_cast<float*>(scores.data), in.data<int64_t>()};
+    return tuple{&Kernels::topk, slice, with_screen(topk, in)};
+  });
+  kernel("prepare", "Tensor entities, int metric, Tensor(c!) codes", [](Arguments& in) {
+    return tuple{&Kernels::prepare, in.matrix(), MetricKind(in.integer()), in.data<float>()};
+  });
+  kernel("aggregate", kAdjacency + kAggregate,
+         [](Arguments& in) { return tuple{&Kernels::aggregate, in.adjacency(), in.aggregate()}; });
+  kernel("edge_scores", kAdjacency + kEdgeScores,
+         [](Arguments& in) { return tuple{&Kernels::edge_scores, in.adjacency(), in.edge_scores()}; });
 }
 
 }  // namespace

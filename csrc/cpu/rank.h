@@ -14,7 +14,7 @@ inline void target_scores(const Slice& slice, const TargetScores& op, const Reso
   const Buffer<float> query_norms = query_norms_for(slice, all_rows, resources);
   const int64_t tasks = cpu::threads_for(4.0 * kLanes * slice.num_queries * slice.entities.cols, resources);
   auto blocks = scratch_per_task<Block>(tasks, slice, kLanes);
-  auto row_of = [&](int64_t query) { return op.targets[query] - slice.first_id; };
+  auto row_of = [&](int64_t query) { return op.targets.ids[query] - slice.first_id; };
   resources.parallel(tasks, [&](int64_t index) {
     Block& block = blocks[index];
     alignas(cpu::kCacheLine) float tile[kRegisterRows * kLanes];

@@ -161,8 +161,8 @@ int split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPa
 int pull_back(const Pullback&, Stream);
 int deposit(const Deposits&, Stream);
 
-int target_scores(const Slice&, const IdSets& targets, float* scores, Stream);  // also checks the targets
-int64_t record_words(int64_t width, MetricKind);  // of a row in Codes; 0 if such rows are never screened
+int target_scores(const Slice&, const TargetScores&, Stream);  // also checks the targets
+int64_t record_words(int64_t width, MetricKind);               // of a row in Codes; 0 if such rows are never screened
 int prepare(const Matrix& rows, float* codes, Stream);
 int rank(const Slice&, const Codes&, const Rank&, Stream);  // adds to the counts
 

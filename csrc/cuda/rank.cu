@@ -55,10 +55,10 @@ struct Count {
 
 }  // namespace
 
-int target_scores(const Slice& slice, const IdSets& targets, float* scores, Stream stream) {
+int target_scores(const Slice& slice, const TargetScores& op, Stream stream) {
   return with_metric(slice.metric, [&](auto metric) {
     return launch(target_scores_kernel<decltype(metric)>, ceil_div(slice.num_queries, kThreads), 0, stream,
-                  Pairs(slice), targets, scores);
+                  Pairs(slice), op.targets, op.scores);
   });
 }
 
