@@ -42,7 +42,7 @@ class Timer {
     if (MetricKind(metric) == MetricKind::modulus && entities.shape(1) % 2) throw py::value_error("d must be even");
     if (threads < 1) throw py::value_error("threads must be at least 1");
     slice_ = {queries.data(), queries.shape(0), matrix(entities), {}, MetricKind(metric), 0};
-    if (!kernels_->ids_are_valid(own(), targets.size(), resources_)) {
+    if (!kernels_->ids_are_valid(target_sets(), targets.size(), resources_)) {
       throw py::index_error("targets must be rows of entities");
     }
   }
@@ -58,7 +58,7 @@ class Timer {
   py::tuple rank() const {
     Array<float> scores(slice_.num_queries);
     Array<int64_t> counts({int64_t{3}, slice_.num_queries});
-    kernels_->target_scores(slice_, {own(), scores.mutable_data()}, resources_);
+    kernels_->target_scores(slice_, {target_sets(), scores.mutable_data()}, resources_);
     const Rank op{targets_.data(), scores.data(), {}, counts.mutable_data(), {Screening::automatic}};
     return py::make_tuple(best_time(kernels_->rank, op), counts[py::int_(0)]);
   }
@@ -72,11 +72,11 @@ class Timer {
   }
 
  private:
-  IdSets own() const { return {nullptr, nullptr, targets_.data(), targets_.size(), entities_.shape(0)}; }
+  IdSets target_sets() const { return {nullptr, nullptr, targets_.data(), targets_.size(), entities_.shape(0)}; }
 
   template <class Kernel> py::tuple loss(Kernel kernel) const {
     Array<float> losses(slice_.num_queries), d_queries(queries_.request().shape), d_entities(entities_.request().shape);
-    const Loss op{{own(), 1, 0}, 1, {}, nullptr, {losses.mutable_data(), true}};
+    const Loss op{{target_sets(), 1, 0}, 1, {}, nullptr, {losses.mutable_data(), true}};
     return py::make_tuple(best_time(kernel, op, Gradients{d_queries.mutable_data(), matrix(d_entities)}), losses);
   }
 

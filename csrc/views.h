@@ -14,11 +14,13 @@ constexpr const char* kMetricNames = "dot l1 l2 modulus";
 enum class Activation { none, sigmoid, tanh };
 constexpr const char* kActivationNames = "none sigmoid tanh";
 
-// Whether rank and top-k decide most pairs on coarse copies of the rows.
+// Whether rank and top-k first compare quantised copies of the rows, and compute exact scores only for close calls.
+// docs/screening.md explains this screening.
 enum class Screening { never, automatic, always };
 constexpr const char* kScreeningNames = "never automatic always";
 
-// Raise this when the layout or the meaning of any backend's codes changes. An exported program may hold old ones.
+// The version of the quantised rows ("codes") that `prepare` writes. Raise it when any backend's layout or meaning
+// changes, because an exported program may hold codes from an older release.
 constexpr int kCodesVersion = 1;
 
 struct Matrix {
@@ -34,7 +36,8 @@ struct Floats {
   int64_t stride = 1;
 };
 
-// The queries against one slice of the entity table. Ids are global: row i of `entities` is entity `first_id + i`.
+// The queries, and a slice of the entity table: some consecutive rows. Ids are global, so row i of `entities` is entity
+// `first_id + i`. An entity whose bias is -inf is masked: it scores -inf and has no gradient.
 struct Slice {
   const float* queries;  // contiguous [num_queries, entities.cols]
   int64_t num_queries;
@@ -45,23 +48,24 @@ struct Slice {
   bool may_round = false;  // whether the CPU may round both sides, and the scores' gradient, to bfloat16
 };
 
-// Ascending, distinct ids for each query: ids[starts[row]:ends[row]]. Without `starts` a query has the one id
-// ids[row], and without `ids` it has none.
+// A set of entity ids for each query, ascending and distinct: ids[starts[row]:ends[row]]. If `starts` is null, a query
+// has the single id ids[row]. If `ids` is null, every set is empty.
 struct IdSets {
   const int64_t* starts = nullptr;
   const int64_t* ends = nullptr;
   const int64_t* ids = nullptr;
-  int64_t num_ids = 0, limit = 0;  // for the check: the length of `ids`, and the size of the whole table
+  int64_t num_ids = 0, limit = 0;  // for `well_formed`: the length of `ids`, and the size of the whole table
 };
 
-// The label of a pair is `answer + floor` for an answer of its query and `floor` for any other entity. Cross-entropy
-// shares `answer` out equally among a query's answers, and gives a query that has none no labels at all.
+// The label of a (query, entity) pair is `answer + smoothing` if the entity answers the query, and `smoothing`
+// otherwise. Cross-entropy divides `answer` by the query's number of answers, and gives a query with no answers
+// all-zero labels.
 struct Labels {
   IdSets answers;
-  double answer, floor;
+  double answer, smoothing;
 };
 
-// Outputs, each null when it is not wanted.
+// Where the gradients go. Each is null when it is not wanted.
 struct Gradients {
   float* queries = nullptr;  // contiguous, like Slice::queries
   Matrix entities;
@@ -71,7 +75,7 @@ struct Gradients {
 // The doubles that cross-entropy keeps for each query: the SoftmaxSums of math/losses.h.
 constexpr int kSoftmaxSums = 4;
 
-// Where the loss goes: each query's own, or their sum times Loss::scale.
+// Where the loss goes: a value for each query, or the sum over the queries times Loss::scale.
 struct LossValue {
   float* data = nullptr;  // optional
   bool per_query = false;
@@ -80,9 +84,9 @@ struct LossValue {
 struct Loss {
   Labels labels;
   double scale;     // each query's weight in the result
-  Floats upstream;  // a further weight on each query's gradient. Only a backward pass has it.
-  // Cross-entropy's [B, kSoftmaxSums]. A forward pass fills them if they are there. A backward pass reads them, and
-  // they may then cover other slices too.
+  Floats upstream;  // a second weight on each query's gradient; set only in a backward pass
+  // Cross-entropy's running sums, [B, kSoftmaxSums]. A forward pass fills them unless the pointer is null. A backward
+  // pass reads them, and by then they may have been merged with the sums of other slices.
   double* sums;
   LossValue value;
 };
@@ -107,14 +111,14 @@ struct TargetScores {
 
 struct Screen {
   Screening when = Screening::never;
-  const float* codes = nullptr;  // optional: the slice's rows, as the same backend prepared them for this metric
+  const float* codes = nullptr;  // optional: the output of the same backend's `prepare`, for this slice and metric
 };
 
 struct Rank {
   const int64_t* targets;
   const float* target_scores;
   IdSets exclude;
-  int64_t* counts;  // [3, B]: the rivals that are above the target, level with it, and unordered (NaN)
+  int64_t* counts;  // [3, B]: the candidates that score above the target, tie with it, or compare as NaN
   Screen screen = {};
 };
 
@@ -139,39 +143,40 @@ struct Adjacency {
 enum class MessageKind { copy, mul, add, complex, conjugate };
 constexpr const char* kMessageNames = "copy mul add complex conjugate";
 
-// The last four serve the backward pass of a maximum or a minimum, and the last also that of a sum.
+// How a node combines its messages. The last four values compute gradients of a maximum or a minimum, and
+// `weight_gradient` also serves a sum.
 enum class Combination { sum, max, min, ties, source_gradient, relation_gradient, weight_gradient };
 constexpr const char* kCombinationNames = "sum max min ties source_gradient relation_gradient weight_gradient";
 
-// A matrix for each item of a batch. A stride of 0 gives them all the same one.
-struct Stack : Matrix {
+// A matrix for each item of a batch. An item stride of 0 gives every item the same matrix.
+struct BatchedMatrix : Matrix {
   int64_t items = 1, item_stride = 0;
 };
 
-// A row for each edge: row ids[edge]. Selected also takes one without `ids`: that of the node whose group holds the
-// edge.
-struct Gathered {
-  Stack rows;
+// An operand with a row for each edge: rows[ids[edge]]. MessageGradient also accepts null `ids`, and then reads the row
+// of the node that the edge is grouped under.
+struct EdgeRows {
+  BatchedMatrix rows;
   const int32_t* ids = nullptr;
 };
 
 // Matrices of the graph ops have a unit column stride.
 struct Aggregate {
-  Stack x;               // an edge takes its neighbour's row
+  BatchedMatrix x;       // an edge takes its neighbour's row
   const float* weights;  // optional, in the user's order
   const float* bias;     // optional
   bool relu;
-  MetricKind metric;  // a sum of copies adds this metric's gradient
-  Matrix own;         // each node's own row, which only the distances need
-  Stack out;          // for the weights' gradient, one float32 row in the user's order
+  MetricKind metric;  // for a sum of `copy` messages, the metric whose gradient an edge sends. `dot` sends x.
+  Matrix node_rows;   // a row for each node, which only the gradients of the distances read
+  BatchedMatrix out;  // for the weights' gradient, one float32 row in the user's order
   MessageKind message;
   Combination combination;
-  float empty;          // the maximum or minimum of no edges
-  Gathered further[3];  // as many as the combination reads. On the CPU they and x are then float32.
+  float empty;        // the maximum or minimum of no edges
+  EdgeRows extra[3];  // the combiner's operands after x. If it reads any, the CPU needs them and x in float32.
 };
 
 struct EdgeScores {
-  Matrix own, other;
+  Matrix node_rows, neighbour_rows;
   MetricKind metric;
   float* out;  // in the user's order
 };

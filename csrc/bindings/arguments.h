@@ -36,8 +36,8 @@ inline std::string schema_of(const std::string& name, const std::string& argumen
   return name + "(" + arguments.substr(0, arguments.find_last_not_of(", ") + 1) + ") -> int";
 }
 
-// Each method takes the next arguments, in the schema's order. Call them in separate statements or inside braces,
-// because C++ evaluates the arguments of a function in no fixed order. A method that ends in `_or_none` takes a
+// Each method reads the next arguments, in the schema's order. Call the methods in separate statements or inside
+// braces, because C++ evaluates a function's arguments in no fixed order. A method that ends in `_or_none` reads a
 // `Tensor?`, and gives an empty view for None.
 class Arguments {
  public:
@@ -124,7 +124,7 @@ class Arguments {
                  Combination(integer()),
                  float(real()),
                  {}};
-    for (Gathered& rows : op.further) rows = {stack_of(tensor_or_none()), data_or_none<int32_t>()};
+    for (EdgeRows& rows : op.extra) rows = {stack_of(tensor_or_none()), data_or_none<int32_t>()};
     return op;
   }
 
@@ -144,7 +144,7 @@ class Arguments {
             tensor->stride(first_axis), cols > 1 ? tensor->stride(first_axis + 1) : 1};
   }
 
-  static Stack stack_of(const Tensor* tensor) {
+  static BatchedMatrix stack_of(const Tensor* tensor) {
     if (!tensor || tensor->dim() == 2) return {matrix_of(tensor)};
     return {matrix_of(tensor, 1), tensor->size(0), tensor->stride(0)};
   }
@@ -153,8 +153,8 @@ class Arguments {
   std::vector<Tensor> tensors_;
 };
 
-// Torch takes a library's schemas and its implementations in two separate blocks. A bindings file lists its ops once,
-// as calls of op(schema, lambda), and runs that list with each of these.
+// Torch registers a library's schemas and its implementations in two separate blocks. A bindings file lists its ops
+// once, as calls of op(schema, lambda), and runs that list with DefineOp and then with ImplementOp.
 using Library = torch::stable::detail::StableLibrary;
 
 struct DefineOp {
@@ -174,7 +174,7 @@ struct ImplementOp {
   }
 };
 
-// The constants that Python needs, as lines of a name and its words.
+// `constants()` returns text with a line for each constant: its name, then its value or the names of an enum's values.
 inline std::string constant(const char* name, const std::string& words) { return name + (" " + words + "\n"); }
 inline std::string constant(const char* name, int64_t value) { return constant(name, std::to_string(value)); }
 

@@ -1,7 +1,7 @@
 // The CPU kernels as torch.ops.kgscore_cpu.*, on torch's stable ABI. kgscore/kernels/cpu.py is their only caller.
 //
-// They fill outputs that Python has allocated. An exception would lose its type on the way out, so each returns a
-// Status.
+// The ops fill outputs that Python has allocated. A C++ exception would lose its type on the way to Python, so each op
+// returns a Status.
 #include <torch/csrc/stable/ops.h>
 
 #include "../cpu/kernels.h"

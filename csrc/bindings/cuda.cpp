@@ -9,7 +9,7 @@ namespace kgscore::cuda {
 namespace {
 
 const std::string kChunk = "Tensor values, Tensor? bias, int first_id, ";
-Chunk chunk(Arguments& in) { return {in.matrix(), in.floats_or_none(), in.integer()}; }
+ScoreChunk chunk(Arguments& in) { return {in.matrix(), in.floats_or_none(), in.integer()}; }
 
 const std::string kLossChunk = kChunk + kLoss + "Tensor(p!)? partial_sums, int slots, bool first, bool last, " +
                                "float weight, Tensor(g!)? gradient, ";
@@ -33,7 +33,7 @@ Partials partials(Arguments& in) {
 }
 
 // Tensor? out, Tensor? parts, bool add
-Deposit job(Arguments& in) {
+PartialsJob job(Arguments& in) {
   const Arguments::Tensor *out = in.tensor_or_none(), *parts = in.tensor_or_none();
   const bool add = in.flag();
   const int64_t count = out ? out->numel() : 0;
@@ -46,7 +46,7 @@ FusedShape fused_shape(Arguments& in) {
   return {Format(in.integer()), int(in.integer()), int(in.integer()), in.integer(), in.integer(), in.integer()};
 }
 
-// Tensor parts, Tensor units
+// Tensor parts, Tensor row_scales
 RoundedRows split_rows(Arguments& in) {
   const Matrix parts = in.matrix();
   return {static_cast<uint16_t*>(parts.data), parts.rows, parts.cols / 2, parts.cols, in.data<float>()};
@@ -62,10 +62,10 @@ template <class Op> void list_ops(Op op) {
   op("constants() -> str", [](Arguments&) {
     return shared_constants() + constant("emulated", kEmulated) + constant("segment_scores", kSegmentScores) +
            constant("segment_edges", kSegmentEdges) + constant("screen_tile", kScreenTile) +
-           constant("few_queries", kFewQueries) + constant("pull_rows", kPullRows) +
-           constant("pull_columns", kPullColumns) + constant("patch_queries", kPatchQueries) +
+           constant("few_queries", kFewQueries) + constant("pull_rows", kBackwardRows) +
+           constant("pull_columns", kBackwardColumns) + constant("patch_queries", kPatchQueries) +
            constant("patch_entities", kPatchEntities) + constant("formats", kFormatNames) +
-           constant("most_fused_width", kMostFusedWidth) + constant("split_rows", kSplitRows);
+           constant("most_fused_width", kMaxFusedWidth) + constant("split_rows", kSplitRows);
   });
   op("describe(int error) -> str", [](Arguments& in) { return std::string(error_text(in.integer())); });
   op("tensor_core_bytes(int device) -> int", [](Arguments& in) { return tensor_core_bytes(in.integer()); });
@@ -121,15 +121,17 @@ template <class Op> void list_ops(Op op) {
            "Tensor? query_sums, Tensor? entity_sums, Tensor(q!)? d_queries, bool add_queries, Tensor(e!)? d_entities, "
            "bool add_entities",
            [](Arguments& in) {
-             return tuple{&pull_back, Pullback{MetricKind(in.integer()), in.matrix(), in.matrix(), in.matrix(),
-                                               near_pairs(in), partials(in), partials(in)}};
+             return tuple{&distance_backward,
+                          DistanceBackward{MetricKind(in.integer()), in.matrix(), in.matrix(), in.matrix(),
+                                           near_pairs(in), partials(in), partials(in)}};
            });
   launcher("deposit",
            "float factor, Tensor? device_factor, Tensor(a!)? out_a=None, Tensor? parts_a=None, bool add_a=False, "
            "Tensor(b!)? out_b=None, Tensor? parts_b=None, bool add_b=False, "
            "Tensor(c!)? out_c=None, Tensor? parts_c=None, bool add_c=False",
            [](Arguments& in) {
-             return tuple{&deposit, Deposits{float(in.real()), in.data_or_none<float>(), {job(in), job(in), job(in)}}};
+             return tuple{&reduce_partials,
+                          ReducePartials{float(in.real()), in.data_or_none<float>(), {job(in), job(in), job(in)}}};
            });
   launcher("target_scores", kSlice + kTargetScores,
            [](Arguments& in) { return tuple{&target_scores, in.slice(), in.target_scores()}; });
@@ -162,7 +164,7 @@ template <class Op> void list_ops(Op op) {
 
 }  // namespace
 
-// For any device, because the host build of the tests passes CPU tensors.
+// The ops are registered for every device, because the tests' host build passes CPU tensors.
 STABLE_TORCH_LIBRARY(kgscore_cuda, library) { list_ops(DefineOp{library}); }
 STABLE_TORCH_LIBRARY_IMPL(kgscore_cuda, CompositeExplicitAutograd, library) { list_ops(ImplementOp{library}); }
 

@@ -8,35 +8,36 @@
 
 namespace kgscore::KG_TARGET {
 
-// Also bounds the length of a running float32 sum.
+// The segment length of math/adjacency.h. It also bounds the number of terms in a running float32 sum.
 constexpr int kSegmentEdges = 1024;
 
-// The most vectors of a row whose sums stay in registers. With a factor and an operand they fit 16. AVX-512 has
-// room for more, and takes widths up to 256.
-constexpr int kMostRegisterVectors = kLanes == 16 ? 16 : 12;
+// The widest row, in vectors, whose sums stay in registers. Twelve sums, a factor and the operands fit 16 registers.
+// AVX-512 has 32, and takes widths up to 256.
+constexpr int kMaxRegisterVectors = kLanes == 16 ? 16 : 12;
 
-// How many cache lines are kept on their way from memory.
+// How many cache lines of x are prefetched ahead, and how many columns of a second operand's row.
 constexpr int kLinesAhead = 64, kSecondColumnsAhead = 256;
 
-// Nodes with few edges write as much as they read, and would wait for the lines that they write to.
+// The output is prefetched too. A node with few edges writes as much as it reads, and would stall on its output lines.
 constexpr int kOutputBytesAhead = 4096;
 
-// What can be expected to stay in the last cache. A larger output would leave it before it is read, and so is written
-// round it.
+// How much data can be expected to stay in the last-level cache. A larger output would be evicted before it is read, so
+// it is written with non-temporal stores.
 constexpr int64_t kCachedBytes = 8 << 20;
 
-// A row is taken in whole vectors, of which the last may overlap the one before. Sums are kept in that form. With
-// kVectors of 0 the row may have any width, and its sums live in L1.
-template <class Step, int kVectors, class Reader> class NodeSums {
+// The edge loop for one row width. A row is read in whole vectors, of which the last may overlap the one before, and
+// the sums are kept in that layout. They stay in kVectors registers; if kVectors is 0, the row may have any width and
+// the sums stay in L1.
+template <class Combiner, int kVectors, class Reader> class NodeSums {
  public:
   // `scratch` has room for three padded rows.
-  NodeSums(const Adjacency& graph, const Aggregate& op, Step step, const Reader& reader, float* partials,
+  NodeSums(const Adjacency& graph, const Aggregate& op, Combiner combiner, const Reader& reader, float* partials,
            float* scratch)
       : graph_(graph),
         op_(op),
-        step_(step),
+        combiner_(combiner),
         reader_(reader),
-        seconds_{static_cast<const typename Reader::Element*>(op.further[0].rows.data), op.further[0].rows.row_stride,
+        seconds_{static_cast<const typename Reader::Element*>(op.extra[0].rows.data), op.extra[0].rows.row_stride,
                  reader.width},
         factors_(graph.factors ? graph.factors : &kOne),
         factor_mask_(graph.factors ? -1 : 0),
@@ -48,11 +49,12 @@ template <class Step, int kVectors, class Reader> class NodeSums {
     if (is_short() && op.x.rows * op.x.cols * element_bytes(op.x) < kCachedBytes) ahead_ = 0;
   }
 
-  // Sums each of these nodes into the output or, given a segment of the one node, only that into its partial sum.
-  // One function does both so that the edge loop, of which there are many variants, is compiled once.
+  // If `segment` is negative, sums each node into the output. Otherwise `nodes` is a single node, and only that segment
+  // of its edges is summed, into `partials`. One function does both so that each variant of the edge loop is compiled
+  // once.
   __attribute__((noinline)) void run(Range nodes, int64_t segment) const {
-    const NodeSums self = *this;  // a local, so that a store to the output cannot be thought to change it
-    const int64_t padded = self.vectors() * kLanes;
+    const NodeSums local = *this;  // a copy, so the compiler knows that stores to the output do not change it
+    const int64_t padded = local.vectors() * kLanes;
     float *bias = scratch_, *staged = scratch_ + padded;
     std::fill_n(scratch_, 2 * padded, 0.0f);
     if (op_.bias) std::copy_n(op_.bias, reader_.width, bias);
@@ -65,45 +67,45 @@ template <class Step, int kVectors, class Reader> class NodeSums {
     Vec* const sums = kVectors ? registers : reinterpret_cast<Vec*>(scratch_ + 2 * padded);
 
     for (int64_t node = nodes.begin; node < nodes.end; ++node) {
-      Range edges{self.graph_.offsets[node], self.graph_.offsets[node + 1]};
+      Range edges{local.graph_.offsets[node], local.graph_.offsets[node + 1]};
       int64_t stop = edges.end;  // at the first whole segment, if there is one
       if (__builtin_expect(edges.size() >= kSegmentEdges, 0)) {
         const Segments<kSegmentEdges> whole(edges.begin, edges.end);
         if (whole.first < whole.last) stop = whole.first * kSegmentEdges;
         if (segment >= 0) edges = {segment * kSegmentEdges, stop = (segment + 1) * kSegmentEdges};
       }
-      if constexpr (Step::kReadsOwn) read_row(op_.own, node, {0, reader_.width}, staged);
-      self.each_vector([&](int64_t v, int64_t) KG_LAMBDA { sums[v] = broadcast(Step::kStart); });
+      if constexpr (Combiner::kReadsNodeRow) read_row(op_.node_rows, node, {0, reader_.width}, staged);
+      local.each_vector([&](int64_t v, int64_t) KG_LAMBDA { sums[v] = broadcast(Combiner::kStart); });
       while (true) {
-        self.add_edges(sums, staged, node, edges.begin, stop);
+        local.add_edges(sums, staged, node, edges.begin, stop);
         if (__builtin_expect(stop == edges.end, 1)) break;
         for (edges.begin = stop; edges.size() >= kSegmentEdges; edges.begin += kSegmentEdges) {
           const float* partial = partials_ + edges.begin / kSegmentEdges * padded;
-          self.each_vector([&](int64_t v, int64_t)
-                               KG_LAMBDA { sums[v] = Step::merge(sums[v], load(partial + v * kLanes)); });
+          local.each_vector([&](int64_t v, int64_t)
+                                KG_LAMBDA { sums[v] = Combiner::merge(sums[v], load(partial + v * kLanes)); });
         }
         stop = edges.end;
       }
       if (segment >= 0) {
-        self.each_vector([&](int64_t v, int64_t)
-                             KG_LAMBDA { store(partials_ + segment * padded + v * kLanes, sums[v]); });
+        local.each_vector([&](int64_t v, int64_t)
+                              KG_LAMBDA { store(partials_ + segment * padded + v * kLanes, sums[v]); });
         return;
       }
-      if constexpr (Step::kIsExtreme) {
+      if constexpr (Combiner::kIsExtreme) {
         const bool any = has_edges(graph_, node);
-        self.each_vector([&](int64_t v, int64_t)
-                             KG_LAMBDA { sums[v] = any ? step_.sign * sums[v] : broadcast(op_.empty); });
+        local.each_vector([&](int64_t v, int64_t)
+                              KG_LAMBDA { sums[v] = any ? combiner_.sign * sums[v] : broadcast(op_.empty); });
       }
-      float* out = direct ? static_cast<float*>(self.op_.out.data) + node * self.op_.out.row_stride : staged;
+      float* out = direct ? static_cast<float*>(local.op_.out.data) + node * local.op_.out.row_stride : staged;
       auto finished = [&](int64_t v, int64_t col) KG_LAMBDA {
         const Vec value = sums[v] + load(bias + col);
         return zero_unless(~(value < least), value);
       };
       if (streams) {
-        self.each_vector([&](int64_t v, int64_t col) KG_LAMBDA { stream(out + col, finished(v, col)); });
+        local.each_vector([&](int64_t v, int64_t col) KG_LAMBDA { stream(out + col, finished(v, col)); });
         continue;
       }
-      self.each_vector([&](int64_t v, int64_t col) KG_LAMBDA {
+      local.each_vector([&](int64_t v, int64_t col) KG_LAMBDA {
         if (v * sizeof(Vec) % cpu::kCacheLine == 0)
           Reader::prefetch(reinterpret_cast<uintptr_t>(out + col) + kOutputBytesAhead, 0);
         store(out + col, finished(v, col));
@@ -118,7 +120,7 @@ template <class Step, int kVectors, class Reader> class NodeSums {
 
   KG_INLINE int64_t vectors() const { return kVectors ? kVectors : vectors_; }
 
-  // The loop over short rows is limited by its instructions, so it prefetches only x, and only a large one.
+  // The loop over short rows is limited by its instruction count, so it prefetches only x, and only if x is large.
   static constexpr bool is_short() { return 0 < kVectors && kVectors * kLanes <= 32; }
 
   // Calls visit(vector, its first column).
@@ -131,35 +133,36 @@ template <class Step, int kVectors, class Reader> class NodeSums {
     visit(vectors() - 1, last_);
   }
 
-  KG_INLINE void add_edges(Vec* sums, const float* own, int64_t node, int64_t edge, int64_t end) const {
+  KG_INLINE void add_edges(Vec* sums, const float* node_row, int64_t node, int64_t edge, int64_t end) const {
     const int64_t ahead = end + ahead_ <= graph_.num_edges ? ahead_ : 0;
     if constexpr (kVectors == 0) {
       // Several rows at once share each load and store of the sums.
       const int32_t* ids = graph_.neighbours;
-      for (; Step::kRows < 4 && edge + 4 <= end && (ids[edge] | ids[edge + 1] | ids[edge + 2] | ids[edge + 3]) >= 0;
+      for (; Combiner::kRows < 4 && edge + 4 <= end && (ids[edge] | ids[edge + 1] | ids[edge + 2] | ids[edge + 3]) >= 0;
            edge += 4) {
-        add_rows<4>(sums, own, node, edge, ahead);
+        add_rows<4>(sums, node_row, node, edge, ahead);
       }
-      for (; edge + 2 <= end && (ids[edge] | ids[edge + 1]) >= 0; edge += 2) add_rows<2>(sums, own, node, edge, ahead);
+      for (; edge + 2 <= end && (ids[edge] | ids[edge + 1]) >= 0; edge += 2)
+        add_rows<2>(sums, node_row, node, edge, ahead);
     }
     for (; edge < end; ++edge) {
-      if (__builtin_expect(graph_.neighbours[edge] >= 0, 1)) add_rows<1>(sums, own, node, edge, ahead);
+      if (__builtin_expect(graph_.neighbours[edge] >= 0, 1)) add_rows<1>(sums, node_row, node, edge, ahead);
     }
   }
 
-  // Each step also asks for the same columns of the rows that come `ahead` edges later.
+  // Adds kEdges edges. Each vector also prefetches the same columns of the rows that come `ahead` edges later.
   template <int kEdges>
-  KG_INLINE void add_rows(Vec* sums, const float* own, int64_t node, int64_t edge, int64_t ahead) const {
-    const typename Reader::Element* rows[kEdges][Step::kRows];
+  KG_INLINE void add_rows(Vec* sums, const float* node_row, int64_t node, int64_t edge, int64_t ahead) const {
+    const typename Reader::Element* rows[kEdges][Combiner::kRows];
     uintptr_t later[kEdges];
     Vec factors[kEdges];
     KG_UNROLL for (int e = 0; e < kEdges; ++e) {
       rows[e][0] = reader_.row(graph_.neighbours[edge + e]);
-      if constexpr (Step::kRows == 2) {
-        rows[e][1] = seconds_.row(op_.further[0].ids[edge + e]);
+      if constexpr (Combiner::kRows == 2) {
+        rows[e][1] = seconds_.row(op_.extra[0].ids[edge + e]);
         if (!is_short() && fetches_seconds_) fetch_second(edge + e + ahead);
-      } else if constexpr (Step::kRows > 2) {
-        KG_UNROLL for (int i = 1; i < Step::kRows; ++i) rows[e][i] = row_of(op_.further[i - 1], node, edge + e);
+      } else if constexpr (Combiner::kRows > 2) {
+        KG_UNROLL for (int i = 1; i < Combiner::kRows; ++i) rows[e][i] = row_of(op_.extra[i - 1], node, edge + e);
       }
       later[e] = reader_.address(graph_.neighbours[edge + e + ahead]);
       factors[e] = broadcast(factors_[(edge + e) & factor_mask_]);
@@ -169,9 +172,9 @@ template <class Step, int kVectors, class Reader> class NodeSums {
       const bool fetches = v * kLanes % Reader::kPerLine == 0 && (!is_short() || ahead);
       KG_UNROLL for (int e = 0; e < kEdges; ++e) {
         if (fetches) Reader::prefetch(later[e], col);
-        Vec values[Step::kRows];
-        KG_UNROLL for (int i = 0; i < Step::kRows; ++i) values[i] = reader_.vector(rows[e][i] + col);
-        sum = step_.add(sum, factors[e], values, load(own + col));
+        Vec values[Combiner::kRows];
+        KG_UNROLL for (int i = 0; i < Combiner::kRows; ++i) values[i] = reader_.vector(rows[e][i] + col);
+        sum = combiner_.add(sum, factors[e], values, load(node_row + col));
       }
       sums[v] = sum;
     });
@@ -179,43 +182,46 @@ template <class Step, int kVectors, class Reader> class NodeSums {
     KG_UNROLL for (int e = 0; e < kEdges; ++e) Reader::prefetch(later[e], reader_.width - 1);
   }
 
-  // The processor's own prefetcher follows a long row once its start has been asked for.
+  // Prefetches the start of an edge's second operand. The hardware prefetcher fetches the rest of a long row.
   KG_INLINE void fetch_second(int64_t edge) const {
-    const uintptr_t row = seconds_.address(op_.further[0].ids[edge]);
+    const uintptr_t row = seconds_.address(op_.extra[0].ids[edge]);
     const int64_t count = kVectors ? kVectors * kLanes : std::min<int64_t>(reader_.width, kSecondColumnsAhead);
     for (int64_t col = 0; col < count; col += Reader::kPerLine) Reader::prefetch(row, col);
   }
 
   Adjacency graph_;
   Aggregate op_;
-  Step step_;
+  Combiner combiner_;
   Reader reader_, seconds_;
   const float* factors_;
   int64_t factor_mask_;  // 0 if every edge takes the one factor
   int64_t vectors_, last_, ahead_;
   float *partials_, *scratch_;
-  // Relations are few, and stay in the cache. In their own gradient, the second rows are nodes too.
-  bool fetches_seconds_ = op_.further[0].rows.rows >= op_.x.rows;
+  // The second operand is usually the relations, which are few and stay in the cache. It needs prefetching only when it
+  // has a row for each node, as in the relations' gradient.
+  bool fetches_seconds_ = op_.extra[0].rows.rows >= op_.x.rows;
 };
 
-// Each width in registers is a copy of the loop, so only the two common steps get them.
-template <class Step>
-constexpr bool kInRegisters = std::is_same_v<Step, Pulled<Dot>> || std::is_same_v<Step, Summed<Multiply>>;
+// Each width that keeps its sums in registers is another copy of the loop, so only the two most common combiners have
+// them.
+template <class Combiner>
+constexpr bool kInRegisters =
+    std::is_same_v<Combiner, MetricGradientSum<Dot>> || std::is_same_v<Combiner, MessageSum<Multiply>>;
 
-template <class Step>
-__attribute__((noinline)) void sum_nodes(const Adjacency& graph, const Aggregate& op, Step step, float* partials,
-                                         float* scratch, Range nodes, int64_t segment) {
-  with_reader<(Step::kRows > 1)>(op.x, [&](auto reader) {
+template <class Combiner>
+__attribute__((noinline)) void sum_nodes(const Adjacency& graph, const Aggregate& op, Combiner combiner,
+                                         float* partials, float* scratch, Range nodes, int64_t segment) {
+  with_reader<(Combiner::kRows > 1)>(op.x, [&](auto reader) {
     using Reader = decltype(reader);
     auto run = [&](auto vectors) {
-      NodeSums<Step, vectors, Reader>(graph, op, step, reader, partials, scratch).run(nodes, segment);
+      NodeSums<Combiner, vectors, Reader>(graph, op, combiner, reader, partials, scratch).run(nodes, segment);
     };
     if constexpr (Reader::narrow) {
       run(std::integral_constant<int, 1>());
     } else {
-      if constexpr (kInRegisters<Step>) {
+      if constexpr (kInRegisters<Combiner>) {
         const int64_t vectors = ceil_div(op.x.cols, kLanes);
-        if (vectors <= kMostRegisterVectors) return with_constant<kMostRegisterVectors>(vectors, run);
+        if (vectors <= kMaxRegisterVectors) return with_constant<kMaxRegisterVectors>(vectors, run);
       }
       run(std::integral_constant<int, 0>());
     }
@@ -238,7 +244,7 @@ inline Adjacency with_factors(Adjacency graph, const float* weights, Buffer<floa
   if (!weights) return graph;
   storage = Buffer<float>(graph.num_edges);
   const int64_t parts = graph_jobs(graph, 1, threads);
-  share_out(parts, threads, resources, [&](int64_t, int64_t part) {
+  run_jobs(parts, threads, resources, [&](int64_t, int64_t part) {
     const Range edges = cpu::part_of({0, graph.num_edges}, part, parts);
     for (int64_t edge = edges.begin; edge < edges.end; ++edge) storage[edge] = edge_factor(graph, weights, edge);
   });
@@ -248,11 +254,11 @@ inline Adjacency with_factors(Adjacency graph, const float* weights, Buffer<floa
 
 inline Aggregate item_of(Aggregate op, int64_t item) {
   op.x = item_of(op.x, item), op.out = item_of(op.out, item);
-  for (Gathered& gathered : op.further) gathered.rows = item_of(gathered.rows, item);
+  for (EdgeRows& gathered : op.extra) gathered.rows = item_of(gathered.rows, item);
   return op;
 }
 
-// The threads go through a batch together, an item at a time, so that its rows stay in the cache that they share.
+// The threads work on one item of a batch at a time, so that the item's rows stay in their shared cache.
 inline void aggregate(const Adjacency& given, const Aggregate& op, const Resources& resources) {
   const int64_t items = op.x.items;
   if (op.combination == Combination::weight_gradient) {
@@ -274,17 +280,17 @@ inline void aggregate(const Adjacency& given, const Aggregate& op, const Resourc
   const Buffer<float> partials(items * item_floats), scratch(threads * task_floats);
 
   auto sum = [&](int64_t thread, int64_t item, Range nodes, int64_t segment) {
-    with_combination(op, [&](auto step) {
-      sum_nodes(graph, item_of(op, item), step, partials.get() + item * item_floats, &scratch[thread * task_floats],
+    with_combination(op, [&](auto combiner) {
+      sum_nodes(graph, item_of(op, item), combiner, partials.get() + item * item_floats, &scratch[thread * task_floats],
                 nodes, segment);
     });
   };
-  share_out(items * segments, threads, resources, [&](int64_t thread, int64_t i) {
+  run_jobs(items * segments, threads, resources, [&](int64_t thread, int64_t i) {
     const int64_t node = node_of(graph, whole[i % segments] * kSegmentEdges);
     sum(thread, i / segments, {node, node + 1}, whole[i % segments]);
   });
-  share_out(items * parts, threads, resources,
-            [&](int64_t thread, int64_t i) { sum(thread, i / parts, balanced_nodes(graph, i % parts, parts), -1); });
+  run_jobs(items * parts, threads, resources,
+           [&](int64_t thread, int64_t i) { sum(thread, i / parts, balanced_nodes(graph, i % parts, parts), -1); });
 }
 
 }  // namespace kgscore::KG_TARGET

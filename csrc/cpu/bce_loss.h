@@ -10,7 +10,7 @@ inline void bce_loss(const Slice& slice, const Loss& op, const Gradients& out, c
   LossWriter writer(op);
   for_each_group(slice, out, slice.num_queries, resources, [&](const Plan& plan, const GradientOptions& options) {
     RowParts<BceSums> parts(plan);
-    // `weights` is the row of G, or nullptr for the loss alone.
+    // `weights` receives the gradient of this row of scores, or is nullptr if only the loss is wanted.
     auto terms = [&](const Task& task, int64_t row, const ScoreRow scores, auto weights) {
       const LabelRow labels(slice, op.labels, op.labels.answer, row, scores);
       const float row_weight = weight_of(op, row);

@@ -1,45 +1,47 @@
 // loss[b] = -sum over n of label[b, n] log softmax(score[b, :])[n], and its gradients.
 //
-// The gradient needs a row's whole sum first. Where a panel of enough rows fits the workspace, the first sweep keeps
-// its values for the second (three products); elsewhere the second recomputes them (four).
+// The gradient needs a query's complete softmax sum, so there are two sweeps. If the scores of enough queries fit the
+// workspace, the first sweep caches them for the second, which makes three matrix products. Otherwise the second sweep
+// recomputes them, which makes four.
 #pragma once
 
 #include "loss.h"
 
 namespace kgscore::KG_TARGET {
 
-// Fills the sums of the plan's rows, from its first row on.
+// Writes the sums of the plan's queries to `out`, starting at out[0].
 template <class Engine>
-void softmax_sums(const Engine& engine, const Labels& labels, const Plan& plan, const Resources& resources, Panel* keep,
-                  SoftmaxSums* out) {
+void softmax_sums(const Engine& engine, const Labels& labels, const Plan& plan, const Resources& resources,
+                  ScoreCache* keep, SoftmaxSums* out) {
   RowParts<SoftmaxSums> parts(plan);
   auto reduce = [&](const Task& task, int64_t row, const ScoreRow scores) {
     SoftmaxSums& sums = parts.at(task, row);
-    const Vec before = broadcast(sums.peak);
-    Vec peaks = before, sum{};
+    const Vec before = broadcast(sums.max_score);
+    Vec max_scores = before, sum{};
     for_each_vector(scores.count, [&](int64_t i, Mask valid) KG_LAMBDA {
-      const Vec candidate = valid ? scores.vector(i) : peaks;
-      peaks = candidate > peaks ? candidate : peaks;
+      const Vec candidate = valid ? scores.vector(i) : max_scores;
+      max_scores = candidate > max_scores ? candidate : max_scores;
     });
-    if (lanes_of(peaks > before)) sums.raise_peak(fold(peaks, [](float a, float b) { return std::max(a, b); }));
-    const float peak = sums.peak;
-    for_each_vector(scores.count,
-                    [&](int64_t i, Mask valid) KG_LAMBDA { sum += zero_unless(valid, exp(scores.vector(i) - peak)); });
+    if (lane_bits(max_scores > before))
+      sums.raise_max(fold(max_scores, [](float a, float b) { return std::max(a, b); }));
+    const float max_score = sums.max_score;
+    for_each_vector(scores.count, [&](int64_t i, Mask valid)
+                                      KG_LAMBDA { sum += zero_unless(valid, exp(scores.vector(i) - max_score)); });
     sums.sum += sum_lanes(sum);
 
     const int64_t answers = ids_of(labels.answers, row).size();
     for_each_id(labels.answers, row, engine.slice.first_id + scores.first, scores.count,
                 [&](int64_t i) { sums.add_answer(labels.answer / answers, scores[i], !labels.answers.starts); });
-    if (labels.floor == 0 || answers == 0) return;
+    if (labels.smoothing == 0 || answers == 0) return;
     // Each gap is weighted before it is added, because scores near the lowest float would overflow a plain sum.
-    const Vec floor = broadcast(labels.floor);
+    const Vec smoothing = broadcast(labels.smoothing);
     Vec gaps{};
     Mask unmasked{};
     for_each_vector(scores.count, [&](int64_t i, Mask valid) KG_LAMBDA {
       const Mask counts = valid & ~is_masked(scores.vector(i));
-      gaps = fma(floor, zero_unless(counts, peak - scores.vector(i)), gaps), unmasked -= counts;
+      gaps = fma(smoothing, zero_unless(counts, max_score - scores.vector(i)), gaps), unmasked -= counts;
     });
-    sums.gap += sum_lanes(gaps), sums.mass += labels.floor * sum_lanes(unmasked);
+    sums.gap += sum_lanes(gaps), sums.mass += labels.smoothing * sum_lanes(unmasked);
   };
   sweep(engine, plan, resources, reduce, keep);
   for (int64_t row = plan.rows().begin; row < plan.rows().end; ++row) *out++ = parts.total(row);
@@ -61,15 +63,16 @@ void softmax_gradients(const Engine& engine, const Loss& op, const SoftmaxSums* 
   gradient_sweep(engine, plan, resources, options, source);
 }
 
-// The rows of a panel, or 0 where recomputing is cheaper.
-inline int64_t panel_rows(const Slice& slice, const Gradients& out, const Resources& resources) {
-  // Each panel packs the table and updates its gradient again. That costs a few percent at kEnoughRows, and as much
-  // as a fourth product at kLeastRows. Small tables take more rows, up to a panel that can stay in the last cache.
-  constexpr int64_t kEnoughRows = 384, kLeastRows = 48, kCachedBytes = 8 << 20;
+// How many queries' scores to cache between the two sweeps, or 0 if recomputing them is cheaper.
+inline int64_t score_cache_rows(const Slice& slice, const Gradients& out, const Resources& resources) {
+  // Each group of cached queries packs the table and updates its gradient again. That costs a few percent at
+  // kEnoughRows, and as much as a fourth product at kMinRows. Small tables take more queries, as many as can stay in
+  // the last-level cache.
+  constexpr int64_t kEnoughRows = 384, kMinRows = 48, kCachedBytes = 8 << 20;
   if (slice.num_queries == 0 || slice.entities.rows == 0) return 0;
   const int64_t row_bytes = round_up(slice.entities.rows, kLanes) * sizeof(float);
   const int64_t fitting = resources.workspace / 2 / row_bytes;
-  if (fitting < std::min(kLeastRows, slice.num_queries)) return 0;
+  if (fitting < std::min(kMinRows, slice.num_queries)) return 0;
   const int64_t rows =
       cpu::even_piece(slice.num_queries, std::min(fitting, std::max(kEnoughRows, kCachedBytes / row_bytes)), 1);
   const bool can_accumulate = !out.entities.data || out.entities.dtype == Dtype::float32;
@@ -78,15 +81,15 @@ inline int64_t panel_rows(const Slice& slice, const Gradients& out, const Resour
 
 inline void cross_entropy(const Slice& slice, const Loss& op, const Gradients& out, const Resources& resources) {
   const bool forward = !op.upstream.data;
-  const int64_t kept_rows = forward && any_wanted(out) ? panel_rows(slice, out, resources) : 0;
-  Panel panel(kept_rows, slice.entities.rows);
-  Panel* const keep = kept_rows ? &panel : nullptr;
+  const int64_t cached_rows = forward && any_wanted(out) ? score_cache_rows(slice, out, resources) : 0;
+  ScoreCache cache(cached_rows, slice.entities.rows);
+  ScoreCache* const keep = cached_rows ? &cache : nullptr;
   LossWriter writer(op);
   auto run = [&](const Plan& plan, GradientOptions options) {
     const Range rows = plan.rows();
-    std::vector<SoftmaxSums> own_sums(op.sums ? 0 : rows.size());
-    SoftmaxSums* sums = op.sums ? reinterpret_cast<SoftmaxSums*>(op.sums) + rows.begin : own_sums.data();
-    panel.hold(rows);
+    std::vector<SoftmaxSums> local_sums(op.sums ? 0 : rows.size());
+    SoftmaxSums* sums = op.sums ? reinterpret_cast<SoftmaxSums*>(op.sums) + rows.begin : local_sums.data();
+    cache.hold(rows);
     options.kept = keep;
     with_engine(slice, plan, resources, [&](const auto& engine) {
       if (forward) softmax_sums(engine, op.labels, plan, resources, keep, sums);
@@ -94,7 +97,7 @@ inline void cross_entropy(const Slice& slice, const Loss& op, const Gradients& o
     });
     for (int64_t i = 0; op.value.data && i < rows.size(); ++i) writer.add(rows.begin + i, sums[i].loss());
   };
-  for_each_group(slice, out, kept_rows ? kept_rows : slice.num_queries, resources, run);
+  for_each_group(slice, out, cached_rows ? cached_rows : slice.num_queries, resources, run);
   writer.finish();
 }
 

@@ -5,11 +5,11 @@
 
 namespace kgscore::KG_TARGET {
 
-// Shares out the edges, and calls visit(thread, node, its edges in one part) for each node that has some there.
+// Splits the edges into jobs, and calls visit(thread, node, the node's edges within the job) for each node of a job.
 template <class Visit>
 void for_each_run(const Adjacency& graph, int64_t width, int64_t threads, const Resources& resources, Visit visit) {
   const int64_t parts = graph_jobs(graph, width, threads);
-  share_out(parts, threads, resources, [&](int64_t thread, int64_t part) {
+  run_jobs(parts, threads, resources, [&](int64_t thread, int64_t part) {
     const Range edges = cpu::part_of({0, graph.num_edges}, part, parts);
     for (int64_t edge = edges.begin, node = node_of(graph, edge); edge < edges.end && !resources.cancelled(); ++node) {
       const int64_t end = std::min(graph.offsets[node + 1], edges.end);
@@ -25,19 +25,19 @@ template <class Reader> KG_INLINE void fetch_later_row(const Adjacency& graph, c
 }
 
 template <class Metric> void edge_scores_by(const Adjacency& graph, const EdgeScores& op, const Resources& resources) {
-  const int64_t width = op.own.cols, threads = graph_threads(graph, width, resources);
+  const int64_t width = op.node_rows.cols, threads = graph_threads(graph, width, resources);
   const int64_t padded = round_up(width + 1, 2 * cpu::kCacheLine / sizeof(float));
-  std::vector<float> own_rows(threads * padded);
-  with_reader(op.other, [&](auto reader) {
+  std::vector<float> staged_rows(threads * padded);
+  with_reader(op.neighbour_rows, [&](auto reader) {
     for_each_run(graph, width, threads, resources, [&](int64_t thread, int64_t node, Range edges) {
-      float* own = own_rows.data() + thread * padded;
-      read_row(op.own, node, {0, width}, own);
+      float* node_row = staged_rows.data() + thread * padded;
+      read_row(op.node_rows, node, {0, width}, node_row);
       for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
         fetch_later_row(graph, reader, edge);
         float& out = op.out[user_position(graph, edge)];
         out = -kInfinity;
         if (graph.neighbours[edge] < 0) continue;
-        const float sum = row_sum<Metric>(own, reader, reader.row(graph.neighbours[edge]));
+        const float sum = row_sum<Metric>(node_row, reader, reader.row(graph.neighbours[edge]));
         out = edge_factor(graph, nullptr, edge) * Metric::finish(sum);
       }
     });
@@ -48,9 +48,9 @@ inline void edge_scores(const Adjacency& graph, const EdgeScores& op, const Reso
   with_metric(op.metric, [&](auto metric) { edge_scores_by<decltype(metric)>(graph, op, resources); });
 }
 
-// Adds one item of a batch to Combination::weight_gradient.
+// Adds one batch item's share of the edge weights' gradient (Combination::weight_gradient).
 inline void add_weight_gradients(const Adjacency& graph, const Aggregate& op, const Resources& resources) {
-  const Selected selected = selected_for(op);
+  const MessageGradient gradient = message_gradient_for(op);
   const int64_t width = op.x.cols;
   const RowReader<Dtype::float32, false> reader{static_cast<const float*>(op.x.data), op.x.row_stride, width};
   for_each_run(graph, width, graph_threads(graph, width, resources), resources,
@@ -58,17 +58,17 @@ inline void add_weight_gradients(const Adjacency& graph, const Aggregate& op, co
                  for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
                    if (graph.neighbours[edge] < 0) continue;
                    fetch_later_row(graph, reader, edge);
-                   const float* rows[Selected::kRows] = {reader.row(graph.neighbours[edge])};
-                   for (int i = 1; i < Selected::kRows; ++i)
-                     rows[i] = op.further[i - 1].rows.data ? row_of(op.further[i - 1], node, edge) : rows[0];
+                   const float* rows[MessageGradient::kRows] = {reader.row(graph.neighbours[edge])};
+                   for (int i = 1; i < MessageGradient::kRows; ++i)
+                     rows[i] = op.extra[i - 1].rows.data ? row_of(op.extra[i - 1], node, edge) : rows[0];
                    const Vec factor = broadcast(edge_factor(graph, op.weights, edge));
                    Vec sum{};
                    for (int64_t col = 0; col < width; col += kLanes) {
-                     Vec values[Selected::kRows];
-                     KG_UNROLL for (int i = 0; i < Selected::kRows; ++i) {
+                     Vec values[MessageGradient::kRows];
+                     KG_UNROLL for (int i = 0; i < MessageGradient::kRows; ++i) {
                        values[i] = col + kLanes <= width ? load(rows[i] + col) : load_first(rows[i] + col, width - col);
                      }
-                     sum = selected.add(sum, factor, values, Vec{});
+                     sum = gradient.add(sum, factor, values, Vec{});
                    }
                    static_cast<float*>(op.out.data)[user_position(graph, edge)] +=
                        edge_factor(graph, nullptr, edge) * sum_lanes(sum);

@@ -28,7 +28,7 @@ struct Resources {
     if (cancelled()) throw Cancelled();
   }
 
-  // A cancelled task leaves its results unfinished, so nothing that would read them may run.
+  // Runs the tasks, and throws if the call was cancelled meanwhile, so that nothing reads their unfinished results.
   void parallel(int64_t count, const std::function<void(int64_t)>& task) const {
     run(count, task);
     throw_if_cancelled();
@@ -46,17 +46,18 @@ struct Kernels {
   void (*target_scores)(const Slice&, const TargetScores&, const Resources&);
   void (*rank)(const Slice&, const Rank&, const Resources&);
   void (*topk)(const Slice&, const TopK&, const Resources&);
-  // The floats that `prepare` writes, on a cache line's boundary; 0 if such a table is never screened.
+  // How many floats `prepare` writes, starting on a cache line's boundary; 0 if such a table is never screened.
   int64_t (*prepared_size)(int64_t rows, int64_t cols, MetricKind);
   void (*prepare)(const Matrix& entities, MetricKind, float* codes, const Resources&);
   void (*aggregate)(const Adjacency&, const Aggregate&, const Resources&);
   void (*edge_scores)(const Adjacency&, const EdgeScores&, const Resources&);
 };
 
-// How many queries the screen has settled. No result shows whether it ran, so the tests read this.
+// How many queries have been answered by screening. The results are the same either way, so the tests read this
+// counter.
 inline std::atomic<int64_t> screened_queries;
 
-// Best first.
+// The instruction sets, fastest first.
 enum class Isa { avx512, avx2, neon, baseline };
 constexpr const char* kIsaNames = "avx512 avx2 neon baseline";
 

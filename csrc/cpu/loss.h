@@ -9,7 +9,7 @@ namespace kgscore::KG_TARGET {
 
 inline float weight_of(const Loss& op, int64_t row) { return op.scale * value_or(op.upstream, row, 1); }
 
-// Takes each query's loss, in order.
+// Takes each query's loss, in order, and writes the losses or their scaled sum.
 class LossWriter {
  public:
   explicit LossWriter(const Loss& op) : value_(op.value), scale_(op.scale) {}
@@ -33,16 +33,16 @@ class LossWriter {
 class LabelRow {
  public:
   KG_INLINE LabelRow(const Slice& slice, const Labels& labels, double answer, int64_t row, const ScoreRow& scores) {
-    const Vec floor = broadcast(labels.floor);
-    for (int64_t i = 0; i < scores.count; i += kLanes) store(values_ + i, floor);
+    const Vec smoothing = broadcast(labels.smoothing);
+    for (int64_t i = 0; i < scores.count; i += kLanes) store(values_ + i, smoothing);
     for_each_id(labels.answers, row, slice.first_id + scores.first, scores.count,
-                [&](int64_t i) { values_[i] = answer + labels.floor; });
+                [&](int64_t i) { values_[i] = answer + labels.smoothing; });
   }
 
   KG_INLINE Vec vector(int64_t i) const { return load(values_ + i); }
 
  private:
-  alignas(cpu::kCacheLine) float values_[kMostBlockEntities];
+  alignas(cpu::kCacheLine) float values_[kMaxBlockEntities];
 };
 
 }  // namespace kgscore::KG_TARGET

@@ -26,7 +26,7 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 #endif
 }
 
-// Uninitialised, and aligned to a cache line.
+// An array that is uninitialised, and aligned to a cache line.
 template <class T> class Buffer {
  public:
   explicit Buffer(int64_t count = 0) {

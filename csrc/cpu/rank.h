@@ -1,13 +1,14 @@
-// Counts, for each query, the rivals that score above its target, level with it, or NaN. No score is stored.
+// Counts, for each query, the candidates that score above its target, tie with it, or compare as NaN. No score is
+// stored.
 #pragma once
 
-#include "engine/selection.h"
+#include "engine/query_subset.h"
 #include "engine/sweep.h"
 
 namespace kgscore::KG_TARGET {
 
-// Scores a tile of queries against their own targets and keeps the diagonal. That wastes a little arithmetic, but it
-// is the sweep's own, so a row identical to the target ties with it exactly.
+// Scores a tile of queries against all their targets and keeps the diagonal. That wastes a little arithmetic, but it is
+// the same code as in `rank`, so a row identical to the target ties with it exactly.
 inline void target_scores(const Slice& slice, const TargetScores& op, const Resources& resources) {
   if (slice.entities.rows == 0) return;
   const Range all_rows{0, slice.num_queries};
@@ -26,7 +27,7 @@ inline void target_scores(const Slice& slice, const TargetScores& op, const Reso
       };
       block.gather(rows.size(), nearest_row);
       with_metric(slice.metric, [&](auto metric) {
-        block.measure<decltype(metric)>(rows, query_norms.get(), tile, kLanes, nothing);
+        block.compute<decltype(metric)>(rows, query_norms.get(), tile, kLanes, nothing);
       });
       for (int64_t i = 0; i < rows.size(); ++i) {
         if (nearest_row(i) == row_of(rows.begin + i)) op.scores[rows.begin + i] = block.row(tile + i * kLanes)[i];
@@ -35,11 +36,11 @@ inline void target_scores(const Slice& slice, const TargetScores& op, const Reso
   });
 }
 
-struct Rivals {
-  int64_t above = 0, level = 0, below = 0, all = 0;
+struct RankCounts {
+  int64_t above = 0, tied = 0, below = 0, all = 0;
 
-  Rivals& operator+=(const Rivals& other) {
-    above += other.above, level += other.level, below += other.below, all += other.all;
+  RankCounts& operator+=(const RankCounts& other) {
+    above += other.above, tied += other.tied, below += other.below, all += other.all;
     return *this;
   }
 
@@ -52,43 +53,44 @@ struct Rivals {
       lower -= valid & (score < target);
     });
     // One sum across lanes serves all three counts, since each fits in ten bits.
-    static_assert(kMostBlockEntities < 1024);
+    static_assert(kMaxBlockEntities < 1024);
     const int32_t packed = sum_lanes(higher | equal << 10 | lower << 20);
     *this += {packed & 1023, packed >> 10 & 1023, packed >> 20, scores.count};
   }
 
   void discount(float score, float target) {
-    above -= score > target, level -= score == target, below -= score < target, --all;
+    above -= score > target, tied -= score == target, below -= score < target, --all;
   }
 };
 
-// `stride` is the number of the call's queries.
-inline void write_counts(const RowParts<Rivals>& parts, const Selection& queries, int64_t* counts, int64_t stride) {
+// Writes Rank::counts for these queries. `stride` is the number of queries in the whole call.
+inline void write_counts(const RowParts<RankCounts>& parts, const QuerySubset& queries, int64_t* counts,
+                         int64_t stride) {
   for (int64_t row = 0; row < queries.size(); ++row) {
-    const Rivals rivals = parts.total(row);
-    counts[queries[row]] = rivals.above;
-    counts[stride + queries[row]] = rivals.level;
-    counts[2 * stride + queries[row]] = rivals.all - rivals.above - rivals.level - rivals.below;
+    const RankCounts tally = parts.total(row);
+    counts[queries[row]] = tally.above;
+    counts[stride + queries[row]] = tally.tied;
+    counts[2 * stride + queries[row]] = tally.all - tally.above - tally.tied - tally.below;
   }
 }
 
-inline void exact_rank(const Selection& queries, const Rank& op, int64_t stride, const Resources& resources) {
+inline void exact_rank(const QuerySubset& queries, const Rank& op, int64_t stride, const Resources& resources) {
   if (queries.size() == 0) return;
   const Slice& slice = queries.slice();
-  const Plan plan(slice, queries.rows(), kLanes, resources, {sizeof(Rivals) + Exclusions::kRowBytes});
+  const Plan plan(slice, queries.rows(), kLanes, resources, {sizeof(RankCounts) + Exclusions::kRowBytes});
   Exclusions excluded(queries, op.exclude, plan);
-  RowParts<Rivals> parts(plan);
+  RowParts<RankCounts> parts(plan);
   sweep(FloatEngine(slice, plan, resources), plan, resources,
         [&](const Task& task, int64_t row, const ScoreRow scores) {
           const int64_t query = queries[row];
           const float target = op.target_scores[query];
-          Rivals& rivals = parts.at(task, row);
-          rivals.count(scores, target);
+          RankCounts& tally = parts.at(task, row);
+          tally.count(scores, target);
 
-          const int64_t own = op.targets[query] - slice.first_id - scores.first;
-          if (0 <= own && own < scores.count) rivals.discount(scores[own], target);
+          const int64_t target_column = op.targets[query] - slice.first_id - scores.first;
+          if (0 <= target_column && target_column < scores.count) tally.discount(scores[target_column], target);
           excluded.for_each(task, row, scores.first, scores.count, [&](int64_t i) {
-            if (i != own) rivals.discount(scores[i], target);
+            if (i != target_column) tally.discount(scores[i], target);
           });
         });
   write_counts(parts, queries, op.counts, stride);

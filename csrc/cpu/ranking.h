@@ -1,4 +1,4 @@
-// rank, topk and prepare as the bindings see them: screened where the instruction set allows it and it pays.
+// The entry points of rank, topk and prepare. They screen where the instruction set allows it and screening is faster.
 #pragma once
 
 #include "rank.h"
@@ -13,7 +13,7 @@ namespace kgscore::KG_TARGET {
 
 #if defined(KG_BYTE_ARITHMETIC)
 inline int64_t prepared_size(int64_t rows, int64_t cols, MetricKind metric) {
-  return can_screen(rows, cols, metric) ? CodeLayout(cols, Role::entities).floats_for(rows) : 0;
+  return can_screen(rows, cols, metric) ? CodeLayout(cols, CodeRole::entities).floats_for(rows) : 0;
 }
 
 inline void prepare(const Matrix& entities, MetricKind metric, float* codes, const Resources& resources) {
@@ -29,7 +29,7 @@ inline bool screened_topk(const Slice&, const TopK&, int64_t, const Resources&) 
 
 inline void rank(const Slice& slice, const Rank& op, const Resources& resources) {
   if (screened_rank(slice, op, resources)) return;
-  exact_rank(Selection(slice, {0, slice.num_queries}), op, slice.num_queries, resources);
+  exact_rank(QuerySubset(slice, {0, slice.num_queries}), op, slice.num_queries, resources);
 }
 
 inline void topk(const Slice& slice, const TopK& op, const Resources& resources) {
@@ -43,7 +43,7 @@ inline void topk(const Slice& slice, const TopK& op, const Resources& resources)
   const int64_t row_bytes = resources.threads * Shortlist::slots(k) * kKeyBytes;
   const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 4 / row_bytes, 1);
   for_each_piece({0, slice.num_queries}, rows_at_once,
-                 [&](Range rows) { exact_topk(Selection(slice, rows), op, k, resources); });
+                 [&](Range rows) { exact_topk(QuerySubset(slice, rows), op, k, resources); });
 }
 
 }  // namespace kgscore::KG_TARGET

@@ -13,14 +13,14 @@ inline void score(const Slice& slice, const Score& op, const Resources& resource
   const Plan plan(slice, {0, slice.num_queries}, kLanes, resources);
   with_engine(slice, plan, resources, [&]<class Engine>(const Engine& engine) {
     sweep(engine, plan, resources, [&](const Task& task, int64_t row, const ScoreRow& scores) {
-      // Ask for the lines that the next tile's row will write.
+      // Prefetch the output lines that the next tile will write.
       if (row + Engine::kTileRows < task.rows.end) {
         const char* next = address<char>(op.scores, row + Engine::kTileRows, scores.first);
         for (int64_t i = 0; i < scores.count * element_bytes(op.scores); i += cpu::kCacheLine) {
           __builtin_prefetch(next + i, 1);
         }
       }
-      alignas(cpu::kCacheLine) float staged[kMostBlockEntities];
+      alignas(cpu::kCacheLine) float staged[kMaxBlockEntities];
       const bool direct = has_float_rows(op.scores) && scores.count % kLanes == 0;
       float* out = direct ? address<float>(op.scores, row, scores.first) : staged;
       const Activation activation = op.activation;
@@ -37,7 +37,7 @@ inline void score_backward(const Slice& slice, const ScoreBackward& op, const Re
     store(weights + last_vector, Vec{});
     read_row(op.upstream, row, cols, weights);
     if (op.activation == Activation::none) return;
-    alignas(cpu::kCacheLine) float outputs[kMostBlockEntities];
+    alignas(cpu::kCacheLine) float outputs[kMaxBlockEntities];
     store(outputs + last_vector, Vec{});
     read_row(op.scores, row, cols, outputs);
     for (int64_t i = 0; i < scores.count; i += kLanes) {

@@ -1,4 +1,4 @@
-// The best k keys that a query has met so far.
+// Top-k's running result: the best k keys (math/order.h) that a query has seen so far.
 #pragma once
 
 #include "engine/rows.h"
@@ -9,22 +9,24 @@ namespace kgscore::KG_TARGET {
 
 constexpr int64_t kKeyBytes = sizeof(uint64_t);
 
-// A view of k + slack keys. Short lists stay sorted. Long ones collect keys and are cut back to k when full, which
-// costs O(1) a key.
+// A view of `slots(k)` words of storage. A list with a small k is kept sorted by insertion. A list with a large k
+// collects 2k keys and is then cut back to k, which costs O(1) a key.
 class Shortlist {
  public:
-  static int64_t slots(int64_t k) { return kHeader + (k <= kMostSorted ? k : 2 * k); }
+  static int64_t slots(int64_t k) { return kHeader + (k <= kMaxSorted ? k : 2 * k); }
 
-  Shortlist(uint64_t* storage, int64_t k) : floor_(storage[0]), size_(storage[1]), keys_(storage + kHeader), k_(k) {}
+  Shortlist(uint64_t* storage, int64_t k)
+      : threshold_key_(storage[0]), size_(storage[1]), keys_(storage + kHeader), k_(k) {}
 
-  void clear() { floor_ = kNoKey, size_ = 0; }
+  void clear() { threshold_key_ = kNoKey, size_ = 0; }
 
-  // A later entity must score above this to enter. It is NaN until the list is full, and no comparison rejects that.
-  float threshold() const { return key_score(floor_); }
+  // The score that a later entity must exceed to enter. It is NaN until the list is full, so `score <= threshold`
+  // rejects nothing.
+  float threshold() const { return key_score(threshold_key_); }
 
   KG_INLINE void offer(uint64_t key) {
-    if (key <= floor_) return;
-    if (k_ > kMostSorted) {
+    if (key <= threshold_key_) return;
+    if (k_ > kMaxSorted) {
       keys_[size_++] = key;
       if (size() == 2 * k_) cut();
       return;
@@ -32,7 +34,7 @@ class Shortlist {
     int64_t at = size() < k_ ? size_++ : k_ - 1;
     for (; at > 0 && keys_[at - 1] < key; --at) keys_[at] = keys_[at - 1];
     keys_[at] = key;
-    if (size() == k_) floor_ = keys_[k_ - 1];
+    if (size() == k_) threshold_key_ = keys_[k_ - 1];
   }
 
   void absorb(const Shortlist& other) {
@@ -41,12 +43,12 @@ class Shortlist {
 
   // Raises the threshold of a long list to its k-th key.
   void tighten() {
-    if (k_ > kMostSorted && size() >= k_) cut();
+    if (k_ > kMaxSorted && size() >= k_) cut();
   }
 
   void write(float* scores, int64_t* ids, int64_t slots, int64_t first_id, const Resources& resources) {
     tighten();
-    if (k_ > kMostSorted) sort(keys_, size(), resources);
+    if (k_ > kMaxSorted) sort(keys_, size(), resources);
     for (int64_t i = 0; i < slots; ++i) {
       scores[i] = i < size() ? key_score(keys_[i]) : -kInfinity;
       ids[i] = i < size() ? first_id + key_row(keys_[i]) : -1;
@@ -54,7 +56,7 @@ class Shortlist {
   }
 
  private:
-  static constexpr int64_t kHeader = 2, kMostSorted = 64;
+  static constexpr int64_t kHeader = 2, kMaxSorted = 64;
 
   int64_t size() const { return size_; }
 
@@ -68,10 +70,10 @@ class Shortlist {
 
   void cut() {
     std::nth_element(keys_, keys_ + k_ - 1, keys_ + size(), std::greater<>());
-    floor_ = keys_[k_ - 1], size_ = k_;
+    threshold_key_ = keys_[k_ - 1], size_ = k_;
   }
 
-  uint64_t &floor_, &size_;
+  uint64_t &threshold_key_, &size_;
   uint64_t* keys_;
   int64_t k_;
 };
@@ -88,7 +90,7 @@ class Shortlists {
 
   Shortlist at(int64_t part, int64_t row) const { return Shortlist(start(part, row), k_); }
 
-  // The row's first list, once it has taken in the others.
+  // Merges the tasks' lists for this query into the first, and returns that list.
   Shortlist merge(int64_t row) const {
     Shortlist best = at(0, row);
     for (int64_t part = 1; part < parts_; ++part) best.absorb(at(part, row));

@@ -2,7 +2,7 @@
 // k-th best so far; after the first blocks almost none passes. No score is stored beyond the shortlists.
 #pragma once
 
-#include "engine/selection.h"
+#include "engine/query_subset.h"
 #include "engine/sweep.h"
 #include "shortlist.h"
 
@@ -11,13 +11,13 @@ namespace kgscore::KG_TARGET {
 // Calls visit(task index, row) for each of the plan's rows, on its threads.
 template <class Visit> void for_each_row(const Plan& plan, const Resources& resources, Visit visit) {
   resources.parallel(plan.tasks(), [&](int64_t index) {
-    const Range own = cpu::part_of(plan.rows(), index, plan.tasks());
-    for (int64_t row = own.begin; row < own.end && !resources.cancelled(); ++row) visit(index, row);
+    const Range rows = cpu::part_of(plan.rows(), index, plan.tasks());
+    for (int64_t row = rows.begin; row < rows.end && !resources.cancelled(); ++row) visit(index, row);
   });
 }
 
 // `k` is op.k, or the number of entities if that is smaller.
-inline void exact_topk(const Selection& queries, const TopK& op, int64_t k, const Resources& resources) {
+inline void exact_topk(const QuerySubset& queries, const TopK& op, int64_t k, const Resources& resources) {
   if (queries.size() == 0) return;
   const Slice& slice = queries.slice();
   const Plan plan(slice, queries.rows(), kLanes, resources, {Shortlist::slots(k) * kKeyBytes});
@@ -28,12 +28,12 @@ inline void exact_topk(const Selection& queries, const TopK& op, int64_t k, cons
         [&](const Task& task, int64_t row, const ScoreRow scores) {
           Shortlist best = lists.at(task.part, row);
           if (scores.first == task.entities.begin) best.clear();
-          uint32_t excluded[kMostBlockEntities / kLanes] = {};
+          uint32_t excluded[kMaxBlockEntities / kLanes] = {};
           exclusions.for_each(task, row, scores.first, scores.count,
                               [&](int64_t i) { excluded[i / kLanes] |= 1u << i % kLanes; });
           Vec threshold = broadcast(best.threshold());
           for_each_vector(scores.count, [&](int64_t i, Mask valid) KG_LAMBDA {
-            uint32_t lanes = lanes_of(valid & ~(scores.vector(i) <= threshold));
+            uint32_t lanes = lane_bits(valid & ~(scores.vector(i) <= threshold));
             if (__builtin_expect(lanes == 0, 1)) return;
             for (lanes &= ~excluded[i / kLanes]; lanes; lanes &= lanes - 1) {
               const int64_t at = i + __builtin_ctz(lanes);

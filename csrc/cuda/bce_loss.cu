@@ -5,13 +5,13 @@ namespace kgscore::cuda {
 namespace {
 
 __global__ void __launch_bounds__(kThreads, 3) bce_kernel(LossLaunch in) {
-  const Team team(in);
+  const RowTeam team(in);
   const float weight = team.weight();
   BceSums sums;
-  team.for_each_segment([&](const Segment& segment) {
+  team.for_each_segment([&](const ScoreSegment& segment) {
     float sum = 0;
     segment.map_into(in.gradient, [&](float score, bool is_answer) {
-      const BceTerm<float> term(score, is_answer ? in.answer + in.floor : in.floor);
+      const BceTerm<float> term(score, is_answer ? in.answer + in.smoothing : in.smoothing);
       sum += term.loss;
       return weight * term.gradient;
     });

@@ -1,4 +1,4 @@
-// What every kernel file starts from: math/ instantiated on floats, warp reductions, and the launch.
+// What every kernel file includes: the float primitives that math/ needs, warp reductions, and the launch.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -48,7 +48,7 @@ template <class T> KG_INLINE T warp_sum(T x, int width = kWarp) {
   return x;
 }
 
-// Ignores NaN.
+// The maximum over each group of `width` lanes, ignoring NaN.
 template <class T> KG_INLINE T warp_max(T x, int width = kWarp) {
   for (int step = width / 2; step > 0; step /= 2) x = std::fmax(x, __shfl_xor_sync(kAllLanes, x, step));
   return x;
@@ -72,7 +72,8 @@ int launch(void (*kernel)(Parameters...), Grid grid, size_t shared_bytes, Stream
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
   if (shared_bytes > 48 * 1024) {
-    // A kernel has to ask for more. It asks for all there is, because another thread may be launching it with more.
+    // A kernel must opt in to more than 48 KB. It asks for the device's maximum, because the attribute is shared with
+    // other host threads, which may be launching the same kernel with a larger size.
     int device = 0, most = 0, error = cudaGetDevice(&device);
     if (!error) error = cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
     if (!error) error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);

@@ -1,6 +1,6 @@
-// The scoring kernel for up to kFewQueries queries, where reading the table takes longer than the arithmetic.
-// A thread owns one entity and all its pairs. The block reads the table once, in whole 128-byte lines, and passes them
-// through shared memory so that each thread gets its own row.
+// The scoring kernel for up to kFewQueries queries, where reading the table takes longer than the arithmetic. A thread
+// scores one entity against all the queries. The block reads the table once, in coalesced 128-byte lines, and passes
+// them through shared memory to give each thread its row.
 #pragma once
 
 #include "pairs.cuh"
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_kernel(Pairs pairs, IdSets ex
                             first_k + load_k);
     }
   };
-  PairChains<Metric> chains[kFewQueries];
+  PairAccumulators<Metric> sums[kFewQueries];
   fetch(0);
   for (int first_k = 0; first_k < table.cols; first_k += kFewDepth) {
     __syncthreads();  // the previous step's reads are over
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_kernel(Pairs pairs, IdSets ex
       const Quad entity = load_quad(&memory.entities[thread][k]);
 #pragma unroll
       for (int query = 0; query < kFewQueries; ++query) {
-        if (query < queries.rows) chains[query].add(load_quad(&memory.queries[query][k]), entity);
+        if (query < queries.rows) sums[query].add(load_quad(&memory.queries[query][k]), entity);
       }
     }
   }
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_kernel(Pairs pairs, IdSets ex
 #pragma unroll
   for (int query = 0; query < kFewQueries; ++query) {
     if (query >= queries.rows) break;
-    ScoreRow<1> row{query, entity - lane_index(), {add_bias(chains[query].value(), bias)}, {entity < table.rows}};
+    WarpScores<1> row{query, entity - lane_index(), {add_bias(sums[query].value(), bias)}, {entity < table.rows}};
     for_each_id(exclude, query, pairs.first_id + entity, 1, [&](int64_t) { row.live[0] = false; });
     reduce(row);
   }

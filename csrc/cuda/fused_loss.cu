@@ -1,10 +1,11 @@
 // BCE and cross-entropy of dot products, with their gradients, as passes of fused_pass.cuh:
-//   1. A pass that owns the queries gives the loss's partial sums and, with them, the queries' partial gradients.
-//   2. `join_slots` adds those up in a fixed order.
-//   3. A pass that owns the entities scores again, and gives the table's and the bias's gradients.
-// That is four products. Cross-entropy's first pass cannot know the labels' share of its gradient, so `join_slots` adds
-// it, in float32. With smoothing or sets of answers that share has no bound on its terms. Steps 1 and 2 then run twice,
-// for the sums and for the gradient, which makes five products.
+//   1. The query pass gives the loss's partial sums and the queries' partial gradients, in several slots for each
+//   query.
+//   2. `join_slots` adds the slots up in a fixed order.
+//   3. The entity pass computes the scores again, and gives the table's and the bias's gradients.
+// That is four matrix products. Cross-entropy's query pass leaves out the answer's term of the gradient, which
+// `join_slots` adds in float32. With label smoothing or sets of answers there are too many such terms, so steps 1 and 2
+// run twice, for the sums and then for the gradient. That makes five products.
 //
 // A table that is not already in the format is rounded a chunk at a time, within the workspace.
 #include "fused_pass.cuh"
@@ -16,7 +17,7 @@ namespace {
 __global__ void join_slots_kernel(FusedPass in, Rows table, double* sums, Rows out) {
   const int64_t row = global_warp();
   if (row >= in.queries.rows) return;
-  const bool softmax = in.terms == Terms::softmax_sums;
+  const bool softmax = in.kind == PassKind::softmax_sums;
   const SoftmaxSums* slots = reinterpret_cast<const SoftmaxSums*>(in.partial_sums);
   SoftmaxSums joined;
   for (int64_t place = row * in.slots + lane_index(); sums && place < (row + 1) * in.slots; place += kWarp) {
@@ -28,18 +29,19 @@ __global__ void join_slots_kernel(FusedPass in, Rows table, double* sums, Rows o
   }
   if (!out.data) return;
 
-  // The one answer's score is the peak less the gap.
+  // With a single answer of label 1, the answer's score is max_score - gap.
   const SoftmaxGradient gradient(joined);
   const int64_t answer = softmax ? in.loss.labels.answers.ids[row] - in.first_id : -1;
   const bool has_answer = 0 <= answer && answer < table.rows && joined.gap != INFINITY;
-  const float of_answer = has_answer ? gradient(static_cast<float>(joined.peak - joined.gap), in.answer) : 0;
+  const float of_answer = has_answer ? gradient(static_cast<float>(joined.max_score - joined.gap), in.answer) : 0;
   const float of_others = !softmax ? 1 : joined.sum == 0 ? 0 : gradient.scale;
   for (int col = 4 * lane_index(); col < out.cols; col += 4 * kWarp) {
     Quad sum = {};
 #pragma unroll 4
     for (int slot = 0; slot < in.slots; ++slot) {
-      const float factor = softmax ? exp(static_cast<float>(slots[row * in.slots + slot].peak) - gradient.peak) : 1;
-      pull_quad<Dot>(sum, factor, sum, in.gradient.read_quad(slot * in.queries.rows + row, col));
+      const float factor =
+          softmax ? exp(static_cast<float>(slots[row * in.slots + slot].max_score) - gradient.max_score) : 1;
+      add_gradient_quad<Dot>(sum, factor, sum, in.gradient.read_quad(slot * in.queries.rows + row, col));
     }
     const Quad entity = has_answer ? table.read_quad(answer, col) : Quad{};
 #pragma unroll
@@ -51,11 +53,11 @@ __global__ void join_slots_kernel(FusedPass in, Rows table, double* sums, Rows o
 
 using PassKernel = void (*)(FusedPass);
 
-template <bool kOwnsQueries> PassKernel pass_kernel(const FusedShape& shape) {
+template <bool kQueriesResident> PassKernel pass_kernel(const FusedShape& shape) {
   auto by_step = [&]<Format kFormat>() -> PassKernel {
-    if (shape.step == kMostStep / 2) return fused_pass_kernel<kFormat, kMostStep / 2, kOwnsQueries>;
-    if constexpr (kFormat != Format::split) return fused_pass_kernel<kFormat, kMostStep, kOwnsQueries>;
-    return nullptr;  // two parts of so many scores would not fit the registers
+    if (shape.step == kMaxStep / 2) return fused_pass_kernel<kFormat, kMaxStep / 2, kQueriesResident>;
+    if constexpr (kFormat != Format::split) return fused_pass_kernel<kFormat, kMaxStep, kQueriesResident>;
+    return nullptr;  // the high and low parts of kMaxStep scores would not fit the registers
   };
   return shape.format == Format::bfloat16  ? by_step.template operator()<Format::bfloat16>()
          : shape.format == Format::float16 ? by_step.template operator()<Format::float16>()
@@ -64,7 +66,7 @@ template <bool kOwnsQueries> PassKernel pass_kernel(const FusedShape& shape) {
 
 int columns_for(int64_t width) { return ceil_div(width, kGroupColumns) * kGroupColumns; }
 
-// Divides the scratch. With a null `base` it only counts the bytes.
+// Lays out the scratch buffer. With a null `base` it only counts the bytes.
 struct Scratch {
   RoundedRows queries, entities;
   bool in_place;  // whether the table is read as it is
@@ -86,12 +88,13 @@ struct Scratch {
     const Dtype dtype = shape.format == Format::bfloat16 ? Dtype::bfloat16 : Dtype::float16;
     in_place = shape.format != Format::split && table.dtype == dtype && table.col_stride == 1 && table.cols == cols &&
                table.row_stride % 8 == 0 && reinterpret_cast<uintptr_t>(table.data) % 16 == 0;
-    // Tensor cores truncate, so a long sum would shrink. Chunks are joined by ordinary additions.
-    int64_t most_rows = shape.format == Format::split ? table.rows : slots * shape.most_terms;
+    // Tensor cores truncate, so a long sum would be biased towards zero. Limit the chunk, since chunks are joined by
+    // ordinary additions.
+    int64_t max_rows = shape.format == Format::split ? table.rows : slots * shape.max_terms;
     if (!in_place) {
-      most_rows = std::min(most_rows, std::max<int64_t>(shape.workspace / 10 * 7 / (2 * stride + 4), kMostOwnRows));
+      max_rows = std::min(max_rows, std::max<int64_t>(shape.workspace / 10 * 7 / (2 * stride + 4), kMaxResidentRows));
     }
-    const int64_t rows = ceil_div(table.rows, ceil_div(table.rows, most_rows));
+    const int64_t rows = ceil_div(table.rows, ceil_div(table.rows, max_rows));
     entities = in_place ? RoundedRows{static_cast<uint16_t*>(table.data), rows, cols, table.row_stride, nullptr}
                         : RoundedRows{take<uint16_t>(rows * stride), rows, cols, stride, take<float>(rows)};
   }
@@ -124,32 +127,32 @@ class FusedRun {
     const bool forward = !loss_.upstream.data, wants_queries = op_.out.queries;
     error_ = check_ids(loss_.labels.answers, op_.queries.rows, stream_);
     if (!error_) error_ = round_rows(op_.queries, {}, op_.shape.format, scratch_.queries, stream_);
-    const Terms known = op_.softmax ? Terms::softmax_gradient : Terms::bce;
-    const bool at_once = forward && (!op_.softmax || (!loss_.labels.answers.starts && loss_.labels.floor == 0));
+    const PassKind known = op_.softmax ? PassKind::softmax_gradient : PassKind::bce;
+    const bool at_once = forward && (!op_.softmax || (!loss_.labels.answers.starts && loss_.labels.smoothing == 0));
     if (forward) {
-      own_queries(op_.softmax ? Terms::softmax_sums : Terms::bce, true, at_once && wants_queries);
+      query_pass(op_.softmax ? PassKind::softmax_sums : PassKind::bce, true, at_once && wants_queries);
       // The sums are joined, so they now count as one slot.
       LossChunk whole{{op_.queries, {}, 0}, loss_, loss_.sums, 1, true, true, 0, {}};
       whole.loss.sums = nullptr;
       if (!error_)
         error_ = op_.softmax ? finish_loss<SoftmaxSums>(whole, stream_) : finish_loss<BceSums>(whole, stream_);
     }
-    if (wants_queries && !at_once) own_queries(known, false, true);
-    if (op_.out.entities.data || op_.out.bias) own_entities(known);
+    if (wants_queries && !at_once) query_pass(known, false, true);
+    if (op_.out.entities.data || op_.out.bias) entity_pass(known);
     return error_;
   }
 
  private:
-  FusedPass pass(Terms terms, const Matrix& gradient) const {
+  FusedPass pass(PassKind kind, const Matrix& gradient) const {
     return {scratch_.queries,
             scratch_.entities,
             op_.bias,
             op_.first_id,
             loss_,
-            terms,
+            kind,
             static_cast<float>(loss_.scale),
             static_cast<float>(loss_.labels.answer),
-            static_cast<float>(loss_.labels.floor),
+            static_cast<float>(loss_.labels.smoothing),
             columns_for(op_.queries.cols),
             Rows(gradient),
             scratch_.slots,
@@ -158,9 +161,9 @@ class FusedRun {
             nullptr};
   }
 
-  // Calls visit(the pass on a chunk, its first row). A walk starts at the end where the last one stopped, whose chunk
-  // is still rounded.
-  template <class Visit> void walk(const FusedPass& whole, Visit visit) {
+  // Calls visit(the pass on a chunk, the chunk's first row). Each traversal starts at the end where the previous one
+  // stopped, because the scratch still holds that chunk's rounded rows.
+  template <class Visit> void for_each_chunk(const FusedPass& whole, Visit visit) {
     const int64_t rows = scratch_.entities.rows, chunks = ceil_div(op_.entities.rows, rows);
     const bool backwards = held_ > 0;
     for (int64_t i = 0; i < chunks && !error_; ++i) {
@@ -178,26 +181,27 @@ class FusedRun {
     }
   }
 
-  void launch_pass(PassKernel kernel, const FusedPass& in, int64_t own_rows, int slots) {
-    const Grid grid{ceil_div(own_rows, op_.shape.warps * kWarpRows) * slots, op_.shape.warps * kWarp};
+  void launch_pass(PassKernel kernel, const FusedPass& in, int64_t resident_rows, int slots) {
+    const Grid grid{ceil_div(resident_rows, op_.shape.warps * kWarpRows) * slots, op_.shape.warps * kWarp};
     error_ = launch(kernel, grid, fused_shared_bytes(op_.queries.cols, op_.shape), stream_, in);
   }
 
-  void own_queries(Terms terms, bool sums, bool gradient) {
+  void query_pass(PassKind kind, bool sums, bool gradient) {
     const int64_t rows = op_.queries.rows, cols = scratch_.queries.cols;
     FusedPass whole =
-        pass(terms, float_rows(gradient ? scratch_.partial_gradients : nullptr, scratch_.slots * rows, cols));
+        pass(kind, float_rows(gradient ? scratch_.partial_gradients : nullptr, scratch_.slots * rows, cols));
     if (sums) whole.partial_sums = scratch_.partial_sums;
-    walk(whole,
-         [&](const FusedPass& part, int64_t) { launch_pass(pass_kernel<true>(op_.shape), part, rows, part.slots); });
+    for_each_chunk(whole, [&](const FusedPass& part, int64_t) {
+      launch_pass(pass_kernel<true>(op_.shape), part, rows, part.slots);
+    });
     if (error_) return;
     error_ =
         launch(join_slots_kernel, ceil_div(rows, kWarps), 0, stream_, whole, Rows(op_.entities),
                sums ? loss_.sums : nullptr, float_rows(gradient ? op_.out.queries : nullptr, rows, op_.queries.cols));
   }
 
-  void own_entities(Terms terms) {
-    walk(pass(terms, op_.out.entities), [&](FusedPass part, int64_t first) {
+  void entity_pass(PassKind kind) {
+    for_each_chunk(pass(kind, op_.out.entities), [&](FusedPass part, int64_t first) {
       part.gradient = Rows(rows_of(op_.out.entities, first, part.entities.rows));
       if (op_.out.bias) part.bias_gradient = op_.out.bias + first;
       launch_pass(pass_kernel<false>(op_.shape), part, part.entities.rows, 1);
@@ -216,8 +220,8 @@ class FusedRun {
 
 int64_t fused_shared_bytes(int64_t width, const FusedShape& shape) {
   const bool fits_block = shape.warps * kWarp >= shape.step && shape.warps <= kWarps;
-  const bool exists = (shape.step == kMostStep || shape.step == kMostStep / 2) && pass_kernel<true>(shape);
-  if (!fits_block || !exists || width > kMostFusedWidth) return 0;
+  const bool exists = (shape.step == kMaxStep || shape.step == kMaxStep / 2) && pass_kernel<true>(shape);
+  if (!fits_block || !exists || width > kMaxFusedWidth) return 0;
   const int stride = StagedRows<Format::float16>::stride_for(parts_of(shape.format) * columns_for(width));
   return sizeof(FusedMemory) + (2 * shape.step + shape.warps * kWarpRows) * stride;
 }

@@ -9,47 +9,50 @@ namespace kgscore::cuda {
 using Stream = void*;
 
 // The bindings export these, because Python sizes buffers by them.
-constexpr int kSegmentScores = 512;                      // the scores of one row that a warp holds at a time
-constexpr int kSegmentEdges = 128;                       // see math/adjacency.h
-constexpr int kScreenTile = 128;                         // queries and entities
-constexpr int kFewQueries = 4;                           // up to this many take few.cuh in place of a tile
-constexpr int kPullRows = 128, kPullColumns = 32;        // the part of a gradient that one block of pullback.cu owns
-constexpr int kPatchQueries = 32, kPatchEntities = 128;  // see NearPairs
-constexpr int kMostFusedWidth = 256;                     // the columns of sums that fit a warp's registers
-constexpr int kSplitRows = 128;                          // of split_product's output, for each block
+constexpr int kSegmentScores = 512;                        // the scores of one row that a warp holds at a time
+constexpr int kSegmentEdges = 128;                         // see math/adjacency.h
+constexpr int kScreenTile = 128;                           // queries and entities
+constexpr int kFewQueries = 4;                             // up to this many take few.cuh in place of a tile
+constexpr int kBackwardRows = 128, kBackwardColumns = 32;  // the tile of a gradient for one block of distance_backward
+constexpr int kPatchQueries = 32, kPatchEntities = 128;    // see NearPairs
+constexpr int kMaxFusedWidth = 256;                        // the columns of sums that fit a warp's registers
+constexpr int kSplitRows = 128;                            // of split_product's output, for each block
 
-// What the screen works on; all null for no screen. Each row has a record of 32-bit words: a Summary of math/bounds.h
-// and the row's scale, then its scaled columns as float16, padded with zeros to a multiple of kCodeStep.
+// The quantised rows that the screen reads; all null for no screening. Each row has a record of 32-bit words: a Summary
+// of math/bounds.h and the row's scale, then its scaled columns as float16, padded with zeros to a multiple of
+// kCodeStep.
 struct Codes {
   const float *queries, *entities;
-  bool* exact_tiles;  // scratch, one for each tile
+  bool* exact_tiles;  // scratch, one for each tile: whether the screen left it to the exact kernel
 };
 constexpr int kSummaryWords = 4, kCodeStep = 32;
 
 // The metric's values, without the bias, for the entities from `first_id` on. They are float32, and every row starts
 // on a 16-byte boundary and is padded to one.
-struct Chunk {
+struct ScoreChunk {
   Matrix values;
   Floats bias;
   int64_t first_id;
 };
 
-// One chunk's part in a loss. The launch that sees a query's last chunk may also be given the Loss's outputs.
+// One launch of a loss kernel, on one chunk of scores. The launch on the last chunk may also be given the Loss's
+// outputs.
 struct LossChunk {
-  Chunk chunk;
+  ScoreChunk chunk;
   Loss loss;
-  // Scratch, null to take no sums: [B, slots] BceSums or SoftmaxSums. A row is shared among `slots` blocks, each of
-  // which keeps its own running sums from one chunk to the next.
+  // Scratch, or null if no sums are wanted: [B, slots] BceSums or SoftmaxSums. `slots` thread blocks share a query's
+  // row, and each keeps separate running sums from one chunk to the next.
   double* partial_sums;
   int64_t slots;
-  bool first, last;  // of the chunks that are summed; both false if none is
+  bool first, last;  // whether this is the first or last chunk summed; both false if no sums are wanted
   float weight;      // on the gradient, in place of Loss::scale
-  // Optional; laid out like the values, which it may overwrite. Cross-entropy takes it from Loss::sums, or else from
-  // this launch's own sums, which needs a single chunk and a single slot.
+  // Optional: the gradient of the scores, laid out like the values, which it may overwrite. Cross-entropy computes it
+  // from Loss::sums, or else from this launch's sums, which needs a single chunk and a single slot.
   Matrix gradient;
 };
 
-// What an expanded metric's gradient needs beside its two products. The pairs are cut into patches, a warp each.
+// What L2's gradient needs beside its two matrix products; distance_backward.cu explains W and near pairs. The B x N
+// pairs are cut into patches of kPatchQueries x kPatchEntities, one for each warp.
 struct NearPairs {
   Matrix weights;      // in: the metric's values. Out, in the flagged patches only: W for near pairs, and 0 for others
   bool* flags;         // [query patches, entity patches]: whether the patch has a near pair
@@ -57,14 +60,14 @@ struct NearPairs {
   float* entity_sums;  // [query patches, N]: and along each column
 };
 
-// One side's gradient, as `splits` float32 partial sums over the other side's rows.
+// The gradient of the queries or of the entities, as `splits` float32 partial sums over the other operand's rows.
 struct Partials {
   float* data;  // [splits, rows, width]; null if this side is not wanted
   int64_t splits;
-  bool add;  // whether the first already holds a sum to add to
+  bool add;  // whether the first partial sum already holds a value to add to
 };
 
-struct Pullback {
+struct DistanceBackward {
   MetricKind metric;
   Matrix queries, entities;
   Matrix weights;  // float32 [B, N]: the scores' gradient. An expanded metric has `near` instead.
@@ -72,7 +75,8 @@ struct Pullback {
   Partials d_queries, d_entities;
 };
 
-// What the tensor cores multiply. Float16 rows are each in a unit of their own, and `split` has two float16s a number.
+// The number format that the tensor cores multiply. Each float16 row has a power-of-two scale, and `split` stores a
+// number as the sum of two float16s.
 enum class Format { bfloat16, float16, split };
 constexpr const char* kFormatNames = "bfloat16 float16 split";
 
@@ -80,14 +84,14 @@ constexpr const char* kFormatNames = "bfloat16 float16 split";
 struct RoundedRows {
   uint16_t* data;
   int64_t rows, cols, stride;
-  float* units;  // what each row has been divided by; null for 1
+  float* row_scales;  // what each row has been divided by; null for 1
 };
 
 struct FusedShape {
   Format format;
-  int warps, step;                    // a block owns 16 rows for each warp, and meets `step` others at a time
+  int warps, step;                    // a block keeps 16 rows for each warp, and streams `step` rows at a time
   int64_t blocks = 0, workspace = 0;  // how many blocks fill a card, and the most bytes of scratch
-  int64_t most_terms = 0;             // in a sum that the tensor cores keep to themselves
+  int64_t max_terms = 0;              // the longest sum that is accumulated on the tensor cores alone
 };
 
 // A whole loss on dot products. Both sides have at least one row.
@@ -102,8 +106,8 @@ struct FusedLoss {
   char* scratch;
 };
 
-// out (+)= left * right, or left * right transposed. The sum is cut into `parts`, and `out` has its rows once for each.
-// A transposed product has one part, and is not added.
+// out (+)= left * right, or left * right transposed. The sum is split into `parts` (split-K), and `out` has its rows
+// once for each. A transposed product has one part, and cannot be added.
 struct SplitProduct {
   Matrix left;
   RoundedRows right;
@@ -114,26 +118,26 @@ struct SplitProduct {
 };
 
 // out = (add ? out : 0) + factor * the sum of the parts, over `count` contiguous elements of any dtypes.
-struct Deposit {
+struct PartialsJob {
   void *out, *parts;  // null for nothing to do. They may be the same.
   Dtype out_dtype, parts_dtype;
   int64_t count, num_parts;
   bool add;
 };
 
-struct Deposits {
+struct ReducePartials {
   float factor;
   const float* device_factor;  // optional
-  Deposit jobs[3];
+  PartialsJob jobs[3];
 };
 
 // Top-k's state between chunks of entities. Keys are those of math/order.h.
 struct Shortlists {
   int64_t rows, k, capacity;
-  uint64_t* keys;    // [rows, capacity]: the best so far, then the chunk's keys that beat the floor
-  int64_t* sizes;    // [rows]
-  uint64_t* floors;  // [rows]
-  int64_t* best;     // [rows, k], in no order, as signed integers that sort like the keys
+  uint64_t* keys;            // [rows, capacity]: the best so far, then the chunk's keys that beat the threshold
+  int64_t* sizes;            // [rows]
+  uint64_t* threshold_keys;  // [rows]
+  int64_t* best;             // [rows, k], in no order, as signed integers that sort like the keys
 };
 
 int use_device(int device);
@@ -142,13 +146,13 @@ const char* error_text(int error);
 int check_ids(const IdSets& sets, int64_t rows, Stream);
 
 int score(const Slice&, const Score&, Stream);
-int finish_scores(const Chunk&, const Score&, Stream);  // here the values need no alignment
+int finish_scores(const ScoreChunk&, const Score&, Stream);  // here the values need no alignment
 
 int bce_loss(const LossChunk&, Stream);
 int cross_entropy(const LossChunk&, Stream);
 
-// The most shared memory that a block may have, or 0 if the code for this card has no tensor-core instructions. The
-// screen and these need them.
+// The most shared memory that a block may have, or 0 if the code for this GPU has no tensor-core instructions. The
+// screen and the five functions below need those instructions.
 int64_t tensor_core_bytes(int device);
 int round_rows(const Matrix& rows, const Floats& bias, Format, const RoundedRows& out, Stream);
 int split_product(const SplitProduct&, Stream);
@@ -158,15 +162,16 @@ int fused_loss(const FusedLoss&, Stream);
 
 // Turns the float32 `gradient` of the scores into W = gradient / distance, with the near pairs moved to `near`.
 int split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPairs& near, Stream);
-int pull_back(const Pullback&, Stream);
-int deposit(const Deposits&, Stream);
+int distance_backward(const DistanceBackward&, Stream);
+int reduce_partials(const ReducePartials&, Stream);
 
 int target_scores(const Slice&, const TargetScores&, Stream);  // also checks the targets
-int64_t record_words(int64_t width, MetricKind);               // of a row in Codes; 0 if such rows are never screened
+int64_t record_words(int64_t width, MetricKind);  // the length of a row's record in Codes; 0 if it is never screened
 int prepare(const Matrix& rows, float* codes, Stream);
 int rank(const Slice&, const Codes&, const Rank&, Stream);  // adds to the counts
 
-// `first_row` is the chunk's place in the slice that the keys refer to.
+// Top-k: `offer` adds a chunk of entities to the shortlists, and `decode` turns the final keys into scores and ids.
+// `first_row` is the chunk's first row in the slice that the keys refer to.
 int offer(const Slice&, const Codes&, const IdSets& exclude, int64_t first_row, const Shortlists&, Stream);
 int decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids, Stream);
 

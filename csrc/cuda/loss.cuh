@@ -1,8 +1,9 @@
-// What the two loss kernels share. A team of warps takes one row of a chunk of scores, a segment each at a time, and
-// the labels come from the query's sparse ids. Sums are added in a fixed order, so the bits repeat.
+// What the two loss kernels share. A team of warps takes one query's row of a chunk of scores, and each warp takes a
+// segment of kSegmentScores columns at a time. The labels come from the query's sparse ids. Sums are added in a fixed
+// order, so results are reproducible.
 //
-// The loops over scores touch float32 only. A consumer card runs float64 operations and conversions 64 times slower,
-// so those happen once a segment.
+// The loops over scores use only float32. A consumer GPU runs float64 operations and conversions 64 times slower, so
+// they happen once for each segment.
 #pragma once
 
 #include "ids.cuh"
@@ -16,12 +17,12 @@ constexpr int kLaneQuads = kSegmentScores / (4 * kWarp);
 
 // A lane holds kLaneQuads runs of four columns. They are all loaded at once, which hides the latency and lets the
 // caller overwrite them. Columns past the end hold -inf, so they are masked like any other such score.
-struct Segment {
+struct ScoreSegment {
   int64_t row, first;
   Quad scores[kLaneQuads];
   uint32_t answers;  // bit 4 * quad + i
 
-  KG_INLINE Segment(const Chunk& chunk, const IdSets& sets, int64_t row, int64_t first)
+  KG_INLINE ScoreSegment(const ScoreChunk& chunk, const IdSets& sets, int64_t row, int64_t first)
       : row(row), first(first), answers(0) {
     const int count = smaller<int64_t>(kSegmentScores, chunk.values.cols - first);
     const float* values = static_cast<const float*>(chunk.values.data) + row * chunk.values.row_stride + first;
@@ -61,34 +62,34 @@ struct Segment {
 };
 
 // Every lane gets the sums of the whole warp.
-KG_INLINE BceSums warp_join(BceSums own) { return {warp_sum(own.sum)}; }
-KG_INLINE SoftmaxSums warp_join(SoftmaxSums own) {
-  own.raise_peak<float>(warp_max(static_cast<float>(own.peak)));
-  return {own.peak, warp_sum(own.sum), warp_sum(own.mass), warp_sum(own.gap)};
+KG_INLINE BceSums warp_join(BceSums part) { return {warp_sum(part.sum)}; }
+KG_INLINE SoftmaxSums warp_join(SoftmaxSums part) {
+  part.raise_max<float>(warp_max(static_cast<float>(part.max_score)));
+  return {part.max_score, warp_sum(part.sum), warp_sum(part.mass), warp_sum(part.gap)};
 }
 
 // A LossChunk as a kernel takes it.
 struct LossLaunch {
   LossChunk op;
   Rows gradient;
-  float answer, floor;  // the labels, narrowed on the host
-  int warps;            // of one block that share a row: a short row leaves the others to further rows
+  float answer, smoothing;  // the labels, narrowed on the host
+  int warps;                // the warps of one block that share a row; with short rows, a block takes several
 
   explicit LossLaunch(const LossChunk& op)
-      : op(op), gradient(op.gradient), answer(op.loss.labels.answer), floor(op.loss.labels.floor), warps(1) {
+      : op(op), gradient(op.gradient), answer(op.loss.labels.answer), smoothing(op.loss.labels.smoothing), warps(1) {
     while (warps < kWarps && warps * op.slots * kSegmentScores < op.chunk.values.cols) warps *= 2;
   }
 
   int64_t blocks() const { return ceil_div(op.chunk.values.rows * op.slots * warps, kWarps); }
 };
 
-// This warp's place among those that share a row. A warp past the last row does nothing but meet the barrier.
-struct Team {
+// This warp's position in the team that shares a row. A warp past the last row only takes part in the barrier.
+struct RowTeam {
   const LossLaunch& in;
   int64_t slot, row;  // the slot is counted over all rows
   int member, members;
 
-  KG_INLINE explicit Team(const LossLaunch& in)
+  KG_INLINE explicit RowTeam(const LossLaunch& in)
       : in(in),
         slot(global_warp() / in.warps),
         row(slot / in.op.slots),
@@ -105,16 +106,16 @@ struct Team {
     if (!exists()) return;
 #pragma unroll 1
     for (int64_t first = member * kSegmentScores; first < in.op.chunk.values.cols; first += members * kSegmentScores) {
-      visit(Segment(in.op.chunk, in.op.loss.labels.answers, row, first));
+      visit(ScoreSegment(in.op.chunk, in.op.loss.labels.answers, row, first));
     }
   }
 
-  // Joins the lanes' sums, adds them to the slot's, and gives this chunk's part. The whole block calls it, once.
-  template <class Sums> KG_INLINE Sums record(Sums own) const {
+  // Joins the lanes' sums, adds them to the slot's, and returns this chunk's part. The whole block must call it, once.
+  template <class Sums> KG_INLINE Sums record(Sums part) const {
     auto& of_warps = shared_as<Sums[kWarps]>();
     const int warp = threadIdx.x / kWarp, leader = warp / in.warps * in.warps;
-    own = warp_join(own);
-    if (lane_index() == 0) of_warps[warp] = own;
+    part = warp_join(part);
+    if (lane_index() == 0) of_warps[warp] = part;
     __syncthreads();
     const Sums joined = warp_join(lane_index() < in.warps ? of_warps[leader + lane_index()] : Sums());
     if (exists() && warp == leader && lane_index() == 0) {
@@ -125,7 +126,8 @@ struct Team {
   }
 };
 
-// A thread per query joins its slots, and writes whichever of the Loss's outputs are there. Their sum needs one block.
+// A thread for each query joins its slots, and writes the Loss's outputs that are not null. A scalar loss needs a
+// launch of one block.
 template <class Sums> __global__ void finish_loss_kernel(LossChunk op, int64_t threads) {
   const Loss& loss = op.loss;
   double total = 0;
@@ -135,9 +137,9 @@ template <class Sums> __global__ void finish_loss_kernel(LossChunk op, int64_t t
     for (int64_t slot = 1; slot < op.slots; ++slot) sums += slots[slot];
     if (loss.sums) reinterpret_cast<Sums*>(loss.sums)[row] = sums;
     if (!loss.value.data) continue;
-    const double own = sums.loss();
-    total += own;
-    if (loss.value.per_query) loss.value.data[row] = own;
+    const double row_loss = sums.loss();
+    total += row_loss;
+    if (loss.value.per_query) loss.value.data[row] = row_loss;
   }
   if (!loss.value.data || loss.value.per_query) return;
   auto& of_warps = shared_as<double[kWarps]>();

@@ -1,10 +1,10 @@
 // What the scoring kernels share: their operands, a row of scores as a reduction sees it, and one pair's score.
 //
-// A pair's value is one chain in ascending k inside one thread, in every kernel. So it does not depend on the kernel
-// that meets it or on its place there, and identical rows tie exactly.
+// A pair's value is accumulated in ascending k inside one thread, in every kernel. So it does not depend on the kernel
+// that computes it or on its place there, and identical rows tie exactly.
 //
-// A reduction has operator()(ScoreRow), which a whole warp calls, and pair(query, entity, score), which any thread may.
-// Each pair that is not excluded reaches it once, by one way or the other.
+// A reduction has operator()(WarpScores), which a whole warp calls, and pair(query, entity, score), which any thread
+// may. Each pair that is not excluded reaches it once, by one way or the other.
 #pragma once
 
 #include "rows.cuh"
@@ -33,7 +33,7 @@ struct Pairs {
 };
 
 // One query's scores against some consecutive entities, spread over a warp: a lane's i-th is that of entity(i).
-template <int kScores> struct ScoreRow {
+template <int kScores> struct WarpScores {
   int64_t query, first_entity;
   float scores[kScores];
   bool live[kScores];  // whether the reduction is to take it
@@ -41,12 +41,12 @@ template <int kScores> struct ScoreRow {
   KG_INLINE int64_t entity(int i) const { return first_entity + i * kWarp + lane_index(); }
 };
 
-// Every chain that one pair may need, run side by side. The compiler drops those that the metric does not use.
-template <class Metric> struct PairChains {
-  float own = 0, dot = 0, query_norm = 0, entity_norm = 0;
+// Every sum that one pair may need, accumulated side by side. The compiler drops the sums that the metric does not use.
+template <class Metric> struct PairAccumulators {
+  float direct = 0, dot = 0, query_norm = 0, entity_norm = 0;
 
   KG_INLINE void add(const Quad& query, const Quad& entity) {
-    own = accumulate_quad<Metric>(own, query, entity);
+    direct = accumulate_quad<Metric>(direct, query, entity);
     dot = accumulate_quad<Dot>(dot, query, entity);
     query_norm = accumulate_quad<Dot>(query_norm, query, query);
     entity_norm = accumulate_quad<Dot>(entity_norm, entity, entity);
@@ -55,24 +55,23 @@ template <class Metric> struct PairChains {
   KG_INLINE float value() const {
     if constexpr (kExpands<Metric>) {
       const float norms = query_norm + entity_norm, squared = Metric::expand(dot, norms);
-      return Metric::finish(Metric::expansion_holds(squared, norms) ? squared : own);
+      return Metric::finish(Metric::expansion_holds(squared, norms) ? squared : direct);
     } else {
-      return Metric::finish(own);
+      return Metric::finish(direct);
     }
   }
 };
 
-// By one thread, straight from global memory: for a few scattered pairs.
+// One pair's score, computed by one thread straight from global memory. It is for a few scattered pairs.
 template <class Metric> KG_INLINE float pair_score(const Pairs& pairs, int64_t query, int64_t entity) {
   const Rows queries = pairs.float_queries();
   const void *query_row = queries.row_at(query), *entity_row = pairs.entities.row_at(entity);
-  PairChains<Metric> chains;
+  PairAccumulators<Metric> sums;
 #pragma unroll 4
   for (int k = 0; k < queries.cols; k += 4) {
-    chains.add(queries.convert(queries.fetch(query_row, k)),
-               pairs.entities.convert(pairs.entities.fetch(entity_row, k)));
+    sums.add(queries.convert(queries.fetch(query_row, k)), pairs.entities.convert(pairs.entities.fetch(entity_row, k)));
   }
-  return add_bias(chains.value(), value_or(pairs.bias, entity, 0));
+  return add_bias(sums.value(), value_or(pairs.bias, entity, 0));
 }
 
 }  // namespace kgscore::cuda

@@ -14,9 +14,9 @@ __global__ void prepare_kernel(Rows rows, float* codes) {
   const int64_t row = global_warp(), words = code_words(rows.cols);
   if (row >= rows.rows) return;
   float* record = codes + row * words;
-  // The limits keep the product of two scales and a sum within float32. A row beyond them is covered by kTiny, or is
-  // never decided.
-  const float scale = float16_unit(row_extent(rows, row), 0x1p-46f, 0x1p60f), inverse = 1 / scale;
+  // The limits keep the product of two scales and a sum within float32. kTiny covers the error of a smaller row, and a
+  // larger row's pairs are always rescored.
+  const float scale = float16_scale(row_extent(rows, row), 0x1p-46f, 0x1p60f), inverse = 1 / scale;
   float squared_norm = 0, squared_error = 0;
   for (int word = kSummaryWords + 2 * lane_index(); word < words; word += 2 * kWarp) {
     const Quad x = rows.read_quad(row, 2 * (word - kSummaryWords));
@@ -31,13 +31,13 @@ __global__ void prepare_kernel(Rows rows, float* codes) {
   }
   squared_norm = warp_sum(squared_norm), squared_error = warp_sum(squared_error);
   const Summary<float> summary = summarise(sqrt(squared_norm), sqrt(squared_error), squared_norm, slack_for(rows.cols));
-  if (lane_index() == 0) store_quad(record, {{summary.reach, summary.error, summary.base, scale}});
+  if (lane_index() == 0) store_quad(record, {{summary.norm_bound, summary.error, summary.base, scale}});
 }
 
 }  // namespace
 
 int64_t record_words(int64_t width, MetricKind metric) {
-  const bool screens = traits_of(metric).coarse == Coarse::product && 0 < width && width <= kMostScreenedWidth;
+  const bool screens = traits_of(metric).screen_kind == ScreenKind::product && 0 < width && width <= kMaxScreenedWidth;
   return screens ? code_words(width) : 0;
 }
 

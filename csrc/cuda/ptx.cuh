@@ -45,7 +45,8 @@ KG_INLINE int fresh_thread_index() {
 #endif
 }
 
-// The rest needs sm_80. Older code compiles, and `tensor_core_bytes` keeps it from being launched.
+// The functions below need sm_80. They compile to nothing for older GPUs, where `tensor_core_bytes` keeps their kernels
+// from being launched.
 
 // Two floats, rounded to nearest, with `low` in the low half.
 template <bool kBfloat> KG_INLINE uint32_t round_pair(float low, float high) {

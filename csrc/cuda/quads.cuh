@@ -35,8 +35,8 @@ KG_INLINE Quad larger_or_nan(Quad a, Quad b) {
   return from_columns([&](int i) { return b.at[i] > a.at[i] || b.at[i] != b.at[i] ? b.at[i] : a.at[i]; });
 }
 
-template <class Metric> KG_INLINE Quad pull_lanes(Quad sum, Quad weight, Quad own, Quad other) {
-  pull_quad<Metric>(sum, weight.at[0], own, other);
+template <class Metric> KG_INLINE Quad add_gradient_lanes(Quad sum, Quad weight, Quad self, Quad other) {
+  add_gradient_quad<Metric>(sum, weight.at[0], self, other);
   return sum;
 }
 

@@ -1,5 +1,5 @@
-// Rounds rows for the tensor cores: to bfloat16, or to one or two float16s in a unit of the row's own. kernels.h gives
-// the layout.
+// Rounds rows for the tensor cores: to bfloat16, or to one or two float16s after dividing the row by a power of two.
+// kernels.h gives the layout.
 #include "tensor_tile.cuh"
 
 namespace kgscore::cuda {
@@ -9,10 +9,11 @@ namespace {
 __global__ void round_rows_kernel(Rows rows, Floats bias, Format format, RoundedRows out) {
   const int64_t row = global_warp();
   if (row >= rows.rows) return;
-  const float unit = format == Format::bfloat16 ? 1 : float16_unit(row_extent(rows, row)), inverse = 1 / unit;
+  const float row_scale = format == Format::bfloat16 ? 1 : float16_scale(row_extent(rows, row)),
+              inverse = 1 / row_scale;
   // A masked row becomes zeros. Otherwise it could round to infinity, and its weights of 0 would give NaN.
   const bool masked = value_or(bias, row, 0) == -INFINITY;
-  if (lane_index() == 0) out.units[row] = unit;
+  if (lane_index() == 0) out.row_scales[row] = row_scale;
   for (int64_t col = 4 * lane_index(); col < out.cols; col += 4 * kWarp) {
     const Quad x = masked ? Quad{} : rows.read_quad(row, col);
     const float a = x.at[0] * inverse, b = x.at[1] * inverse, c = x.at[2] * inverse, d = x.at[3] * inverse;
@@ -32,7 +33,7 @@ int round_rows(const Matrix& rows, const Floats& bias, Format format, const Roun
 }
 
 int64_t tensor_core_bytes(int device) {
-  // What counts is the code that the card runs, which may have been compiled for an older one.
+  // Check the PTX version of the code that the GPU runs, which may have been compiled for an older GPU.
   cudaFuncAttributes kernel;
   int bytes = 0;
   if (use_device(device) || cudaFuncGetAttributes(&kernel, round_rows_kernel) || kernel.ptxVersion < 80) return 0;

@@ -44,7 +44,7 @@ KG_INLINE void store_quad(float* aligned, const Quad& x) {
   *reinterpret_cast<float4*>(aligned) = make_float4(x.at[0], x.at[1], x.at[2], x.at[3]);
 }
 
-// A metric's `accumulate` and `pull`, over four columns.
+// A metric's `accumulate` and `add_gradient`, over four columns.
 template <class Metric> KG_INLINE float accumulate_quad(float sum, const Quad& a, const Quad& b) {
 #pragma unroll
   for (int i = 0; i < 4; i += kReals<Metric>)
@@ -52,16 +52,16 @@ template <class Metric> KG_INLINE float accumulate_quad(float sum, const Quad& a
   return sum;
 }
 
-template <class Metric> KG_INLINE void pull_quad(Quad& sum, float weight, const Quad& own, const Quad& other) {
+template <class Metric> KG_INLINE void add_gradient_quad(Quad& sum, float weight, const Quad& self, const Quad& other) {
 #pragma unroll
   for (int i = 0; i < 4; i += kReals<Metric>) {
-    store_step(sum.at + i, Metric::pull(step_at<Metric>(sum.at + i), weight, step_at<Metric>(own.at + i),
-                                        step_at<Metric>(other.at + i)));
+    store_step(sum.at + i, Metric::add_gradient(step_at<Metric>(sum.at + i), weight, step_at<Metric>(self.at + i),
+                                                step_at<Metric>(other.at + i)));
   }
 }
 
 struct Rows : Matrix {
-  bool aligned;  // whether every quad that starts at a multiple of four columns is
+  bool aligned;  // whether every four columns from a multiple of four on can be read in one access
 
   explicit Rows(const Matrix& matrix) : Matrix(matrix) {
     const size_t quad_bytes = dtype == Dtype::float32 ? 16 : 8;
@@ -116,7 +116,7 @@ struct Rows : Matrix {
     return {{widen(dtype, bits.x), widen(dtype, bits.x >> 16), widen(dtype, bits.y), widen(dtype, bits.y >> 16)}};
   }
 
-  // Zeros past the last row too.
+  // Four columns as floats, with zeros past the last column or row.
   KG_INLINE Quad read_quad(int64_t row, int64_t col) const {
     return row < rows ? convert(fetch(row_at(row), col)) : Quad{};
   }

@@ -7,7 +7,7 @@
 namespace kgscore::cuda {
 namespace {
 
-struct Store {
+struct ScoreWriter {
   Activation activation;
   Rows scores;
 
@@ -15,7 +15,7 @@ struct Store {
     scores.write(query, entity, activate(activation, score));
   }
 
-  template <int kScores> KG_INLINE void operator()(const ScoreRow<kScores>& row) const {
+  template <int kScores> KG_INLINE void operator()(const WarpScores<kScores>& row) const {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       if (row.live[i]) pair(row.query, row.entity(i), row.scores[i]);
@@ -24,7 +24,7 @@ struct Store {
 };
 
 // A warp per segment of a row. The output may be the input, so all of a lane's loads come before its stores.
-__global__ void finish_scores_kernel(Chunk chunk, Store out) {
+__global__ void finish_scores_kernel(ScoreChunk chunk, ScoreWriter out) {
   constexpr int kBatch = 8;
   const int64_t segments = ceil_div(out.scores.cols, kSegmentScores), row = global_warp() / segments;
   if (row >= out.scores.rows) return;
@@ -48,12 +48,13 @@ __global__ void finish_scores_kernel(Chunk chunk, Store out) {
 }  // namespace
 
 int score(const Slice& slice, const Score& op, Stream stream) {
-  return sweep(slice, IdSets{}, Store{op.activation, Rows(op.scores)}, stream);
+  return sweep(slice, IdSets{}, ScoreWriter{op.activation, Rows(op.scores)}, stream);
 }
 
-int finish_scores(const Chunk& chunk, const Score& op, Stream stream) {
+int finish_scores(const ScoreChunk& chunk, const Score& op, Stream stream) {
   const int64_t warps = op.scores.rows * ceil_div(op.scores.cols, kSegmentScores);
-  return launch(finish_scores_kernel, ceil_div(warps, kWarps), 0, stream, chunk, Store{op.activation, Rows(op.scores)});
+  return launch(finish_scores_kernel, ceil_div(warps, kWarps), 0, stream, chunk,
+                ScoreWriter{op.activation, Rows(op.scores)});
 }
 
 }  // namespace kgscore::cuda

@@ -1,6 +1,6 @@
-// The screen: a block bounds the scores of 128 queries against 128 entities on the tensor cores, and rescores in
-// float32 only the pairs whose interval holds the query's threshold. A tile with too many of those does nothing and is
-// marked for the exact tile kernel, which runs next.
+// Screening (docs/screening.md): a block bounds the scores of 128 queries against 128 entities on the tensor cores, and
+// rescores in float32 only the undecided pairs, whose interval contains the query's threshold. A tile with too many
+// undecided pairs writes nothing, and is marked for the exact tile kernel, which runs next.
 #pragma once
 
 #include "sweep.cuh"
@@ -11,20 +11,20 @@ namespace kgscore::cuda {
 
 // Eight warps, two by four, each hold 64 x 32 sums.
 constexpr int kRowFragments = 4, kColumnFragments = 4;
-// A step takes 32 columns: four 16-byte pieces of each row, one for each lane of a quad. Eight lanes then read 128
-// contiguous bytes of shared memory, which has no bank conflicts.
+// A step takes 32 columns: four 16-byte pieces of each row, one for each of four consecutive lanes. Eight lanes then
+// read 128 contiguous bytes of shared memory, which has no bank conflicts.
 constexpr int kStepPieces = kCodeStep / 8;
 // A rescored pair costs about as much as 30 of the exact tile's.
-constexpr unsigned kMostUndecided = 512;
-static_assert(kScreenTile == kTileEntities && kScreenTile == kMostTileQueries);
+constexpr unsigned kMaxUndecided = 512;
+static_assert(kScreenTile == kTileEntities && kScreenTile == kMaxTileQueries);
 
 struct ScreenMemory {
   uint4 operands[2][2][kScreenTile][kStepPieces];  // [stage][queries, entities][row]
-  float4 summaries[2][kScreenTile];                // reach, error, base; then a query's threshold or an entity's bias
+  float4 summaries[2][kScreenTile];                // a Summary, then a query's threshold or an entity's bias
   float scales[2][kScreenTile];
   uint32_t excluded[kScreenTile][kLaneScores];
   int above[kScreenTile];
-  uint16_t undecided[kMostUndecided];
+  uint16_t undecided[kMaxUndecided];
   unsigned count;
 };
 
@@ -36,7 +36,8 @@ KG_INLINE int fragment_column(int n, int i) {
   return threadIdx.x / kWarp % 4 * 32 + 8 * n + lane_index() % 4 * 2 + i % 2;
 }
 
-// A quad loads 64 contiguous bytes from each of four rows: two queries and two entities.
+// Multiplies the tile's codes. Four consecutive lanes load 64 contiguous bytes from each of four rows: two queries and
+// two entities.
 KG_INLINE void multiply_codes(const Pairs& pairs, const Codes& codes, Fragments& sums) {
   ScreenMemory& memory = shared_as<ScreenMemory>();
   const int piece = threadIdx.x % kStepPieces, row = threadIdx.x / kStepPieces;
@@ -79,7 +80,7 @@ KG_INLINE void multiply_codes(const Pairs& pairs, const Codes& codes, Fragments&
   }
 }
 
-// From the products of the scaled codes to those of the coarse rows. The scales are powers of two.
+// Multiplies the products of the codes by both rows' scales, which are powers of two.
 KG_INLINE void apply_scales(Fragments& sums) {
   const ScreenMemory& memory = shared_as<ScreenMemory>();
 #pragma unroll
@@ -97,22 +98,23 @@ template <class Metric, bool kCountsAbove> KG_INLINE void classify(const Fragmen
     const int row = fragment_row(r / 2, r % 2 * 2);
     const float4 query = memory.summaries[0][row];
     const uint32_t eligible = ~memory.excluded[row][fragment_column(0, 0) / kWarp];
-    uint32_t above = 0, below = 0, own = 0;
+    uint32_t above = 0, below = 0, thread_columns = 0;
 #pragma unroll
     for (int c = 0; c < 2 * kColumnFragments; ++c) {
       const int column = fragment_column(c / 2, c % 2);
       const float4 entity = memory.summaries[1][column];
-      const float coarse = sums[r / 2][c / 2][r % 2 * 2 + c % 2];
+      const float approximate = sums[r / 2][c / 2][r % 2 * 2 + c % 2];
       const Interval<float> score =
-          bounds<float>(Metric(), coarse, {query.x, query.y, query.z}, {entity.x, entity.y, entity.z}, slack) +
+          bounds<float>(Metric(), approximate, {query.x, query.y, query.z}, {entity.x, entity.y, entity.z}, slack) +
           entity.w;
       const uint32_t bit = 1u << column % kWarp;
-      own |= bit, above |= kCountsAbove && score.low > query.w ? bit : 0, below |= score.high < query.w ? bit : 0;
+      thread_columns |= bit, above |= kCountsAbove && score.low > query.w ? bit : 0,
+          below |= score.high < query.w ? bit : 0;
     }
     if (kCountsAbove && (above & eligible)) atomicAdd(&memory.above[row], __popc(above & eligible));
-    uint32_t undecided = own & eligible & ~(above | below);
+    uint32_t undecided = thread_columns & eligible & ~(above | below);
     if (!undecided) continue;
-    for (unsigned at = atomicAdd(&memory.count, __popc(undecided)); undecided && at < kMostUndecided;
+    for (unsigned at = atomicAdd(&memory.count, __popc(undecided)); undecided && at < kMaxUndecided;
          undecided &= undecided - 1) {
       memory.undecided[at++] = row * kScreenTile + fragment_column(0, 0) / kWarp * kWarp + __ffs(undecided) - 1;
     }
@@ -133,9 +135,9 @@ __global__ void __launch_bounds__(kThreads, 2) screen_kernel(Pairs pairs, Codes 
   // Rows past the end repeat the last one, and count as excluded.
   const int64_t rows = side ? pairs.entities.rows : pairs.queries.rows,
                 wanted = (side ? first_entity : first_query) + row;
-  const int64_t own = smaller(wanted, rows - 1), words = code_words(pairs.entities.cols);
-  const Quad summary = load_quad((side ? codes.entities : codes.queries) + own * words);
-  const float extra = side ? value_or(pairs.bias, own, 0) : reduce.threshold(own);
+  const int64_t record = smaller(wanted, rows - 1), words = code_words(pairs.entities.cols);
+  const Quad summary = load_quad((side ? codes.entities : codes.queries) + record * words);
+  const float extra = side ? value_or(pairs.bias, record, 0) : reduce.threshold(record);
   memory.summaries[side][row] = make_float4(summary.at[0], summary.at[1], summary.at[2], extra);
   memory.scales[side][row] = summary.at[3];
   if (side == 0) mark_excluded(pairs, exclude, wanted, first_entity, memory.excluded[row]), memory.above[row] = 0;
@@ -147,8 +149,8 @@ __global__ void __launch_bounds__(kThreads, 2) screen_kernel(Pairs pairs, Codes 
   __syncthreads();
 
   const unsigned count = memory.count;
-  if (thread == 0) codes.exact_tiles[blockIdx.x] = count > kMostUndecided;
-  if (count > kMostUndecided) return;
+  if (thread == 0) codes.exact_tiles[blockIdx.x] = count > kMaxUndecided;
+  if (count > kMaxUndecided) return;
   if constexpr (Reduce::kCountsAbove) {
     if (side == 0 && memory.above[row]) reduce.count_above(first_query + row, memory.above[row]);
   }
@@ -163,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, 2) screen_kernel(Pairs pairs, Codes 
 template <class Reduce>
 int screened_sweep(const Slice& slice, const Codes& codes, const IdSets& exclude, const Reduce& reduce, Stream stream) {
   auto screen = [&](auto metric) -> int {
-    if constexpr (decltype(metric)::kTraits.coarse == Coarse::product) {
+    if constexpr (decltype(metric)::kTraits.screen_kind == ScreenKind::product) {
       const int64_t blocks = ceil_div(slice.num_queries, kScreenTile) * ceil_div(slice.entities.rows, kScreenTile);
       return launch(screen_kernel<decltype(metric), Reduce>, blocks, sizeof(ScreenMemory), stream, Pairs(slice), codes,
                     exclude, reduce);

@@ -1,7 +1,7 @@
 // out = left * right, with float32's accuracy, from three float16 products on the tensor cores. It stands in for
 // cuBLAS where rows are too wide for the fused loss kernels.
 //
-// `left` is float32 with any strides, and is split in registers. A block owns kSplitRows rows by kMostFusedWidth
+// `left` is float32 with any strides, and is split in registers. A block computes kSplitRows rows by kMaxFusedWidth
 // columns of one partial sum.
 #include "tensor_tile.cuh"
 
@@ -13,30 +13,30 @@ static_assert(kSplitRows == kWarps * kWarpRows);
 using Staged = StagedRows<Format::split>;
 
 template <bool kTransposed> __host__ KG_INLINE int stage_bytes() {
-  return kTransposed ? kMostFusedWidth * Staged::stride_for(kStep) : kStep * Staged::stride_for(kMostFusedWidth);
+  return kTransposed ? kMaxFusedWidth * Staged::stride_for(kStep) : kStep * Staged::stride_for(kMaxFusedWidth);
 }
 
-// Splitting turns an infinite product into NaN. This takes such an element again, as a plain sum.
+// Splitting turns an infinite product into NaN. This recomputes such an element as a plain float32 sum.
 KG_INLINE float plain_element(const SplitProduct& op, int64_t row, int64_t col) {
   const float* left = static_cast<const float*>(op.left.data) + row * op.left.row_stride;
   const uint16_t* right = op.right.data + col * op.right.stride;
   float sum = 0;
 #pragma unroll 1
   for (int64_t k = 0; k < op.left.cols; ++k) {
-    sum = fma(left[k * op.left.col_stride], widen(Dtype::float16, right[k]) * op.right.units[col], sum);
+    sum = fma(left[k * op.left.col_stride], widen(Dtype::float16, right[k]) * op.right.row_scales[col], sum);
   }
   return sum;
 }
 
 template <bool kTransposed>
 __global__ void __launch_bounds__(kThreads, 1) split_product_kernel(SplitProduct op, Rows out) {
-  const int64_t rows = op.left.rows, down = ceil_div(rows, kSplitRows), across = ceil_div(out.cols, kMostFusedWidth);
-  const int64_t first_row = blockIdx.x % down * kSplitRows, first_col = blockIdx.x / down % across * kMostFusedWidth;
+  const int64_t rows = op.left.rows, down = ceil_div(rows, kSplitRows), across = ceil_div(out.cols, kMaxFusedWidth);
+  const int64_t first_row = blockIdx.x % down * kSplitRows, first_col = blockIdx.x / down % across * kMaxFusedWidth;
   const int64_t part = blockIdx.x / (down * across), steps = ceil_div(op.left.cols, kStep);
   const int begin = steps * part / op.parts, end = steps * (part + 1) / op.parts;
-  const int width = smaller<int64_t>(out.cols - first_col, kMostFusedWidth);
+  const int width = smaller<int64_t>(out.cols - first_col, kMaxFusedWidth);
   auto staged = [&](int step) {
-    return Staged{&shared_as<char>() + step % 2 * stage_bytes<kTransposed>(), kTransposed ? kStep : kMostFusedWidth};
+    return Staged{&shared_as<char>() + step % 2 * stage_bytes<kTransposed>(), kTransposed ? kStep : kMaxFusedWidth};
   };
 
   WarpTile<kStep> next;
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, 1) split_product_kernel(SplitProduct
     WarpTile<kStep> weights = next;
     weights.for_each([&](float& weight, int, int k) {
       const int64_t at = int64_t{step} * kStep + k;
-      weight = at >= op.left.cols ? 0 : kTransposed ? weight : weight * op.right.units[at];
+      weight = at >= op.left.cols ? 0 : kTransposed ? weight : weight * op.right.row_scales[at];
     });
     finish_copies();
     __syncthreads();  // this step's rows are there, and no warp still reads the stage that the next one overwrites
@@ -71,22 +71,22 @@ __global__ void __launch_bounds__(kThreads, 1) split_product_kernel(SplitProduct
     });
   }
 
-  const int64_t row = first_row + next.row_of(sums.own_half()), out_row = part * rows + row;
+  const int64_t row = first_row + next.row_of(sums.output_half()), out_row = part * rows + row;
   bool unordered = false;
   sums.for_each_quad(width, [&](int col, Quad quad) {
     if (row >= rows) return;
     const Quad before = op.add ? out.read_quad(out_row, first_col + col) : Quad{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (kTransposed) quad.at[i] *= op.right.units[smaller(first_col + col + i, out.cols - 1)];
+      if (kTransposed) quad.at[i] *= op.right.row_scales[smaller(first_col + col + i, out.cols - 1)];
       unordered |= quad.at[i] != quad.at[i];
       quad.at[i] += before.at[i];
     }
     out.write_quad(out_row, first_col + col, quad);
   });
   for (int col = 0; kTransposed && unordered && col < width; ++col) {
-    const bool is_own = col % 8 / 4 == lane_index() % 4 / 2;
-    if (is_own && out.read(row, first_col + col) != out.read(row, first_col + col)) {
+    const bool is_this_lanes = col % 8 / 4 == lane_index() % 4 / 2;
+    if (is_this_lanes && out.read(row, first_col + col) != out.read(row, first_col + col)) {
       out.write(row, first_col + col, plain_element(op, row, first_col + col));
     }
   }
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 1) split_product_kernel(SplitProduct
 
 int split_product(const SplitProduct& op, Stream stream) {
   if (op.transposed && (op.add || op.parts != 1)) return cudaErrorInvalidValue;
-  const int64_t blocks = ceil_div(op.left.rows, kSplitRows) * ceil_div(op.out.cols, kMostFusedWidth) * op.parts;
+  const int64_t blocks = ceil_div(op.left.rows, kSplitRows) * ceil_div(op.out.cols, kMaxFusedWidth) * op.parts;
   return launch(op.transposed ? split_product_kernel<true> : split_product_kernel<false>, blocks,
                 2 * (op.transposed ? stage_bytes<true>() : stage_bytes<false>()), stream, op, Rows(op.out));
 }

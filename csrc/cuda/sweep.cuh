@@ -1,8 +1,9 @@
 // The float32 tile kernel: a block scores 16 * kRows queries against 128 entities, and hands the rows of the tile to
 // a reduction through shared memory. Nothing of size B x N is stored unless the reduction stores it.
 //
-// L2 runs the expansion, which leaves the near pairs. A few of those are scored one to a thread. A tile with many, as
-// when all rows share a large mean, is run a second time on the direct chain.
+// L2 uses the expansion, which is inaccurate for near pairs (see L2 in math/metrics.h). If a tile has few near pairs,
+// single threads score them directly. If it has many, as when all rows share a large mean, the tile is run a second
+// time with the direct sum.
 #pragma once
 
 #include "few.cuh"
@@ -13,14 +14,14 @@ namespace kgscore::cuda {
 // the next operands in 8 registers, so that two blocks fit an SM's 65,536.
 constexpr int kTileEntities = 128;
 constexpr int kTileDepth = 8;
-constexpr int kMostTileQueries = 128;
+constexpr int kMaxTileQueries = 128;
 constexpr int kStagedRows = 64;
 // The padding keeps the transposing stores, whose two halves are four rows apart, on different banks.
 constexpr int kTileStride = kTileEntities + 4;
 constexpr int kLaneScores = kTileEntities / kWarp;
 
 // A thread scores the near pairs among 32 neighbours one after another, each in a tenth of the tile's time.
-constexpr int kMostNearInAWord = 3;
+constexpr int kMaxNearInAWord = 3;
 
 struct TileMemory {
   union {
@@ -28,8 +29,8 @@ struct TileMemory {
     float sums[kStagedRows][kTileStride];
   };
   float norms[2][kTileEntities];
-  uint32_t excluded[kMostTileQueries][kLaneScores], near[kMostTileQueries][kLaneScores];  // a bit for each pair
-  unsigned crowded_words;                                                                 // of `near`
+  uint32_t excluded[kMaxTileQueries][kLaneScores], near[kMaxTileQueries][kLaneScores];  // a bit for each pair
+  unsigned crowded_words;  // words of `near` with too many bits
 };
 
 // A thread's operands are runs of up to four, 64 apart, so that a half-warp reads 256 contiguous bytes.
@@ -51,8 +52,9 @@ template <int kCount> KG_INLINE void read_operands(const float* row, int thread,
   }
 }
 
-// Runs `Chain` for the tile's pairs and, if asked, leaves the rows' squared norms in shared memory.
-template <class Chain, bool kNorms, int kRows>
+// Accumulates the metric `Inner` for the tile's pairs and, with kNorms, leaves the rows' squared norms in shared
+// memory.
+template <class Inner, bool kNorms, int kRows>
 KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_entity, float (&sums)[kRows][8]) {
   TileMemory& memory = shared_as<TileMemory>();
   const int thread = threadIdx.x, load_row = thread / 2, load_k = thread % 2 * 4;
@@ -63,9 +65,10 @@ KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_e
   uint4 query_bits = queries.fetch(query, load_k), entity_bits = pairs.entities.fetch(entity, load_k);
   float norm = 0;
 
-  // Unrolled, a distance's differences are hoisted until the registers spill.
-  [[maybe_unused]] constexpr int kUnrolledSteps = Chain::kTraits.form == Form::product ? kTileDepth : 1;
-  constexpr int kStep = kReals<Chain>;
+  // Only the dot product is unrolled. For a distance, the compiler would hoist the differences until the registers
+  // spill.
+  [[maybe_unused]] constexpr int kUnrolledSteps = Inner::kTraits.formulation == Formulation::product ? kTileDepth : 1;
+  constexpr int kStep = kReals<Inner>;
   int stage = 0;
   for (int first_k = 0; first_k < pairs.entities.cols; first_k += kTileDepth, stage ^= 1) {
     auto& operands = memory.operands[stage];
@@ -91,8 +94,8 @@ KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_e
       for (int r = 0; r < kRows; ++r) {
 #pragma unroll
         for (int c = 0; c < 8; ++c)
-          sums[r][c] = Chain::accumulate(sums[r][c], step_at<Chain>(&left[0][0] + r, kRows),
-                                         step_at<Chain>(&right[0][0] + c, 8));
+          sums[r][c] = Inner::accumulate(sums[r][c], step_at<Inner>(&left[0][0] + r, kRows),
+                                         step_at<Inner>(&right[0][0] + c, 8));
       }
       if constexpr (kNorms) {
         const float x = operands[thread / kTileEntities][k][thread % kTileEntities];
@@ -126,16 +129,16 @@ KG_INLINE void mark_excluded(const Pairs& pairs, const IdSets& exclude, int64_t 
               [&](int64_t i) { words[i / kWarp] |= 1u << i % kWarp; });
 }
 
-// Runs `Chain` over the tile and reduces its rows. finish(tile row, i, sum, value) sets a pair's value from its sum,
+// Runs `Inner` over the tile and reduces its rows. finish(tile row, i, sum, value) sets a pair's value from its sum,
 // and says whether the pair is to be reduced now. A whole warp calls it.
-template <class Chain, bool kNorms, int kRows, class Finish, class Reduce>
+template <class Inner, bool kNorms, int kRows, class Finish, class Reduce>
 KG_INLINE void run_tile(const Pairs& pairs, Finish finish, const Reduce& reduce) {
   constexpr int kRun = smaller(kRows, 4);
   TileMemory& memory = shared_as<TileMemory>();
   const TileOrigin origin = tile_origin(pairs, 16 * kRows);
   const int thread = threadIdx.x;
   float sums[kRows][8] = {};
-  sum_tile<Chain, kNorms>(pairs, origin.query, origin.entity, sums);
+  sum_tile<Inner, kNorms>(pairs, origin.query, origin.entity, sums);
 
 #pragma unroll
   for (int first_r = 0; first_r < kRows; first_r += kRun) {
@@ -153,7 +156,7 @@ KG_INLINE void run_tile(const Pairs& pairs, Finish finish, const Reduce& reduce)
 #pragma unroll 1
     for (int staged = thread / kWarp; staged < 16 * kRun; staged += kWarps) {
       const int tile_row = 16 * first_r + staged;
-      ScoreRow<kLaneScores> row;
+      WarpScores<kLaneScores> row;
       row.query = origin.query + tile_row, row.first_entity = origin.entity;
       if (row.query >= pairs.queries.rows) break;
 #pragma unroll
@@ -174,7 +177,7 @@ template <class Metric, int kRows, class Reduce> KG_INLINE void run_expanded(con
     const bool eligible = !(memory.excluded[row][i] >> lane & 1), holds = Metric::expansion_holds(squared, norms);
     const unsigned near = __ballot_sync(kAllLanes, eligible && !holds);
     if (lane == 0) memory.near[row][i] = near;
-    if (lane == 0 && __popc(near) > kMostNearInAWord) atomicAdd(&memory.crowded_words, 1u);
+    if (lane == 0 && __popc(near) > kMaxNearInAWord) atomicAdd(&memory.crowded_words, 1u);
     value = Metric::finish(squared);
     return eligible && holds;
   };
@@ -220,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 // Hands every pair that is not excluded to the reduction, by the kernel that suits the number of queries. `tiles`, if
-// given, picks among the tiles of kMostTileQueries.
+// given, picks among the tiles of kMaxTileQueries.
 template <class Reduce>
 int sweep(const Slice& slice, const IdSets& exclude, const Reduce& reduce, Stream stream, const bool* tiles = nullptr) {
   const int64_t queries = slice.num_queries, entities = slice.entities.rows;
@@ -231,8 +234,8 @@ int sweep(const Slice& slice, const IdSets& exclude, const Reduce& reduce, Strea
                     exclude, reduce);
     }
     // A step of two reals has twice the operands in registers, so it gets half the sums.
-    constexpr int kRows = kMostTileQueries / 16 / kReals<Metric>;
-    static_assert(16 * kRows == kMostTileQueries || Metric::kTraits.coarse == Coarse::none);
+    constexpr int kRows = kMaxTileQueries / 16 / kReals<Metric>;
+    static_assert(16 * kRows == kMaxTileQueries || Metric::kTraits.screen_kind == ScreenKind::none);
     const bool small = queries <= 64 && !tiles;
     const int64_t blocks = ceil_div(queries, small ? 32 : 16 * kRows) * ceil_div(entities, kTileEntities);
     const auto kernel = small ? sweep_kernel<Metric, 2, Reduce> : sweep_kernel<Metric, kRows, Reduce>;

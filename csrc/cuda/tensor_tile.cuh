@@ -1,9 +1,9 @@
 // What the tensor-core kernels share: rounded rows in shared memory, and the two products that a warp takes of them.
 //
-// A warp owns 16 rows, and meets the other side's rows kStep at a time:
-//   row_products   tile[own, other] = own . other
-//   WeightedSums   sums[own, :] += the sum over the others of tile[own, other] * other
-// The first one's result lies in the registers just as the second one reads it, so a tile never leaves them.
+// A warp keeps 16 resident rows of one operand, and takes the other operand's streamed rows kStep at a time:
+//   row_products   tile[r, s] = sum[r] . streamed[s]
+//   WeightedSums   sums[r, :] += the sum over s of tile[r, s] * streamed[s]
+// The first product leaves its result in registers in the layout that the second reads, so a tile never leaves them.
 //
 // In the split format a number is the sum of a high and a low float16, and a product takes three instructions. Tensor
 // cores truncate their running sum, which would bias a long one. So there the high products are summed 16 at a time,
@@ -21,7 +21,7 @@ constexpr int kGroupColumns = 32;
 __host__ KG_INLINE constexpr int parts_of(Format format) { return format == Format::split ? 2 : 1; }
 
 // The power of two that a row is divided by, so that its largest element lands in [2^14, 2^15): the top of float16.
-KG_INLINE float float16_unit(float largest, float least = 0x1p-100f, float most = 0x1p127f) {
+KG_INLINE float float16_scale(float largest, float least = 0x1p-100f, float most = 0x1p127f) {
   return as_floats(as_bits(fminf(fmaxf(largest, least), most)) & 0x7f800000u) * 0x1p-14f;
 }
 
@@ -32,7 +32,7 @@ KG_INLINE float row_extent(const Rows& rows, int64_t row) {
   return warp_max(extent);
 }
 
-// What rounding two numbers to the float16s in `high` has left of them, as two more.
+// The errors of rounding two numbers to the float16s in `high`, as two more float16s.
 KG_INLINE uint32_t remainders(float first, float second, uint32_t high) {
   return round_pair<false>(first - widen(Dtype::float16, high), second - widen(Dtype::float16, high >> 16));
 }
@@ -68,13 +68,13 @@ template <Format kFormat> struct StagedRows {
   // The 16 x 16 numbers from (row, col) on, as the left side of a product.
   KG_INLINE uint4 left(int row, int col, int part) const { return load_matrices<false>(by_halves(row, col, part)); }
 
-  // The same as two right sides, (x, y) and (z, w), for a sum along the columns: those of eight rows each.
+  // The same numbers as two right operands, (x, y) and (z, w), of eight rows each, for a sum along the columns.
   KG_INLINE uint4 right_along_columns(int row, int col, int part) const {
     const unsigned lane = lane_index();
     return load_matrices<false>(at(row + lane % 8 + lane / 16 * 8, col + lane / 8 % 2 * 8, part));
   }
 
-  // And for a sum along the rows: those of eight columns each.
+  // The same numbers as two right operands of eight columns each, for a sum along the rows.
   KG_INLINE uint4 right_along_rows(int row, int col, int part) const {
     return load_matrices<true>(by_halves(row, col, part));
   }
@@ -86,8 +86,8 @@ template <Format kFormat> struct StagedRows {
   }
 };
 
-// One thread's share of a warp's 16 x kStep floats. It has two rows, `half` 0 and 1, which the four lanes of a quad
-// share.
+// One thread's share of a warp's 16 x kStep floats. It covers two rows, `half` 0 and 1, which it shares with the other
+// three lanes of its group of four.
 template <int kStep> struct WarpTile {
   float at[kStep / 8][4];
 
@@ -104,20 +104,21 @@ template <int kStep> struct WarpTile {
 
 KG_INLINE uint2 half_of(const uint4& right, int i) { return i ? uint2{right.z, right.w} : uint2{right.x, right.y}; }
 
-// The dot products of this warp's rows of `own` with the first kStep rows of `others`, over `width` columns. With
-// the two sides exchanged and kSwapped too, they have the same bits.
+// The dot products of this warp's rows of `resident` with the first kStep rows of `streamed`, over `width` columns.
+// Exchanging the two operands and flipping kSwapped gives the same bits.
 template <int kStep, bool kSwapped, Format kFormat>
-KG_INLINE WarpTile<kStep> row_products(const StagedRows<kFormat>& own, const StagedRows<kFormat>& others, int width) {
+KG_INLINE WarpTile<kStep> row_products(const StagedRows<kFormat>& resident, const StagedRows<kFormat>& streamed,
+                                       int width) {
   constexpr bool kSplit = kFormat == Format::split;
   const int first_row = threadIdx.x / kWarp * kWarpRows;
   WarpTile<kStep> tile = {}, small = {};
 #pragma unroll 2
   for (int col = 0; col < width; col += 16) {
-    const uint4 left = own.left(first_row, col, 0), left_low = kSplit ? own.left(first_row, col, 1) : left;
+    const uint4 left = resident.left(first_row, col, 0), left_low = kSplit ? resident.left(first_row, col, 1) : left;
 #pragma unroll
     for (int row = 0; row < kStep; row += 16) {
-      const uint4 right = others.right_along_columns(row, col, 0);
-      const uint4 right_low = kSplit ? others.right_along_columns(row, col, 1) : right;
+      const uint4 right = streamed.right_along_columns(row, col, 0);
+      const uint4 right_low = kSplit ? streamed.right_along_columns(row, col, 1) : right;
 #pragma unroll
       for (int i = 0, n = row / 8; i < 2; ++i, ++n) {
         if constexpr (kSplit) {
@@ -143,17 +144,18 @@ KG_INLINE WarpTile<kStep> row_products(const StagedRows<kFormat>& own, const Sta
   return tile;
 }
 
-// A warp's sums of weighted rows: 16 x kMostFusedWidth floats, which take half of its registers.
+// A warp's sums of weighted rows: 16 x kMaxFusedWidth floats, which take half of its registers.
 //
-// Weights can have any size, and float16 has little range. So each row of sums is kept in a unit that follows its
-// largest weight so far, and is rescaled when that grows. A weight loses digits only if it is 2^28 times smaller.
+// Weights can have any size, and float16 has little range. So each row of sums is kept divided by a power of two that
+// follows its largest weight so far, and is rescaled when that weight grows. A weight loses digits only if it is 2^28
+// times smaller than the largest.
 template <Format kFormat> class WeightedSums {
  public:
-  // Multiplies each row's sums by its `decay`, and adds the weighted others. right(k, col, part) gives the others from
-  // k on, at the 16 columns from `col` on.
+  // Multiplies each row's sums by its `decay`, and adds the weighted streamed rows. right(k, col, part) gives the
+  // streamed rows from k on, at the 16 columns from `col` on.
   template <int kStep, class Right>
   KG_INLINE void add(WarpTile<kStep>& weights, float (&decay)[2], int width, Right right) {
-    if constexpr (kScaled) follow(weights, decay);
+    if constexpr (kScaled) rescale(weights, decay);
     if (__ballot_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
       sums_.for_each([&](float& sum, int half, int) { sum *= decay[half]; });
     }
@@ -169,7 +171,7 @@ template <Format kFormat> class WeightedSums {
       }
     }
 #pragma unroll
-    for (int group = 0; group < kMostFusedWidth; group += kGroupColumns) {
+    for (int group = 0; group < kMaxFusedWidth; group += kGroupColumns) {
       if (group >= width) break;
 #pragma unroll
       for (int i = 0; i < kStep / 16 * (kGroupColumns / 16); ++i) {
@@ -184,22 +186,22 @@ template <Format kFormat> class WeightedSums {
   }
 
   // The half whose sums `for_each_quad` gives this thread.
-  KG_INLINE static int own_half() { return lane_index() % 2; }
+  KG_INLINE static int output_half() { return lane_index() % 2; }
 
   // Calls visit(col, sums) for runs of four columns below `width`, which can be written in one access. Neighbouring
   // lanes trade two columns of one row for two of the other, so the whole warp must call this.
   template <class Visit> KG_INLINE void for_each_quad(int width, Visit visit) const {
-    const bool odd = own_half();
-    const float unit = !kScaled ? 1 : float16_unit(odd ? largest_[1] : largest_[0]);
+    const bool odd = output_half();
+    const float row_scale = !kScaled ? 1 : float16_scale(odd ? largest_[1] : largest_[0]);
 #pragma unroll
-    for (int n = 0; n < kMostFusedWidth / 8; ++n) {
+    for (int n = 0; n < kMaxFusedWidth / 8; ++n) {
       if (8 * n >= width) break;
-      const float* own = sums_.at[n];
-      const float first = __shfl_xor_sync(kAllLanes, odd ? own[0] : own[2], 1);
-      const float second = __shfl_xor_sync(kAllLanes, odd ? own[1] : own[3], 1);
+      const float* sum = sums_.at[n];
+      const float first = __shfl_xor_sync(kAllLanes, odd ? sum[0] : sum[2], 1);
+      const float second = __shfl_xor_sync(kAllLanes, odd ? sum[1] : sum[3], 1);
       const int col = 8 * n + lane_index() % 4 / 2 * 4;
-      const Quad sums{{unit * (odd ? first : own[0]), unit * (odd ? second : own[1]), unit * (odd ? own[2] : first),
-                       unit * (odd ? own[3] : second)}};
+      const Quad sums{{row_scale * (odd ? first : sum[0]), row_scale * (odd ? second : sum[1]),
+                       row_scale * (odd ? sum[2] : first), row_scale * (odd ? sum[3] : second)}};
       if (col < width) visit(col, sums);
     }
   }
@@ -207,15 +209,15 @@ template <Format kFormat> class WeightedSums {
  private:
   static constexpr bool kScaled = kFormat != Format::bfloat16;
 
-  // Moves to the units that suit these weights, puts the weights in them, and folds the move into `decay`.
-  template <int kStep> KG_INLINE void follow(WarpTile<kStep>& weights, float (&decay)[2]) {
+  // Updates each row's scale for these weights, divides the weights by it, and folds the change of scale into `decay`.
+  template <int kStep> KG_INLINE void rescale(WarpTile<kStep>& weights, float (&decay)[2]) {
     float largest[2] = {largest_[0] * decay[0], largest_[1] * decay[1]}, inverse[2];
     weights.for_each([&](float weight, int half, int) { largest[half] = fmaxf(largest[half], abs(weight)); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float before = float16_unit(largest_[half]);
+      const float before = float16_scale(largest_[half]);
       largest_[half] = warp_max(largest[half], 4);
-      inverse[half] = as_floats(0x7f000000u - as_bits(float16_unit(largest_[half])));  // exact, for a power of two
+      inverse[half] = as_floats(0x7f000000u - as_bits(float16_scale(largest_[half])));  // exact, for a power of two
       decay[half] = decay[half] * inverse[half] * before;
     }
     weights.for_each([&](float& weight, int half, int) { weight *= inverse[half]; });
@@ -233,7 +235,7 @@ template <Format kFormat> class WeightedSums {
     }
   }
 
-  WarpTile<kMostFusedWidth> sums_ = {};
+  WarpTile<kMaxFusedWidth> sums_ = {};
   float largest_[2] = {};
 };
 

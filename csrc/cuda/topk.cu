@@ -1,6 +1,6 @@
 // The best k entities of each query, a chunk of entities at a time. The tile kernel appends the keys that beat a
-// query's floor to its shortlist, and a radix selection cuts that back to k and raises the floor. Keys are distinct,
-// so the order in which atomics place them does not show in the result. No other score is stored.
+// query's threshold to its shortlist. A radix selection then cuts the list back to k and raises the threshold. Keys are
+// distinct, so the order in which atomics place them does not affect the result. No other score is stored.
 #include "screen.cuh"
 
 #include "../math/order.h"
@@ -10,7 +10,7 @@ namespace {
 
 constexpr uint64_t kSignBit = uint64_t{1} << 63;
 
-struct Append {
+struct TopKAppender {
   Shortlists lists;
   int64_t first_row;
   Floats bias;
@@ -22,20 +22,22 @@ struct Append {
     return atomicAdd(reinterpret_cast<unsigned long long*>(lists.sizes + query), count);
   }
 
-  // A floor need not be any entity's key, but what lies below its score lies below it. NaN rejects nothing.
+  // A threshold key need not belong to an entity, but any score below its score has a lower key. An empty list's
+  // threshold is NaN, which rejects nothing.
   static constexpr bool kCountsAbove = false;
-  KG_INLINE float threshold(int64_t query) const { return key_score(lists.floors[query]); }
+  KG_INLINE float threshold(int64_t query) const { return key_score(lists.threshold_keys[query]); }
   KG_INLINE void pair(int64_t query, int64_t entity, float score) const {
     const uint64_t key = order_key(score, first_row + entity);
-    if (key > lists.floors[query] && !is_masked(entity)) lists.keys[query * lists.capacity + reserve(query, 1)] = key;
+    if (key > lists.threshold_keys[query] && !is_masked(entity))
+      lists.keys[query * lists.capacity + reserve(query, 1)] = key;
   }
 
-  template <int kScores> KG_INLINE void operator()(const ScoreRow<kScores>& row) const {
-    const uint64_t floor = lists.floors[row.query];
+  template <int kScores> KG_INLINE void operator()(const WarpScores<kScores>& row) const {
+    const uint64_t threshold = lists.threshold_keys[row.query];
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const uint64_t key = order_key(row.scores[i], first_row + row.entity(i));
-      const bool enters = row.live[i] && key > floor && !is_masked(row.entity(i));
+      const bool enters = row.live[i] && key > threshold && !is_masked(row.entity(i));
       const unsigned entering = __ballot_sync(kAllLanes, enters);
       if (!entering) continue;
       unsigned long long first = 0;
@@ -48,10 +50,11 @@ struct Append {
 
 struct CutMemory {
   unsigned histogram[kThreads];
-  unsigned digit, above, level, taken;
+  unsigned digit, above, tied, taken;
 };
 
-// A value that exactly the k largest of more than k keys reach, found a byte at a time from the top.
+// Radix selection: finds a value that exactly k of the keys reach, a byte at a time from the top. There must be more
+// than k keys.
 KG_INLINE uint64_t find_cut(const uint64_t* keys, int64_t size, unsigned k) {
   static_assert(kThreads == 256, "a thread for each value of a byte");
   CutMemory& memory = shared_as<CutMemory>();
@@ -63,14 +66,14 @@ KG_INLINE uint64_t find_cut(const uint64_t* keys, int64_t size, unsigned k) {
       if ((keys[i] & mask) == prefix) atomicAdd(&memory.histogram[keys[i] >> shift & 255], 1u);
     }
     __syncthreads();
-    const unsigned level = memory.histogram[threadIdx.x];
+    const unsigned tied = memory.histogram[threadIdx.x];
     unsigned above = 0;
-    for (int digit = threadIdx.x + 1; level && digit < kThreads; ++digit) above += memory.histogram[digit];
-    if (above < k && k <= above + level) memory.digit = threadIdx.x, memory.above = above, memory.level = level;
+    for (int digit = threadIdx.x + 1; tied && digit < kThreads; ++digit) above += memory.histogram[digit];
+    if (above < k && k <= above + tied) memory.digit = threadIdx.x, memory.above = above, memory.tied = tied;
     __syncthreads();
     prefix |= uint64_t{memory.digit} << shift, mask |= uint64_t{255} << shift;
     k -= memory.above;
-    if (k == memory.level) return prefix;
+    if (k == memory.tied) return prefix;
   }
 }
 
@@ -96,7 +99,7 @@ __global__ void cut_kernel(Shortlists lists) {
   }
   if (threadIdx.x == 0) {
     lists.sizes[row] = kept;
-    if (cut > lists.floors[row]) lists.floors[row] = cut - 1;
+    if (cut > lists.threshold_keys[row]) lists.threshold_keys[row] = cut - 1;
   }
 }
 
@@ -112,7 +115,7 @@ __global__ void decode_kernel(const int64_t* best, int64_t count, int64_t first_
 
 int offer(const Slice& slice, const Codes& codes, const IdSets& exclude, int64_t first_row, const Shortlists& lists,
           Stream stream) {
-  if (const int error = screened_sweep(slice, codes, exclude, Append{lists, first_row, slice.bias}, stream))
+  if (const int error = screened_sweep(slice, codes, exclude, TopKAppender{lists, first_row, slice.bias}, stream))
     return error;
   return launch(cut_kernel, lists.rows, sizeof(CutMemory), stream, lists);
 }

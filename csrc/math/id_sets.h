@@ -8,7 +8,7 @@ struct IdList {
 
   KG_INLINE int64_t size() const { return last - first; }
 
-  // Where the ids from `id` on start.
+  // The first id that is at least `id`: std::lower_bound, for device code too.
   KG_INLINE const int64_t* from(int64_t id) const {
     const int64_t *low = first, *high = last;
     while (low < high) {
@@ -35,8 +35,8 @@ KG_INLINE void for_each_id(const IdSets& sets, int64_t row, int64_t first, int64
   for (const int64_t* id = list.from(first); id != list.last && *id < first + count; ++id) visit(*id - first);
 }
 
-// Whether the row lies within the ids and ascends within [0, limit), which the kernels rely on. Of its ids, this
-// looks at every `step`-th from `offset` on.
+// Whether this row's set lies inside `ids` and ascends within [0, limit), as the kernels assume. It checks every
+// `step`-th id from `offset` on, so that several threads can share a row.
 KG_INLINE bool well_formed(const IdSets& sets, int64_t row, int offset, int step) {
   if (sets.starts && (sets.starts[row] < 0 || sets.starts[row] > sets.ends[row] || sets.ends[row] > sets.num_ids))
     return false;

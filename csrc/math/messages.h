@@ -1,34 +1,38 @@
 // What an edge sends, and how a node combines what it gets.
 //
-// T is a run of columns: a vector on the CPU and four floats on the GPU. Beyond what metrics.h asks, the includer
-// defines these for it: swap_pairs, firsts and seconds (each pair's first or second real, twice), negate_firsts,
-// keep_equal(a, b, x) (x where a equals b, and else 0), larger_or_nan, and pull_lanes (a metric's `pull`).
+// T holds several consecutive columns: a SIMD vector on the CPU and four floats on the GPU. Besides the functions that
+// metrics.h needs, the including file defines these for T:
+//   swap_pairs, firsts, seconds   turn each (re, im) into (im, re), (re, re) or (im, im)
+//   negate_firsts                 turns it into (-re, im)
+//   keep_equal(a, b, x)           x where a equals b, and 0 elsewhere
+//   larger_or_nan                 a maximum that propagates NaN
+//   add_gradient_lanes            a metric's `add_gradient`, in every column
 #pragma once
 
 #include "metrics.h"
 
 namespace kgscore::KG_TARGET {
 
-// A message is a function of two rows. Its Back is the message that gives either row's gradient, from the result's
+// A message is a function of two rows. Its `Backward` is the message that computes one row's gradient from the result's
 // gradient and the other row.
 struct Copy {
-  using Back = Copy;
+  using Backward = Copy;
   template <class T> KG_INLINE static T of(T x, T) { return x; }
 };
 
 struct Multiply {
-  using Back = Multiply;
+  using Backward = Multiply;
   template <class T> KG_INLINE static T of(T x, T y) { return x * y; }
 };
 
 struct Add {
-  using Back = Copy;
+  using Backward = Copy;
   template <class T> KG_INLINE static T of(T x, T y) { return x + y; }
 };
 
 // On pairs (re, im): x times y, or times its conjugate.
 template <bool kConjugates> struct ComplexProduct {
-  using Back = ComplexProduct<true>;
+  using Backward = ComplexProduct<true>;
   template <class T> KG_INLINE static T of(T x, T y) {
     const T crossed = negate_firsts(swap_pairs(x) * seconds(y));
     return fma(x, firsts(y), kConjugates ? -crossed : crossed);
@@ -52,36 +56,39 @@ template <class Visit> KG_INLINE auto with_message(MessageKind kind, Visit visit
   __builtin_unreachable();
 }
 
-// A combination is the step of the edge loop. `add` takes an edge's factor, its kRows rows (Aggregate::x and the first
-// of Aggregate::further) and the node's own row. `merge` joins the results of two runs of edges.
-struct Summing {
+// A combiner is the body of the edge loop. Its `add` takes the running result, the edge's factor, the edge's kRows
+// operand rows (Aggregate::x, then those of Aggregate::extra) and the node's row of Aggregate::node_rows. Its `merge`
+// joins the results of two ranges of edges.
+struct SumCombiner {
   static constexpr float kStart = 0;
-  static constexpr bool kReadsOwn = false, kIsExtreme = false;
+  static constexpr bool kReadsNodeRow = false, kIsExtreme = false;
   template <class T> KG_INLINE static T merge(T a, T b) { return a + b; }
 };
 
-// The sum of a metric's gradients. The dot product's is the neighbour's row itself, which makes plain aggregation.
-template <class Metric> struct Pulled : Summing {
+// Sums a metric's gradients with respect to the node's row. The dot product's gradient is the neighbour's row, so that
+// case is plain aggregation.
+template <class Metric> struct MetricGradientSum : SumCombiner {
   static constexpr int kRows = 1;
-  static constexpr bool kReadsOwn = Metric::kTraits.form != Form::product;
-  template <class T> KG_INLINE T add(T sum, T factor, const T* rows, T own) const {
-    return pull_lanes<Metric>(sum, factor, own, rows[0]);
+  static constexpr bool kReadsNodeRow = Metric::kTraits.formulation != Formulation::product;
+  template <class T> KG_INLINE T add(T sum, T factor, const T* rows, T node_row) const {
+    return add_gradient_lanes<Metric>(sum, factor, node_row, rows[0]);
   }
 };
 
-template <class Message> struct Summed : Summing {
+template <class Message> struct MessageSum : SumCombiner {
   static constexpr int kRows = 2;
   template <class T> KG_INLINE T add(T sum, T factor, const T* rows, T) const {
     return fma(factor, Message::of(rows[0], rows[1]), sum);
   }
 };
 
-// The maximum of sign * factor * message. Multiplied by the sign again, it is the maximum or the minimum.
-// This and Selected take their message at run time, which spares the compiler many copies of the loop.
+// The maximum of sign * factor * message, which the loop multiplies by the sign again to get the maximum or the
+// minimum. Extreme and MessageGradient choose their message at run time, to avoid compiling many more copies of the
+// loop.
 struct Extreme {
   static constexpr int kRows = 2;
   static constexpr float kStart = -INFINITY;
-  static constexpr bool kReadsOwn = false, kIsExtreme = true;
+  static constexpr bool kReadsNodeRow = false, kIsExtreme = true;
   MessageKind message;
   float sign;
 
@@ -92,9 +99,10 @@ struct Extreme {
   }
 };
 
-// The gradients of an extreme, which pass only through the edges that reached it: their message is computed again, to
-// the same bits. The rows are the result's gradient, the relation, the source and the extreme.
-struct Selected : Summing {
+// The gradients of a maximum or a minimum, which flow only through the edges that attained it. Those edges are found by
+// recomputing their message, bit for bit. The operands are the result's gradient, the relation, the source and the
+// forward result.
+struct MessageGradient : SumCombiner {
   static constexpr int kRows = 4;
   MessageKind message;
   Combination wanted;
@@ -106,31 +114,31 @@ struct Selected : Summing {
       const T share = selects ? keep_equal(factor * sent, rows[3], upstream) : upstream;
       if (wanted == Combination::ties) return sum + share;
       if (wanted == Combination::weight_gradient) return fma(share, sent, sum);
-      return fma(factor, decltype(kind)::Back::of(share, wanted == Combination::source_gradient ? rows[1] : rows[2]),
-                 sum);
+      return fma(factor,
+                 decltype(kind)::Backward::of(share, wanted == Combination::source_gradient ? rows[1] : rows[2]), sum);
     });
   }
 };
 
-inline Selected selected_for(const Aggregate& op) {
-  return {{}, op.message, op.combination, op.further[2].rows.data != nullptr};
+inline MessageGradient message_gradient_for(const Aggregate& op) {
+  return {{}, op.message, op.combination, op.extra[2].rows.data != nullptr};
 }
 
-// Calls visit(combination) for an op whose result is a row for each node.
+// Calls visit(combiner) for an op whose result is a row for each node.
 template <class Visit> auto with_combination(const Aggregate& op, Visit visit) {
   switch (op.combination) {
     case Combination::sum:
       switch (op.message) {
         case MessageKind::copy:
-          return with_metric(op.metric, [&](auto metric) { return visit(Pulled<decltype(metric)>()); });
+          return with_metric(op.metric, [&](auto metric) { return visit(MetricGradientSum<decltype(metric)>()); });
         case MessageKind::mul:
-          return visit(Summed<Multiply>());
+          return visit(MessageSum<Multiply>());
         case MessageKind::add:
-          return visit(Summed<Add>());
+          return visit(MessageSum<Add>());
         case MessageKind::complex:
-          return visit(Summed<ComplexProduct<false>>());
+          return visit(MessageSum<ComplexProduct<false>>());
         case MessageKind::conjugate:
-          return visit(Summed<ComplexProduct<true>>());
+          return visit(MessageSum<ComplexProduct<true>>());
       }
       break;
     case Combination::max:
@@ -139,7 +147,7 @@ template <class Visit> auto with_combination(const Aggregate& op, Visit visit) {
     case Combination::ties:
     case Combination::source_gradient:
     case Combination::relation_gradient:
-      return visit(selected_for(op));
+      return visit(message_gradient_for(op));
     case Combination::weight_gradient:
       break;
   }

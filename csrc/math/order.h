@@ -7,7 +7,7 @@ namespace kgscore::KG_TARGET {
 constexpr uint64_t kNoKey = 0;
 
 KG_INLINE uint64_t order_key(float score, int64_t row) {
-  const uint32_t bits = as_bits(score + 0.0f);  // adding 0 makes -0 level with +0
+  const uint32_t bits = as_bits(score + 0.0f);  // adding 0 makes -0 tie with +0
   const uint32_t ordered = score != score ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000u;
   return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(row);
 }

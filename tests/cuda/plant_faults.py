@@ -32,12 +32,12 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "a removed barrier": Fault(
-        "pullback.cu", "__syncthreads();  // the previous", "// the previous", PLAIN, "thread", "data race"
+        "distance_backward.cu", "__syncthreads();  // the previous", "// the previous", PLAIN, "thread", "data race"
     ),
     "a removed tail guard": Fault(
-        "pullback.cu", "if (exists) side.partials", "side.partials", PLAIN, "address", "heap-buffer-overflow"
+        "distance_backward.cu", "if (exists) side.partials", "side.partials", PLAIN, "address", "heap-buffer-overflow"
     ),
-    "a wrong index": Fault("pullback.cu", "weight.at[r], own[r]", "weight.at[3 - r], own[r]", PLAIN),
+    "a wrong index": Fault("distance_backward.cu", "weight.at[r], self[r]", "weight.at[3 - r], self[r]", PLAIN),
     "cp.async without its wait": Fault("fused_pass.cuh", "finish_copies();\n      __sync", "__sync"),
     "cp.async without its barrier": Fault(
         "fused_pass.cuh", "__syncthreads();  // this", "// this", FUSED, "thread", "data race"

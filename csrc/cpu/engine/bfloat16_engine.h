@@ -1,12 +1,14 @@
-// The engine that takes all three products on the bfloat16 dot instruction, which does two multiply-adds in each lane
-// and sums in float32. sweep.h and gradient_sweep.h say what they ask of its two parts.
+// The engine that computes the scores and both gradients with the bfloat16 dot-product instruction, which does two
+// multiply-adds in each lane and sums in float32. sweep.h describes a Scorer, and gradient_sweep.h a Backward.
 //
-// The instruction reads "words": two bfloat16 numbers in the 32 bits of a float. Once two steps of a sum share a word,
-// the float32 tile and its layouts serve unchanged, at half the depth. So this file only decides who shares a word:
+// The instruction reads bf16x2: two bfloat16 numbers in the 32 bits of a float. With two terms of a sum packed like
+// that, the float32 tile and its layouts work unchanged, at half the depth. So this file only chooses which two are
+// packed:
 //   scores = Q E'    two neighbouring columns
-//   dQ += G E        two entities, a vector apart
+//   dQ += G E        two entities, kLanes apart
 //   dE += G' Q       two neighbouring queries
-// Rows are rounded as they are packed, so a float32 table is never copied. A missing partner is 0 on both sides.
+// Rows are rounded as they are packed, so a float32 table is never copied. An odd one out is packed with 0 on both
+// sides.
 #pragma once
 
 #include "float_engine.h"
@@ -15,21 +17,21 @@ namespace kgscore::KG_TARGET {
 
 #if defined(KG_BFLOAT16_PRODUCTS)
 
-// The dot product of rows of words.
-struct WordDot {
+// The dot product of rows of bf16x2.
+struct Bf16x2Dot {
   static constexpr Traits kTraits = Dot::kTraits;
-  KG_INLINE static Vec accumulate(Vec sum, Vec query, Vec entity) { return add_word_products(sum, query, entity); }
+  KG_INLINE static Vec accumulate(Vec sum, Vec query, Vec entity) { return add_bf16x2_products(sum, query, entity); }
   KG_INLINE static Vec finish(Vec sum) { return sum; }
 };
 
 struct Bfloat16Engine {
   Bfloat16Engine(const Slice& slice, const Plan& plan, const Resources& resources)
-      : slice(slice), first_row(plan.rows().begin), words(slice), query_words(plan.rows().size() * depth()) {
-    words.queries = query_words.get(), words.num_queries = plan.rows().size(), words.entities.cols = depth();
-    capacity = block_capacity(words);
+      : slice(slice), first_row(plan.rows().begin), packed(slice), packed_queries(plan.rows().size() * depth()) {
+    packed.queries = packed_queries.get(), packed.num_queries = plan.rows().size(), packed.entities.cols = depth();
+    capacity = block_capacity(packed);
     const int64_t width = slice.entities.cols;
-    const Matrix rounded{query_words.get(), Dtype::bfloat16, words.num_queries, width, 2 * depth(), 1};
-    for (int64_t row = 0; row < words.num_queries; ++row) {
+    const Matrix rounded{packed_queries.get(), Dtype::bfloat16, packed.num_queries, width, 2 * depth(), 1};
+    for (int64_t row = 0; row < packed.num_queries; ++row) {
       resources.throw_if_cancelled();
       if (width % 2) *address<uint16_t>(rounded, row, width) = 0;
       write_row(rounded, row, {0, width}, slice.queries + (first_row + row) * width);
@@ -41,18 +43,18 @@ struct Bfloat16Engine {
   static constexpr int kTileRows = kRegisterRows;
   const Slice& slice;
   const int64_t first_row;
-  Slice words;  // the plan's queries as words, and the shape that the table has as words
-  const Buffer<float> query_words;
+  Slice packed;  // the plan's queries in bf16x2, and the shape that the table has in bf16x2
+  const Buffer<float> packed_queries;
   int64_t capacity;
 
   class Scorer;
-  class Puller;
+  class Backward;
 };
 
 class Bfloat16Engine::Scorer : public BlockScorer {
  public:
   explicit Scorer(const Bfloat16Engine& engine)
-      : BlockScorer(engine.words, engine.slice.entities, engine.capacity),
+      : BlockScorer(engine.packed, engine.slice.entities, engine.capacity),
         first_row_(engine.first_row),
         reader_(engine.slice.entities, false) {}
 
@@ -62,15 +64,15 @@ class Bfloat16Engine::Scorer : public BlockScorer {
       float* to = block_.lanes(first);
       Vec even{};
       columns.for_each([&](int64_t k, Vec column, int) KG_LAMBDA {
-        if (k & 1) store(to + k / 2 * kTileWidth, round_to_words(even, column));
+        if (k & 1) store(to + k / 2 * kTileWidth, round_to_bf16x2(even, column));
         even = column;
       });
-      if (columns.width & 1) store(to + columns.width / 2 * kTileWidth, round_to_words(even, Vec{}));
+      if (columns.width & 1) store(to + columns.width / 2 * kTileWidth, round_to_bf16x2(even, Vec{}));
     });
   }
 
-  void measure(Range rows, float* values) {
-    block_.measure<WordDot>({rows.begin - first_row_, rows.end - first_row_}, nullptr, values, stride(), ahead_);
+  void compute(Range rows, float* values) {
+    block_.compute<Bf16x2Dot>({rows.begin - first_row_, rows.end - first_row_}, nullptr, values, stride(), ahead_);
   }
 
  private:
@@ -78,17 +80,17 @@ class Bfloat16Engine::Scorer : public BlockScorer {
   ColumnReader reader_;
 };
 
-class Bfloat16Engine::Puller {
+class Bfloat16Engine::Backward {
  public:
-  Puller(const Bfloat16Engine& engine, int64_t most_rows)
+  Backward(const Bfloat16Engine& engine, int64_t max_rows)
       : slice_(engine.slice),
         width_(slice_.entities.cols),
-        queries_(ceil_div(most_rows, 2), width_),
-        query_gradient_(most_rows, width_),
+        queries_(ceil_div(max_rows, 2), width_),
+        query_gradient_(max_rows, width_),
         entities_(engine.capacity / 2, width_),
         entity_gradient_(engine.capacity, width_),
         staged_(2 * width_),
-        weight_words_(kMostChunkRows * kChunkStride) {}
+        packed_weights_(kMaxChunkRows * kChunkStride) {}
 
   bool needs_values() const { return false; }
 
@@ -97,15 +99,15 @@ class Bfloat16Engine::Puller {
     query_gradient_.clear(rows_.size());
     for (int64_t row = rows_.begin; out.entities.data && row < rows_.end; row += 2) {
       const float* first = slice_.queries + row * width_;
-      set_words(queries_, (row - rows_.begin) / 2, first, row + 1 < rows_.end ? first + width_ : nullptr);
+      pack_rows(queries_, (row - rows_.begin) / 2, first, row + 1 < rows_.end ? first + width_ : nullptr);
     }
   }
 
   void begin_block(Range entities) {
     block_ = entities;
-    for (int64_t word = 0; out_.queries && word < entity_words(); ++word) {
-      const int64_t first = entities.begin + word + word / kLanes * kLanes, second = first + kLanes;
-      set_words(entities_, word, row_for_gradient(slice_, first, staged_.get()),
+    for (int64_t packed_row = 0; out_.queries && packed_row < packed_entities(); ++packed_row) {
+      const int64_t first = entities.begin + packed_row + packed_row / kLanes * kLanes, second = first + kLanes;
+      pack_rows(entities_, packed_row, row_for_gradient(slice_, first, staged_.get()),
                 second < entities.end ? row_for_gradient(slice_, second, staged_.get() + width_) : nullptr);
     }
     entity_gradient_.clear(entities.size());
@@ -115,31 +117,31 @@ class Bfloat16Engine::Puller {
   void take_row(int64_t, float*, const float*) {}
 
   // Every chunk but a task's last has an even number of rows, so the queries pair up here as they did in `begin`.
-  __attribute__((noinline)) void pull(Range rows, const float* weights) {
+  __attribute__((noinline)) void add_chunk(Range rows, const float* weights) {
     const int64_t first = rows.begin - rows_.begin, count = block_.size();
-    float* words = weight_words_.get();
+    float* packed = packed_weights_.get();
     if (out_.queries) {
       for (int64_t row = 0; row < rows.size(); ++row) {
         // Lanes past the block hold anything, NaN included, and would meet the table's padding.
         const float* from = weights + row * kChunkStride;
         for (int64_t i = 0; i < count; i += 2 * kLanes) {
           const Vec second = zero_unless(first_lanes(count - i - kLanes), load(from + i + kLanes));
-          store(words + row * kChunkStride + i / 2, round_to_words(load(from + i), second));
+          store(packed + row * kChunkStride + i / 2, round_to_bf16x2(load(from + i), second));
         }
       }
-      add_product<WordDot>({query_gradient_, first}, rows.size(), {words, kChunkStride, 1}, {entities_, 0},
-                           entity_words(), ahead_);
+      add_product<Bf16x2Dot>({query_gradient_, first}, rows.size(), {packed, kChunkStride, 1}, {entities_, 0},
+                             packed_entities(), ahead_);
     }
     if (!out_.entities.data) return;
     for (int64_t row = 0; row < rows.size(); row += 2) {
       const float* from = weights + row * kChunkStride;
       for (int64_t i = 0; i < count; i += kLanes) {
         const Vec second = row + 1 < rows.size() ? load(from + kChunkStride + i) : Vec{};
-        store(words + row / 2 * kChunkStride + i, round_to_words(load(from + i), second));
+        store(packed + row / 2 * kChunkStride + i, round_to_bf16x2(load(from + i), second));
       }
     }
-    add_product<WordDot>({entity_gradient_, 0}, count, {words, 1, kChunkStride}, {queries_, first / 2},
-                         ceil_div(rows.size(), 2), ahead_);
+    add_product<Bf16x2Dot>({entity_gradient_, 0}, count, {packed, 1, kChunkStride}, {queries_, first / 2},
+                           ceil_div(rows.size(), 2), ahead_);
   }
 
   void end_block() {
@@ -151,18 +153,18 @@ class Bfloat16Engine::Puller {
   void query_gradient(int64_t row, float* to, bool add) const { query_gradient_.get_row(row - rows_.begin, to, add); }
 
  private:
-  // The block's entities that come first in a word: the first kLanes of every 2 * kLanes.
-  int64_t entity_words() const {
+  // How many bf16x2 rows the block takes. Of every 2 * kLanes entities, the first kLanes are the low halves.
+  int64_t packed_entities() const {
     return block_.size() / (2 * kLanes) * kLanes + std::min<int64_t>(block_.size() % (2 * kLanes), kLanes);
   }
 
-  // Makes one row of words from two rows of floats. The second is optional.
-  void set_words(Strips& strips, int64_t row, const float* first, const float* second) const {
+  // Packs two rows of floats into one row of bf16x2. `second` may be null, for zeros.
+  void pack_rows(PackedMatrix& matrix, int64_t row, const float* first, const float* second) const {
     for (int64_t col = 0; col < width_; col += kLanes) {
       auto read = [&](const float* from) KG_LAMBDA {
         return col + kLanes <= width_ ? load(from + col) : load_first(from + col, width_ - col);
       };
-      store(strips.at(row, col), round_to_words(read(first), second ? read(second) : Vec{}));
+      store(matrix.at(row, col), round_to_bf16x2(read(first), second ? read(second) : Vec{}));
     }
   }
 
@@ -171,8 +173,8 @@ class Bfloat16Engine::Puller {
   bool accumulate_ = false;
   Range rows_{0, 0}, block_{0, 0};
   Gradients out_;
-  Strips queries_, query_gradient_, entities_, entity_gradient_;
-  Buffer<float> staged_, weight_words_;
+  PackedMatrix queries_, query_gradient_, entities_, entity_gradient_;
+  Buffer<float> staged_, packed_weights_;
   Prefetcher ahead_;
 };
 

@@ -1,8 +1,8 @@
 // A block of entities, packed for one thread, and its metric values against rows of queries.
 //
-// The block is transposed into panels [d][kTileWidth], so that a lane is an entity and a pair's chain never crosses
-// lanes. That makes a score independent of where its rows fall in a tile. Packing also absorbs the table's dtype and
-// strides, so the table itself is never copied.
+// The block is transposed into packed panels [d][kTileWidth], as in a BLAS matrix product. A SIMD lane is then an
+// entity, and a pair's sum never crosses lanes, so a score does not depend on where its rows fall in a tile. Packing
+// also converts the table's dtype and strides, so the table itself is never copied.
 #pragma once
 
 #include "columns.h"
@@ -38,15 +38,15 @@ class Block {
   Block(const Slice& slice, int64_t capacity)
       : slice_(slice),
         width_(slice.entities.cols),
-        panels_(round_up(capacity, kTileWidth) * width_),
-        expands_(traits_of(slice.metric).form == Form::expanded),
+        packed_(round_up(capacity, kTileWidth) * width_),
+        expands_(traits_of(slice.metric).formulation == Formulation::expanded),
         reader_(slice.entities, expands_) {}
 
   Range entities() const { return entities_; }
   const float* bias() const { return bias_; }
   // Column k of the kLanes entities from `first` on is at lanes(first) + k * kTileWidth.
   float* lanes(int64_t first) const {
-    return panels_.get() + first / kTileWidth * kTileWidth * width_ + first % kTileWidth;
+    return packed_.get() + first / kTileWidth * kTileWidth * width_ + first % kTileWidth;
   }
 
   // A masked entity's value may have overflowed to +inf or NaN, which its bias of -inf would not hide. So it is zeroed.
@@ -64,7 +64,7 @@ class Block {
 
   void move_to(Range entities) { entities_ = entities; }
 
-  // Moves to these entities without packing them: enough for row().
+  // Moves to these entities and reads their bias, but does not pack them. That is enough for row().
   void select(Range entities) {
     entities_ = entities;
     read_bias([&](int64_t i) { return entities.begin + i; });
@@ -83,41 +83,42 @@ class Block {
                       [&](int64_t first, const auto& columns) KG_LAMBDA { pack_lanes(first, columns); });
   }
 
-  // `pack` and `measure` for one query, to the same bits. With nothing to reuse, the columns stay in registers.
+  // `pack` and `compute` for a single query, with the same bits. A packed block would be read only once, so the
+  // transposed columns are used straight from registers.
   template <class Metric>
-  __attribute__((noinline)) void measure_one(int64_t row, const float* query_norms, Range entities, float* out) {
-    // Each step of a chain waits for the one before. On narrow vectors one chain is slower than memory, and two are
-    // not.
+  __attribute__((noinline)) void compute_one(int64_t row, const float* query_norms, Range entities, float* out) {
+    // Each accumulation waits for the one before it. With narrow vectors that latency is slower than memory, so two
+    // groups of entities are interleaved.
     constexpr int kGroups = kLanes <= 8 && !kExpands<Metric> ? 2 : 1;
     select(entities);
     reader_.consecutive<kGroups>(entities, [&](int64_t first, const auto& columns) KG_LAMBDA {
-      measure_lanes<Metric>(row, query_norms, columns, out + first);
+      compute_lanes<Metric>(row, query_norms, columns, out + first);
     });
   }
 
-  // The same for `gather`.
+  // `gather` and `compute` for a single query.
   template <class Metric, class RowOf>
-  void measure_one(int64_t row, const float* query_norms, int64_t count, RowOf row_of, float* out) {
+  void compute_one(int64_t row, const float* query_norms, int64_t count, RowOf row_of, float* out) {
     entities_ = {0, count};
     read_bias(row_of);
     reader_.scattered(entities_, row_of, [&](int64_t first, const auto& columns) KG_LAMBDA {
-      measure_lanes<Metric>(row, query_norms, columns, out + first);
+      compute_lanes<Metric>(row, query_norms, columns, out + first);
     });
   }
 
-  // Writes the metric, without the bias, of up to kRegisterRows queries. `query_norms` is needed for L2.
+  // Writes the metric, without the bias, of up to kRegisterRows queries. `query_norms` is needed only for L2.
   template <class Metric>
-  __attribute__((noinline)) void measure(Range rows, const float* query_norms, float* out, int64_t out_stride,
+  __attribute__((noinline)) void compute(Range rows, const float* query_norms, float* out, int64_t out_stride,
                                          Prefetcher& ahead) const {
     for (int64_t first = 0; first < entities_.size(); first += kTileWidth) {
       ahead.step();
-      for (int64_t row = rows.begin; row < rows.end; row += kChainRows<Metric>) {
-        const TileOperands in{slice_.queries + row * width_, width_, 1, panels_.get() + first * width_, width_};
+      for (int64_t row = rows.begin; row < rows.end; row += kMetricRows<Metric>) {
+        const TileOperands in{slice_.queries + row * width_, width_, 1, packed_.get() + first * width_, width_};
         float* to = out + (row - rows.begin) * out_stride + first;
-        with_tile<kChainRows<Metric>>(
+        with_tile<kMetricRows<Metric>>(
             rows.end - row, entities_.size() - first, [&](auto tile_rows, auto vectors) KG_LAMBDA {
               if constexpr (kExpands<Metric>) {
-                measure_l2<tile_rows, vectors>(in, query_norms + row, norms_ + first, to, out_stride);
+                compute_l2<tile_rows, vectors>(in, query_norms + row, norms_ + first, to, out_stride);
               } else {
                 Tile<Metric, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum) KG_LAMBDA {
                   store(to + r * out_stride + lane, Metric::finish(sum));
@@ -129,9 +130,10 @@ class Block {
   }
 
  private:
-  // A tile runs the direct chain only if one of its pairs needs it, and only those pairs take the result.
+  // Computes L2 by the expansion. If the tile has near pairs (see L2), it also runs the direct sum, and only the near
+  // pairs take that result.
   template <int kRows, int kVectors>
-  KG_INLINE static void measure_l2(const TileOperands& in, const float* query_norms, const float* entity_norms,
+  KG_INLINE static void compute_l2(const TileOperands& in, const float* query_norms, const float* entity_norms,
                                    float* out, int64_t out_stride) {
     Mask all_hold = ~Mask{};
     Tile<Dot, kRows, kVectors>(in).for_each([&](int r, int lane, Vec dot) KG_LAMBDA {
@@ -140,7 +142,7 @@ class Block {
       all_hold &= holds;
       store(out + r * out_stride + lane, (Vec)((Mask)L2::finish(squared) | ~holds));  // all ones is a NaN
     });
-    if (!lanes_of(~all_hold)) return;
+    if (!lane_bits(~all_hold)) return;
     Tile<L2, kRows, kVectors>(in).for_each([&](int r, int lane, Vec sum) KG_LAMBDA {
       const Vec expanded = load(out + r * out_stride + lane);
       store(out + r * out_stride + lane, expanded == expanded ? expanded : L2::finish(sum));
@@ -157,7 +159,7 @@ class Block {
     any_masked_ = any_masked;
   }
 
-  // For L2 the reader gives only floats.
+  // Only L2 needs norms, and its reader always gives float32 rows.
   template <class Source> KG_INLINE static void read_norms(const Source& columns, float* norms) {
     if constexpr (Source::kFloats) {
       for (int i = 0; i < Source::kGroups * kLanes; ++i) norms[i] = squared_norm(columns.row(i), columns.width);
@@ -170,30 +172,30 @@ class Block {
     if (expands_) read_norms(columns, norms_ + first);
   }
 
-  // Runs one query's chain on each group of the columns.
-  template <class Chain, class Source> KG_INLINE auto chains(int64_t row, const Source& columns) const {
+  // Accumulates one query against each group of kLanes entities.
+  template <class Inner, class Source> KG_INLINE auto accumulate_columns(int64_t row, const Source& columns) const {
     const float* query = slice_.queries + row * width_;
     std::array<Vec, Source::kGroups> sums{};
-    Vec entities[Source::kGroups][kReals<Chain>] = {};
+    Vec entities[Source::kGroups][kReals<Inner>] = {};
     columns.for_each([&](int64_t k, Vec column, int group) KG_LAMBDA {
-      const bool completes_step = kReals<Chain> == 1 || k & 1;
+      const bool completes_step = kReals<Inner> == 1 || k & 1;
       if (!completes_step) return void(entities[group][0] = column);
-      entities[group][kReals<Chain> - 1] = column;
-      const Vec queries[] = {broadcast(query[k + 1 - kReals<Chain>]), broadcast(query[k])};
-      sums[group] = Chain::accumulate(sums[group], step_at<Chain>(queries), step_at<Chain>(entities[group]));
+      entities[group][kReals<Inner> - 1] = column;
+      const Vec queries[] = {broadcast(query[k + 1 - kReals<Inner>]), broadcast(query[k])};
+      sums[group] = Inner::accumulate(sums[group], step_at<Inner>(queries), step_at<Inner>(entities[group]));
     });
     return sums;
   }
 
   template <class Metric, class Source>
-  KG_INLINE void measure_lanes(int64_t row, const float* query_norms, const Source& columns, float* out) {
-    const auto sums = chains<ChainOf<Metric>>(row, columns);
+  KG_INLINE void compute_lanes(int64_t row, const float* query_norms, const Source& columns, float* out) {
+    const auto sums = accumulate_columns<TileMetric<Metric>>(row, columns);
     if constexpr (kExpands<Metric>) read_norms(columns, norms_);
     KG_UNROLL for (int group = 0; group < Source::kGroups; ++group) {
       if constexpr (kExpands<Metric>) {
         const Vec norms = query_norms[row] + load(norms_ + group * kLanes), squared = L2::expand(sums[group], norms);
         const Mask holds = L2::expansion_holds(squared, norms);
-        const Vec best = lanes_of(~holds) ? (holds ? squared : chains<L2>(row, columns)[group]) : squared;
+        const Vec best = lane_bits(~holds) ? (holds ? squared : accumulate_columns<L2>(row, columns)[group]) : squared;
         store(out + group * kLanes, L2::finish(best));
       } else {
         store(out + group * kLanes, Metric::finish(sums[group]));
@@ -204,10 +206,10 @@ class Block {
   const Slice& slice_;
   int64_t width_;
   Range entities_{0, 0};
-  Buffer<float> panels_;
+  Buffer<float> packed_;
   bool expands_, any_masked_ = false;
   ColumnReader reader_;
-  float bias_[kMostBlockEntities] = {}, norms_[kMostBlockEntities] = {};
+  float bias_[kMaxBlockEntities] = {}, norms_[kMaxBlockEntities] = {};
 };
 
 }  // namespace kgscore::KG_TARGET

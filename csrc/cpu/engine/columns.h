@@ -5,8 +5,8 @@
 
 namespace kgscore::KG_TARGET {
 
-// The rows row(0) to row(kLanes - 1), as pointers to their elements, or several such groups. 16-bit ones are transposed
-// in pairs, and are at least kStep wide.
+// Transposes kGroupCount groups of kLanes rows; row(i) gives a pointer to the i-th. 16-bit rows are transposed two
+// elements at a time, and must be at least kStep wide.
 template <Dtype kDtype, class Row, int kGroupCount = 1> struct Columns {
   using Pointer = std::invoke_result_t<Row, int>;
   static constexpr bool kFloats = kDtype == Dtype::float32;
@@ -14,22 +14,24 @@ template <Dtype kDtype, class Row, int kGroupCount = 1> struct Columns {
 
   Row row;
   int64_t width;
-  Pointer ahead;  // optional: as many contiguous elements, to fetch meanwhile
+  Pointer ahead;  // optional: the start of a later group of contiguous rows, to prefetch meanwhile
 
   // Calls visit(k, column, group), in ascending k for each group.
   template <class Visit> KG_INLINE void for_each(Visit visit) const {
-    const Columns self = *this;  // which no store can alias
+    const Columns local = *this;  // a copy, so the compiler knows that the visitor's stores do not change it
     Vec columns[kStep];
-    // Memory is fastest when read as several long runs at once. Short rows would make short runs, and do better as one.
-    const bool one_run = self.width < 32 * kStep;
-    const int64_t across = one_run ? kStep : self.width, along = one_run ? kGroups * kLanes : 4;
+    // Prefetching is fastest along several long streams at once. Short rows would make short streams, so they are
+    // prefetched as one.
+    const bool one_run = local.width < 32 * kStep;
+    const int64_t across = one_run ? kStep : local.width, along = one_run ? kGroups * kLanes : 4;
     int64_t k = 0;
-    for (; k + kStep <= self.width; k += kStep) {
-      if (self.ahead) {
-        KG_UNROLL for (int i = 0; i < kGroups * kLanes; i += 4) __builtin_prefetch(self.ahead + i * across + k * along);
+    for (; k + kStep <= local.width; k += kStep) {
+      if (local.ahead) {
+        KG_UNROLL for (int i = 0; i < kGroups * kLanes; i += 4)
+            __builtin_prefetch(local.ahead + i * across + k * along);
       }
       KG_UNROLL for (int group = 0; group < kGroups; ++group) {
-        self.read(group, k, columns);
+        local.read(group, k, columns);
         KG_UNROLL for (int j = 0; j < kStep; ++j) visit(k + j, columns[j], group);
       }
     }
@@ -71,8 +73,8 @@ template <Dtype kDtype, class Row, int kGroupCount = 1> struct Columns {
   }
 };
 
-// Calls visit(first lane, Columns) for each kLanes of the rows it is given, of any dtype and stride. Zeros pad the
-// last.
+// Reads the rows of a table of any dtype and stride, and calls visit(first lane, Columns) for each kLanes of them. The
+// last group is padded with rows of zeros.
 class ColumnReader {
  public:
   ColumnReader(const Matrix& table, bool only_floats)
@@ -81,7 +83,7 @@ class ColumnReader {
         rows_ahead_(std::max<int64_t>(2 * kLanes, kFloatsAhead / std::max<int64_t>(table.cols, 1))),
         staging_(kLanes * table.cols) {}
 
-  // As many as it can come kGroups at a time.
+  // Reads a range of rows: in place and kGroups groups at a time where possible, and the rest through `scattered`.
   template <int kGroups = 1, class Visit> KG_INLINE void consecutive(Range rows, Visit visit) {
     int64_t at = rows.begin;
     auto in_place = [&]<Dtype kDtype>() KG_LAMBDA {
@@ -89,7 +91,7 @@ class ColumnReader {
       for (const int64_t stride = table_.row_stride; at + kGroups * kLanes <= rows.end; at += kGroups * kLanes) {
         const T* first = address<T>(table_, at);
         auto row = [first, stride](int i) KG_LAMBDA { return first + i * stride; };
-        // Rows read side by side defeat the processor's own prefetcher.
+        // The hardware prefetcher cannot follow this many rows that are read side by side.
         const bool ahead = stride == table_.cols && at + kGroups * kLanes + rows_ahead_ <= table_.rows;
         visit(at - rows.begin, Columns<kDtype, decltype(row), kGroups>{row, table_.cols,
                                                                        ahead ? first + rows_ahead_ * stride : nullptr});
@@ -101,7 +103,7 @@ class ColumnReader {
     scattered({at - rows.begin, rows.size()}, [&](int64_t i) { return rows.begin + i; }, visit);
   }
 
-  // The rows row_of(i), for i in `places`.
+  // Reads the rows row_of(i), for i in `places`.
   template <class RowOf, class Visit> KG_INLINE void scattered(Range places, RowOf row_of, Visit visit) {
     const int64_t width = table_.cols;
     for (int64_t at = places.begin; at < places.end; at += kLanes) {

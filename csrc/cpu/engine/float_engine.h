@@ -1,23 +1,23 @@
-// The engine that does all its arithmetic in float32, on the tiles of block.h forward and of pullback.h backward.
-// sweep.h and gradient_sweep.h say what they ask of its two parts.
+// The engine that does all its arithmetic in float32, with the tiles of block.h forward and of gradient_tiles.h
+// backward. sweep.h describes a Scorer, and gradient_sweep.h a Backward.
 #pragma once
 
-#include "pullback.h"
+#include "gradient_tiles.h"
 
 namespace kgscore::KG_TARGET {
 
-// Entities per block. A packed block of 128 KB leaves room in a 512 KB L2 for the next one, for the queries passing
-// through and, in the backward loop, for the block's gradient. Wide rows overflow that rather than make tiles shallow,
-// unless there are too few queries to fill deep ones.
+// Entities per block. A packed block of 128 KB leaves room in a 512 KB L2 cache for the next block, for the queries
+// and, in the backward loop, for the block's gradient. Wide rows get a larger block, because a block of few entities
+// makes the backward tiles inefficient, unless the batch is too small for that to matter.
 inline int64_t block_capacity(const Slice& slice) {
-  const int64_t least = slice.num_queries <= 4 * kRegisterRows ? kTileWidth : cpu::kLeastBlockEntities;
+  const int64_t least = slice.num_queries <= 4 * kRegisterRows ? kTileWidth : cpu::kMinBlockEntities;
   const int64_t fitting = cpu::kBlockFloats / std::max<int64_t>(slice.entities.cols, 1) / kTileWidth * kTileWidth;
-  return std::min(std::clamp(fitting, least, kMostBlockEntities), round_up(slice.entities.rows, kTileWidth));
+  return std::min(std::clamp(fitting, least, kMaxBlockEntities), round_up(slice.entities.rows, kTileWidth));
 }
 
-// The squared norms of these queries, at their own row numbers. Empty unless the metric is expanded.
+// The squared norms of these queries, indexed by query. The buffer is empty unless the metric is expanded.
 inline Buffer<float> query_norms_for(const Slice& slice, Range rows, const Resources& resources) {
-  if (traits_of(slice.metric).form != Form::expanded) return Buffer<float>();
+  if (traits_of(slice.metric).formulation != Formulation::expanded) return Buffer<float>();
   const int64_t width = slice.entities.cols;
   Buffer<float> norms(slice.num_queries);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -27,7 +27,7 @@ inline Buffer<float> query_norms_for(const Slice& slice, Range rows, const Resou
   return norms;
 }
 
-// An engine fetches a task's next block a little at a time, over the tiles that this one takes.
+// An engine prefetches a task's next block a little at a time, spread over the tiles of the current block.
 inline Range next_block(const Task& task, Range block) {
   return {block.end, std::min(block.end + block.size(), task.entities.end)};
 }
@@ -45,7 +45,7 @@ struct FloatEngine {
   const Buffer<float> query_norms;
 
   class Scorer;
-  class Puller;
+  class Backward;
 };
 
 // The part of a Scorer that does not depend on how its block is packed.
@@ -58,7 +58,7 @@ class BlockScorer {
     fetch_next(task, entities);
   }
 
-  int64_t stride() const { return Panel::stride(block_.entities()); }
+  int64_t stride() const { return ScoreCache::stride(block_.entities()); }
 
   void skip() {
     for (int64_t i = 0; i < block_.entities().size(); i += kTileWidth) ahead_.step();
@@ -84,7 +84,7 @@ class FloatEngine::Scorer : public BlockScorer {
   explicit Scorer(const FloatEngine& engine)
       : BlockScorer(engine.slice, engine.slice.entities, engine.capacity), engine_(engine) {}
 
-  // A single query would not repay packing, and `measure` reads the table for it.
+  // A single query is faster without packing, so `compute` then reads the table directly.
   void load(const Task& task, Range entities) {
     single_ = task.rows.size() == 1;
     if (single_) return block_.move_to(entities);
@@ -92,11 +92,11 @@ class FloatEngine::Scorer : public BlockScorer {
     fetch_next(task, entities);
   }
 
-  void measure(Range rows, float* values) {
+  void compute(Range rows, float* values) {
     with_metric(engine_.slice.metric, [&](auto metric) {
       using Metric = decltype(metric);
-      if (single_) return block_.measure_one<Metric>(rows.begin, engine_.query_norms.get(), block_.entities(), values);
-      block_.measure<Metric>(rows, engine_.query_norms.get(), values, stride(), ahead_);
+      if (single_) return block_.compute_one<Metric>(rows.begin, engine_.query_norms.get(), block_.entities(), values);
+      block_.compute<Metric>(rows, engine_.query_norms.get(), values, stride(), ahead_);
     });
   }
 
@@ -105,22 +105,22 @@ class FloatEngine::Scorer : public BlockScorer {
   bool single_ = false;
 };
 
-// Fetches the rows that a block's gradient will be written to, over the tiles that pull so many queries back to it.
+// Prefetches the rows that a block's gradient will be written to, spread over the backward tiles of `queries` queries.
 inline Prefetcher gradient_prefetcher(const Matrix& gradient, Range block, int64_t queries) {
   return Prefetcher(gradient, block, ceil_div(queries, kRegisterRows) * ceil_div(gradient.cols + 1, kTileWidth));
 }
 
-// Holds a task's queries and one block of entities as Strips, with their gradients.
-class FloatEngine::Puller {
+// Holds packed copies of a task's queries and of one block of entities, with their gradients.
+class FloatEngine::Backward {
  public:
-  Puller(const FloatEngine& engine, int64_t most_rows)
+  Backward(const FloatEngine& engine, int64_t max_rows)
       : engine_(engine),
         width_(engine.slice.entities.cols),
-        few_(0 < most_rows && most_rows <= kFewQueries),
-        expands_(traits_of(engine.slice.metric).form == Form::expanded),
+        few_(0 < max_rows && max_rows <= kFewQueries),
+        expands_(traits_of(engine.slice.metric).formulation == Formulation::expanded),
         splits_(!few_ && traits_of(engine.slice.metric).reals == 2),
-        queries_(most_rows, width_),
-        query_gradient_(most_rows, width_),
+        queries_(max_rows, width_),
+        query_gradient_(max_rows, width_),
         entities_(few_ ? 0 : engine.capacity, width_),
         entity_gradient_(few_ ? kFewQueries : engine.capacity, width_),
         row_(few_ ? engine.capacity * round_up(width_, kLanes) : width_) {}
@@ -151,13 +151,13 @@ class FloatEngine::Puller {
     prepare_l2_row(chunk({row, row + 1}, weights), 0, values, engine_.query_norms[row], column_sums_);
   }
 
-  void pull(Range rows, float* weights) {
-    if (few_) return pull_few(chunk(rows, weights));
+  void add_chunk(Range rows, float* weights) {
+    if (few_) return add_chunk_of_few_queries(chunk(rows, weights));
     with_metric(engine_.slice.metric, [&](auto metric) {
-      if constexpr (decltype(metric)::kTraits.form == Form::elementwise) {
-        pull_back_elements<decltype(metric)>(chunk(rows, weights), ahead_);
+      if constexpr (decltype(metric)::kTraits.formulation == Formulation::elementwise) {
+        add_elementwise_gradients<decltype(metric)>(chunk(rows, weights), ahead_);
       } else {
-        pull_back_products(chunk(rows, weights), ahead_);
+        add_product_gradients(chunk(rows, weights), ahead_);
       }
     });
   }
@@ -178,29 +178,30 @@ class FloatEngine::Puller {
   void query_gradient(int64_t row, float* to, bool add) const { query_gradient_.get_row(row - rows_.begin, to, add); }
 
  private:
-  Chunk chunk(Range rows, float* weights) {
+  GradientChunk chunk(Range rows, float* weights) {
     const int64_t first = rows.begin - rows_.begin;
     return {weights,
             {{queries_, first}, {query_gradient_, first}, rows.size(), out_.queries != nullptr},
             {{entities_, 0}, {entity_gradient_, 0}, block_.size(), out_.entities.data != nullptr}};
   }
 
-  // The queries' sums start afresh in each block, in the entities' unused strips, to keep their rounding small.
-  __attribute__((noinline)) void pull_few(const Chunk& chunk) {
-    const Side queries{chunk.queries.values, {entity_gradient_, 0}, chunk.queries.count, true};
+  // The path for at most kFewQueries queries, which does not pack the block. To limit rounding error, the queries'
+  // gradient is summed from zero in each block, in `entity_gradient_`, which this path does not otherwise use.
+  __attribute__((noinline)) void add_chunk_of_few_queries(const GradientChunk& chunk) {
+    const ChunkOperand queries{chunk.queries.values, {entity_gradient_, 0}, chunk.queries.count, true};
     const Range entities = block_;
-    // Other dtypes pass through a copy of the block, which their gradient then overwrites.
+    // Rows that are not contiguous float32 are copied to scratch, where their gradient then overwrites them.
     const int64_t stride = round_up(width_, kLanes);
     auto staged = [&](int64_t entity) { return row_.get() + (entity - entities.begin) * stride; };
     const bool writes_in_place = out_.entities.data && has_float_rows(out_.entities);
-    const float* entity_rows[kMostBlockEntities];
+    const float* entity_rows[kMaxBlockEntities];
     for (int64_t e = entities.begin; e < entities.end; ++e)
       entity_rows[e - entities.begin] = row_for_gradient(engine_.slice, e, staged(e));
     entity_gradient_.clear(queries.count);
     with_metric(engine_.slice.metric, [&](auto metric) {
       with_constant<kFewQueries>(queries.count, [&](auto rows) KG_LAMBDA {
         for (int64_t e = entities.begin; e < entities.end; ++e) {
-          pull_back_entity<decltype(metric), rows>(
+          add_entity_gradients<decltype(metric), rows>(
               queries, chunk.weights + e - entities.begin, entity_rows[e - entities.begin],
               writes_in_place ? address<float>(out_.entities, e) : staged(e), writes_in_place && accumulate_);
         }
@@ -217,10 +218,10 @@ class FloatEngine::Puller {
   bool few_, expands_, splits_, accumulate_ = false;
   Range rows_{0, 0}, block_{0, 0};
   Gradients out_;
-  Strips queries_, query_gradient_, entities_, entity_gradient_;
+  PackedMatrix queries_, query_gradient_, entities_, entity_gradient_;
   Buffer<float> row_;
   Prefetcher ahead_;
-  float column_sums_[kMostBlockEntities];
+  float column_sums_[kMaxBlockEntities];
 };
 
 }  // namespace kgscore::KG_TARGET

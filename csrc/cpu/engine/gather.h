@@ -1,4 +1,5 @@
-// Reads rows that are visited in no order, a vector at a time, straight from their own dtype.
+// What the graph kernels share: reading scattered rows a vector at a time, straight from their stored dtype, and
+// dividing a graph among threads.
 #pragma once
 
 #include "rows.h"
@@ -23,7 +24,7 @@ template <Dtype kDtype, bool kNarrow> struct RowReader {
   KG_INLINE Vec vector(const Element* from) const {
     if constexpr (kNarrow) {
       Element padded[kLanes] = {};
-      if (width == 1) padded[0] = *from;  // degrees and scales, which would not repay a call
+      if (width == 1) padded[0] = *from;  // common, for degrees and scales, and faster than a call of memcpy
       if (width > 1) std::memcpy(padded, from, width * sizeof(Element));
       return widen(padded);
     } else {
@@ -31,7 +32,7 @@ template <Dtype kDtype, bool kNarrow> struct RowReader {
     }
   }
 
-  // For prefetching, as an integer, because the row of an empty slot does not exist.
+  // A row's address, for prefetching. It is an integer because an empty slot's index, -1, is outside the array.
   KG_INLINE uintptr_t address(int64_t index) const {
     return reinterpret_cast<uintptr_t>(data) + index * stride * sizeof(Element);
   }
@@ -66,14 +67,15 @@ template <bool kOnlyFloats = false, class Visit> void with_reader(const Matrix& 
   }
 }
 
-// The sum of Metric::accumulate over a float row, padded with zeros to a whole vector, and a row of the reader's.
+// Sums Metric::accumulate over `self`, a float row padded with zeros to a whole vector, and `other`, a row of the
+// reader.
 template <class Metric, class Reader>
-KG_INLINE float row_sum(const float* own, const Reader& reader, const typename Reader::Element* other) {
+KG_INLINE float row_sum(const float* self, const Reader& reader, const typename Reader::Element* other) {
   if constexpr (Reader::narrow)
-    return sum_lanes(accumulate_lanes<Metric>(Vec{}, load(own), reader.vector(other))) / kReals<Metric>;
+    return sum_lanes(accumulate_lanes<Metric>(Vec{}, load(self), reader.vector(other))) / kReals<Metric>;
   Vec even{}, odd{};
   auto add = [&](Vec sum, int64_t k)
-                 KG_LAMBDA { return accumulate_lanes<Metric>(sum, load(own + k), reader.vector(other + k)); };
+                 KG_LAMBDA { return accumulate_lanes<Metric>(sum, load(self + k), reader.vector(other + k)); };
   int64_t k = 0;
   for (; k + 2 * kLanes <= reader.width; k += 2 * kLanes) even = add(even, k), odd = add(odd, k + kLanes);
   if (k + kLanes <= reader.width) even = add(even, k), k += kLanes;
@@ -95,18 +97,19 @@ inline int64_t graph_jobs(const Adjacency& graph, int64_t width, int64_t threads
 }
 
 // One item of a batch.
-inline Stack item_of(Stack stack, int64_t item) {
+inline BatchedMatrix item_of(BatchedMatrix stack, int64_t item) {
   if (stack.data) stack.data = address<char>(stack, 0) + item * stack.item_stride * element_bytes(stack);
   return stack;
 }
 
-// The float32 row that an edge of this node takes.
-KG_INLINE const float* row_of(const Gathered& from, int64_t node, int64_t edge) {
+// The float32 row of `from` that belongs to this edge of this node.
+KG_INLINE const float* row_of(const EdgeRows& from, int64_t node, int64_t edge) {
   return static_cast<const float*>(from.rows.data) + (from.ids ? from.ids[edge] : node) * from.rows.row_stride;
 }
 
-// Runs job(thread, 0) to job(thread, count - 1), each on whichever thread is free. Results must not depend on which.
-template <class Job> void share_out(int64_t count, int64_t threads, const Resources& resources, Job job) {
+// Runs job(thread, 0) to job(thread, count - 1), each on whichever thread is free, so a job's result must not depend on
+// its thread. A cancelled call skips the remaining jobs.
+template <class Job> void run_jobs(int64_t count, int64_t threads, const Resources& resources, Job job) {
   std::atomic<int64_t> next{0};
   resources.parallel(std::clamp<int64_t>(count, 1, threads), [&](int64_t thread) {
     for (int64_t index; !resources.cancelled() && (index = next.fetch_add(1, std::memory_order_relaxed)) < count;)

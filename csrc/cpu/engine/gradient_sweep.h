@@ -1,15 +1,18 @@
-// The backward loop of every op. For each block of entities and chunk of queries, a `source` turns scores into their
-// gradient G, which is pulled back to both sides while it is in L2. G is never stored whole.
+// The backward loop of every op. For each block of entities and chunk of queries, the op's `source` function turns the
+// scores into their gradient G. While G is still in the L2 cache, it is multiplied into the gradients of the queries
+// and of the entities. G is never stored whole.
 //
-// A task owns its entities' gradient and holds a private sum for the queries, or the reverse. The private sums are
-// added in task order, so no atomics are needed and the bits repeat.
+// A task either writes its entities' gradient directly and keeps a private sum for the queries, or the reverse. The
+// private sums are added in task order, so no atomics are needed and results are reproducible.
 //
-// Beyond what sweep.h needs, the engine's Scorer has select(task, entities) and skip(), which stand in for `load` and
-// `measure` where no score has to be computed, and zero_masked(weights). The engine also has a Puller for each task:
-//   begin(task, out, accumulate), end()  stand round all of a task's work
+// Besides the methods that sweep.h lists, the engine's Scorer has:
+//   select(task, entities), skip()       replace `load` and `compute` when no score has to be computed
+//   zero_masked(weights)                 zeroes the masked entities' part of a row of G
+// The engine also has a Backward for each task:
+//   begin(task, out, accumulate), end()  come before and after all of a task's work
 //   begin_block(entities), end_block()   the second writes the block's rows of the table's gradient
 //   take_row(query, weights, values)     sees each row of G once it is filled; `values` only if it needs_values()
-//   pull(rows, weights)                  adds a chunk of G, with kChunkStride between rows, to both sides
+//   add_chunk(rows, weights)             adds a chunk of G, with kChunkStride between rows, to both gradients
 //   query_gradient(query, to, add)       gives the task's sum for one query
 #pragma once
 
@@ -19,31 +22,31 @@
 namespace kgscore::KG_TARGET {
 
 // Queries per chunk: deep enough to hide the tile's loads and stores of dE, while G takes at most 100 KB of L2.
-constexpr int64_t kMostChunkRows = 96;
+constexpr int64_t kMaxChunkRows = 96;
 
-// Not a multiple of 64, so that a column of G spreads over the cache sets.
-constexpr int64_t kChunkStride = kMostBlockEntities + 16;
+// The row stride of G. It is not a multiple of 64, so that a column of G spreads over the cache sets.
+constexpr int64_t kChunkStride = kMaxBlockEntities + 16;
 
 inline bool any_wanted(const Gradients& out) { return out.queries || out.entities.data || out.bias; }
 
 struct GradientOptions {
   Gradients out;
-  bool accumulate = false;      // add to the entities' and the bias's gradients, which must then be float32
-  bool reads_scores = true;     // whether the source looks at the row's values
-  const Panel* kept = nullptr;  // the values from an earlier sweep on the same plan
+  bool accumulate = false;           // add to the entities' and the bias's gradients, which must then be float32
+  bool reads_scores = true;          // whether the source looks at the row's values
+  const ScoreCache* kept = nullptr;  // the values from an earlier sweep on the same plan
 };
 
 template <class Engine> class GradientTask {
-  static_assert(kMostChunkRows % Engine::kTileRows == 0);
+  static_assert(kMaxChunkRows % Engine::kTileRows == 0);
 
  public:
   GradientTask(const Engine& engine, const Plan& plan, const GradientOptions& options)
       : capacity_(engine.capacity),
         options_(options),
         scorer_(engine),
-        puller_(engine, ceil_div(plan.rows().size(), plan.tasks() / plan.parts_per_row())),
-        measures_(!options.kept && (options.reads_scores || puller_.needs_values())),
-        weights_(kMostChunkRows * kChunkStride) {
+        backward_(engine, ceil_div(plan.rows().size(), plan.tasks() / plan.parts_per_row())),
+        computes_scores_(!options.kept && (options.reads_scores || backward_.needs_values())),
+        weights_(kMaxChunkRows * kChunkStride) {
     if (!plan.shares_entities()) return;
     const int64_t count = engine.slice.entities.rows, width = engine.slice.entities.cols;
     private_ = Buffer<float>(count * (width + 1));
@@ -52,39 +55,39 @@ template <class Engine> class GradientTask {
     options_.accumulate = false;
   }
 
-  const auto& puller() const { return puller_; }
+  const auto& backward() const { return backward_; }
   const Gradients& outputs() const { return options_.out; }
 
   template <class Source> void run(const Task& task, const Resources& resources, Source source) {
     const FlushSubnormals flush;
     const Gradients& out = outputs();
-    puller_.begin(task, out, options_.accumulate);
-    const int64_t chunk_rows = cpu::even_piece(task.rows.size(), kMostChunkRows, Engine::kTileRows);
+    backward_.begin(task, out, options_.accumulate);
+    const int64_t chunk_rows = cpu::even_piece(task.rows.size(), kMaxChunkRows, Engine::kTileRows);
     for_each_piece(task.entities, capacity_, [&](Range entities) {
       if (resources.cancelled()) return;
-      measures_ ? scorer_.load(task, entities) : scorer_.select(task, entities);
-      puller_.begin_block(entities);
+      computes_scores_ ? scorer_.load(task, entities) : scorer_.select(task, entities);
+      backward_.begin_block(entities);
       std::fill_n(bias_gradient_, capacity_, 0.0);
       for_each_piece(task.rows, chunk_rows, [&](Range rows) {
         if (resources.cancelled()) return;
         fill(task, rows, entities, source);
-        if (out.queries || out.entities.data) puller_.pull(rows, weights_.get());
+        if (out.queries || out.entities.data) backward_.add_chunk(rows, weights_.get());
       });
-      puller_.end_block();
+      backward_.end_block();
       for (int64_t i = 0, entity = entities.begin; out.bias && entity < entities.end; ++i, ++entity) {
         out.bias[entity] = bias_gradient_[i] + (options_.accumulate ? out.bias[entity] : 0.0f);
       }
     });
-    puller_.end();
+    backward_.end();
   }
 
  private:
   // Writes one chunk of G.
   template <class Source> void fill(const Task& task, Range chunk, Range entities, Source& source) {
-    alignas(cpu::kCacheLine) float tile[Engine::kTileRows * kMostBlockEntities];
+    alignas(cpu::kCacheLine) float tile[Engine::kTileRows * kMaxBlockEntities];
     const int64_t stride = scorer_.stride();
     for_each_piece(chunk, Engine::kTileRows, [&](Range rows) {
-      measures_ ? scorer_.measure(rows, tile) : scorer_.skip();
+      computes_scores_ ? scorer_.compute(rows, tile) : scorer_.skip();
       float* values = options_.kept ? options_.kept->at(rows.begin, entities) : tile;
       for (int64_t row = rows.begin; row < rows.end; ++row, values += stride) {
         float* weights = weights_.get() + (row - chunk.begin) * kChunkStride;
@@ -93,7 +96,7 @@ template <class Engine> class GradientTask {
         if (outputs().bias) {
           for (int64_t i = 0; i < entities.size(); ++i) bias_gradient_[i] += weights[i];
         }
-        puller_.take_row(row, weights, values);
+        backward_.take_row(row, weights, values);
       }
     });
   }
@@ -101,11 +104,11 @@ template <class Engine> class GradientTask {
   int64_t capacity_;
   GradientOptions options_;
   typename Engine::Scorer scorer_;
-  typename Engine::Puller puller_;
-  bool measures_;
+  typename Engine::Backward backward_;
+  bool computes_scores_;
   Buffer<float> weights_;
   Buffer<float> private_;  // where tasks share the entities: this task's part of their gradient, then of the bias's
-  double bias_gradient_[kMostBlockEntities];
+  double bias_gradient_[kMaxBlockEntities];
 };
 
 template <class Tasks>
@@ -113,7 +116,7 @@ void merge_query_gradients(const Tasks& tasks, const Plan& plan, Range rows, int
   for (int64_t index = 0; index < plan.tasks(); ++index) {
     const Task task = plan.task(index);
     for (int64_t row = std::max(rows.begin, task.rows.begin); row < std::min(rows.end, task.rows.end); ++row) {
-      tasks[index].puller().query_gradient(row, out + row * width, task.part > 0);
+      tasks[index].backward().query_gradient(row, out + row * width, task.part > 0);
     }
   }
 }
@@ -153,17 +156,16 @@ void gradient_sweep(const Engine& engine, const Plan& plan, const Resources& res
   });
 }
 
-// Calls visit(plan, options) for groups of at most `most_rows` consecutive queries, whose gradient sweeps together fill
-// `out`. A task pads its queries and their gradient to whole tiles, so a large batch goes in groups to fit the
-// workspace.
+// Calls visit(plan, options) for groups of at most `max_rows` consecutive queries, whose gradient sweeps together fill
+// `out`. A task holds packed copies of its queries and their gradient, so a large batch is split to fit the workspace.
 template <class Visit>
-void for_each_group(const Slice& slice, const Gradients& out, int64_t most_rows, const Resources& resources,
+void for_each_group(const Slice& slice, const Gradients& out, int64_t max_rows, const Resources& resources,
                     Visit visit) {
   const int64_t count = slice.entities.rows, width = slice.entities.cols, quarter = resources.workspace / 4;
   const int64_t row_bytes = 2 * round_up(width + 1, kTileWidth) * sizeof(float);
-  int64_t rows = std::min(most_rows, std::max(quarter / row_bytes, cpu::kQueriesInOnePass));
-  // A 16-bit gradient cannot be added to, so groups need a float32 one. Where that is the larger evil, there is one
-  // group.
+  int64_t rows = std::min(max_rows, std::max(quarter / row_bytes, cpu::kQueriesInOnePass));
+  // Adding into a 16-bit gradient would round it each time, so several groups need a float32 copy of it. If that copy
+  // would take more memory than splitting the batch saves, the batch stays in one group.
   GradientOptions options{out};
   Buffer<float> wide;
   if (rows < slice.num_queries && out.entities.data && out.entities.dtype != Dtype::float32) {
@@ -171,7 +173,7 @@ void for_each_group(const Slice& slice, const Gradients& out, int64_t most_rows,
       wide = Buffer<float>(count * width);
       options.out.entities = {wide.get(), Dtype::float32, count, width, width, 1};
     } else {
-      rows = most_rows;
+      rows = max_rows;
     }
   }
   rows = cpu::even_piece(slice.num_queries, rows, 1);

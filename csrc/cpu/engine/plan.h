@@ -1,4 +1,5 @@
-// Shares the B x N pairs among threads. The split depends only on the shape and the resources, so results repeat.
+// Divides the B x N pairs among threads. The division depends only on the shape and the resources, so results are
+// reproducible.
 #pragma once
 
 #include <algorithm>
@@ -34,10 +35,10 @@ inline Range part_of(Range whole, int64_t index, int64_t parts, int64_t unit = 1
   return {cut(index), cut(index + 1)};
 }
 
-// How many threads `work` multiply-adds deserve. Waking one takes a few microseconds.
+// How many threads to use for `work` multiply-adds. Waking a thread takes a few microseconds.
 inline int64_t threads_for(double work, const Resources& resources) {
-  constexpr double kLeastWork = 1 << 18;
-  return static_cast<int64_t>(std::clamp<double>(work / kLeastWork, 1, resources.threads));
+  constexpr double kMinWork = 1 << 18;
+  return static_cast<int64_t>(std::clamp<double>(work / kMinWork, 1, resources.threads));
 }
 
 struct Task {
@@ -48,14 +49,15 @@ struct Task {
 
 // What one task allocates, which limits the number of tasks to what the workspace holds.
 struct TaskBytes {
-  int64_t merged = 0;  // for each element of the shorter axis
+  int64_t merged = 0;  // bytes of partial results, for each query or entity of the shorter axis
   int64_t blocks = 1;  // float32 copies of a block of entities
 };
 
-// A block of entities has this many floats, unless its rows are so wide that it would have under kLeastBlockEntities.
-constexpr int64_t kBlockFloats = 32 * 1024, kLeastBlockEntities = 128;
+// A block of entities has this many floats, unless its rows are so wide that it would have under kMinBlockEntities.
+constexpr int64_t kBlockFloats = 32 * 1024, kMinBlockEntities = 128;
 
-// Splits the longer axis, unless told otherwise, so that what has to be merged afterwards lies along the shorter one.
+// The tasks of one sweep. They split the longer of B and N, or B if `by_rows`, so that the partial results to be merged
+// lie along the shorter axis.
 class Plan {
  public:
   Plan(const Slice& slice, Range rows, int64_t lanes, const Resources& resources, TaskBytes bytes = {},
@@ -68,7 +70,7 @@ class Plan {
     const double work = (rows.size() + 8.0) * entities_.size() * (slice.entities.cols + 16.0);
     const int64_t merged_bytes = bytes.merged * std::min(rows.size(), entities_.size());
     // Reading a block stages up to two more vectors of rows.
-    const int64_t block_rows = std::min(kLeastBlockEntities, round_up(entities_.size(), 4 * lanes)) + 2 * lanes;
+    const int64_t block_rows = std::min(kMinBlockEntities, round_up(entities_.size(), 4 * lanes)) + 2 * lanes;
     const int64_t block_bytes = 4 * bytes.blocks * std::max(kBlockFloats, block_rows * slice.entities.cols);
     // The tasks get half the workspace. The other half is for what a call shares among them, such as kept scores.
     const int64_t fitting = resources.workspace / 2 / (merged_bytes + block_bytes);

@@ -1,4 +1,4 @@
-// Moves runs of a Matrix row, of any dtype and stride, to and from contiguous floats.
+// Copies part of a Matrix row, of any dtype and stride, to and from contiguous floats.
 #pragma once
 
 #include "../simd/vector.h"
@@ -39,8 +39,9 @@ __attribute__((noinline)) inline void read_row(const Matrix& matrix, int64_t row
   const uint16_t* from = address<uint16_t>(matrix, row, cols.begin);
   const bool bfloat = matrix.dtype == Dtype::bfloat16;
   if (step == 1 && count >= kLanes) {
-    if (bfloat) return cover(count, [&](int64_t i) KG_LAMBDA { store(to + i, load_bfloat16(from + i)); });
-    return cover(count, [&](int64_t i) KG_LAMBDA { store(to + i, load_float16(from + i)); });
+    if (bfloat)
+      return for_each_overlapping_vector(count, [&](int64_t i) KG_LAMBDA { store(to + i, load_bfloat16(from + i)); });
+    return for_each_overlapping_vector(count, [&](int64_t i) KG_LAMBDA { store(to + i, load_float16(from + i)); });
   }
   for (int64_t i = 0; i < count; ++i)
     to[i] = bfloat ? cpu::widen_bfloat16(from[i * step]) : cpu::widen_float16(from[i * step]);
@@ -69,26 +70,29 @@ __attribute__((noinline)) inline void write_row(const Matrix& matrix, int64_t ro
   uint16_t* to = address<uint16_t>(matrix, row, cols.begin);
   const bool bfloat = matrix.dtype == Dtype::bfloat16;
   if (count >= kLanes) {
-    if (bfloat) return cover(count, [&](int64_t i) KG_LAMBDA { store_bfloat16(to + i, load(from + i)); });
-    return cover(count, [&](int64_t i) KG_LAMBDA { store_float16(to + i, load(from + i)); });
+    if (bfloat)
+      return for_each_overlapping_vector(count, [&](int64_t i) KG_LAMBDA { store_bfloat16(to + i, load(from + i)); });
+    return for_each_overlapping_vector(count, [&](int64_t i) KG_LAMBDA { store_float16(to + i, load(from + i)); });
   }
   for (int64_t i = 0; i < count; ++i) to[i] = bfloat ? cpu::narrow_bfloat16(from[i]) : cpu::narrow_float16(from[i]);
 }
 
-// For loops whose lanes run along a row. Under a metric of pairs, each lane sees the step from its own side, with its
-// neighbour second. So it gets its own real's gradient, and a sum over the lanes counts every step twice.
+// One element of the metric, for loops whose lanes run along a row. For a metric of Pairs, each lane takes its float as
+// `first` and its neighbour's as `second`. Each lane then gets the gradient of its float, and a sum over the lanes
+// counts every element twice.
 template <class Metric> KG_INLINE auto lane_step(Vec x) {
   const Vec reals[] = {x, swap_pairs(x)};
   return step_at<Metric>(reals);
 }
 
-template <class Metric> KG_INLINE Vec accumulate_lanes(Vec sum, Vec own, Vec other) {
-  return Metric::accumulate(sum, lane_step<Metric>(own), lane_step<Metric>(other));
+template <class Metric> KG_INLINE Vec accumulate_lanes(Vec sum, Vec self, Vec other) {
+  return Metric::accumulate(sum, lane_step<Metric>(self), lane_step<Metric>(other));
 }
 
-template <class Metric> KG_INLINE Vec pull_lanes(Vec sum, Vec weight, Vec own, Vec other) {
+template <class Metric> KG_INLINE Vec add_gradient_lanes(Vec sum, Vec weight, Vec self, Vec other) {
   Vec reals[2];
-  store_step(reals, Metric::pull(lane_step<Metric>(sum), weight, lane_step<Metric>(own), lane_step<Metric>(other)));
+  store_step(reals,
+             Metric::add_gradient(lane_step<Metric>(sum), weight, lane_step<Metric>(self), lane_step<Metric>(other)));
   return reals[0];
 }
 
@@ -96,7 +100,7 @@ inline void prefer_huge_pages(const Matrix& output) {
   if (output.data) cpu::prefer_huge_pages(output.data, output.rows * output.row_stride * element_bytes(output));
 }
 
-// Pulls rows towards the cache a few lines at a time, so that memory works while the arithmetic does.
+// Prefetches rows a few cache lines at a time, so that the memory traffic overlaps the arithmetic.
 class Prefetcher {
  public:
   Prefetcher() = default;
@@ -108,7 +112,7 @@ class Prefetcher {
     rows_left_ = rows.size();
     row_bytes_ = matrix.cols * element_bytes(matrix);
     row_step_ = matrix.row_stride * element_bytes(matrix);
-    lines_ = std::min(ceil_div(rows_left_ * ceil_div(row_bytes_, cpu::kCacheLine), steps), kMostLines);
+    lines_ = std::min(ceil_div(rows_left_ * ceil_div(row_bytes_, cpu::kCacheLine), steps), kMaxLines);
   }
 
   KG_INLINE void step() {
@@ -121,7 +125,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int64_t kMostLines = 32;  // a longer burst fills the miss queue and stalls the arithmetic
+  static constexpr int64_t kMaxLines = 32;  // a longer burst fills the miss queue and stalls the arithmetic
   const char* row_ = nullptr;
   int64_t rows_left_ = 0, row_bytes_ = 0, row_step_ = 0, offset_ = 0, lines_ = 0;
 };

@@ -1,10 +1,11 @@
-// The forward loop of every op: for each block of entities, for each six queries, score them and hand each row to a
-// reduction while it is in L1. Nothing of size B x N is stored unless the caller asks for it.
+// The forward loop of every op. For each block of entities and each tile of queries, it computes the scores and hands
+// each query's row to a reduction while it is still in L1. Nothing of size B x N is stored unless the caller asks.
 //
-// The arithmetic is an engine's: FloatEngine, Bfloat16Engine or the screen's CodeEngine. An engine holds what a call's
-// tasks share, gives the `capacity` of a block, and has a Scorer for each task:
+// An engine does the arithmetic: FloatEngine, Bfloat16Engine or the screen's CodeEngine. It holds what a call's tasks
+// share, gives the entities in a block (`capacity`) and the queries in a tile (kTileRows), and has a Scorer for each
+// task:
 //   load(task, entities)     makes a block ready
-//   measure(rows, values)    writes the results of up to kTileRows queries, stride() floats apart
+//   compute(rows, values)    writes the results of up to kTileRows queries, stride() floats apart
 //   row(query, values)       presents one query's results to the reduction
 #pragma once
 
@@ -13,12 +14,12 @@
 namespace kgscore::KG_TARGET {
 
 // The most entities in a block. Six rows of their values, 6 KB, stay in L1 until they are reduced.
-constexpr int64_t kMostBlockEntities = 256;
+constexpr int64_t kMaxBlockEntities = 256;
 
 // The metric values of all the plan's rows, kept between two sweeps in the order in which both visit them.
-class Panel {
+class ScoreCache {
  public:
-  Panel(int64_t most_rows, int64_t num_entities) : values_(most_rows * round_up(num_entities, kLanes)) {}
+  ScoreCache(int64_t max_rows, int64_t num_entities) : values_(max_rows * round_up(num_entities, kLanes)) {}
 
   void hold(Range rows) { rows_ = rows; }
 
@@ -55,26 +56,27 @@ template <class T> class RowParts {
 
 // Tasks write to their scratch in every tile. If two shared a cache line, or a pair of lines that are fetched together,
 // their cores would keep taking it from each other.
-template <class Scratch> struct alignas(2 * cpu::kCacheLine) OnItsOwnLines : Scratch {
+template <class Scratch> struct alignas(2 * cpu::kCacheLine) CacheAligned : Scratch {
   using Scratch::Scratch;
 };
 
 // One Scratch for each task, made before any task starts.
 template <class Scratch, class... Arguments> auto scratch_per_task(int64_t tasks, const Arguments&... arguments) {
-  std::vector<OnItsOwnLines<Scratch>> scratch;
+  std::vector<CacheAligned<Scratch>> scratch;
   scratch.reserve(tasks);
   for (int64_t i = 0; i < tasks; ++i) scratch.emplace_back(arguments...);
   return scratch;
 }
 
-// Calls reduce(task, query, the engine's row) for every query and block. A task meets its blocks in ascending order.
+// Calls reduce(task, query, the engine's row) for every query and block. A task visits its blocks in ascending order.
 template <class Engine, class Reduce>
-void sweep(const Engine& engine, const Plan& plan, const Resources& resources, Reduce reduce, Panel* keep = nullptr) {
+void sweep(const Engine& engine, const Plan& plan, const Resources& resources, Reduce reduce,
+           ScoreCache* keep = nullptr) {
   auto scorers = scratch_per_task<typename Engine::Scorer>(plan.tasks(), engine);
   resources.parallel(plan.tasks(), [&](int64_t index) {
     const Task task = plan.task(index);
     auto& scorer = scorers[index];
-    alignas(cpu::kCacheLine) float tile[Engine::kTileRows * kMostBlockEntities];
+    alignas(cpu::kCacheLine) float tile[Engine::kTileRows * kMaxBlockEntities];
     for_each_piece(task.entities, engine.capacity, [&](Range entities) {
       if (resources.cancelled()) return;
       scorer.load(task, entities);
@@ -82,7 +84,7 @@ void sweep(const Engine& engine, const Plan& plan, const Resources& resources, R
       for_each_piece(task.rows, Engine::kTileRows, [&](Range rows) {
         if (resources.cancelled()) return;
         float* values = keep ? keep->at(rows.begin, entities) : tile;
-        scorer.measure(rows, values);
+        scorer.compute(rows, values);
         for (int64_t row = rows.begin; row < rows.end; ++row, values += stride) {
           reduce(task, row, scorer.row(row, values));
         }

@@ -11,8 +11,8 @@ constexpr int kRegisterRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 constexpr int kTileWidth = kTileVectors * kLanes;
 
-// L1's chain also needs two constants and a temporary in registers, so it takes those rows in two halves.
-template <class Metric> constexpr int kChainRows = std::is_same_v<Metric, L1> ? kRegisterRows / 2 : kRegisterRows;
+// L1 also needs two constants and a temporary in registers, so it takes a tile's rows in two halves.
+template <class Metric> constexpr int kMetricRows = std::is_same_v<Metric, L1> ? kRegisterRows / 2 : kRegisterRows;
 
 struct TileOperands {
   const float* scalars;
@@ -52,9 +52,9 @@ template <class Metric, int kRows, int kVectors> struct Tile {
 };
 
 // Calls visit(rows, vectors) with the constant shape of the tile that covers `rows` by `lanes`, or its first part.
-template <int kMostRows = kRegisterRows, class Visit>
+template <int kMaxRows = kRegisterRows, class Visit>
 KG_INLINE void with_tile(int64_t rows, int64_t lanes, Visit visit) {
-  with_constant<kMostRows>(rows, [&](auto tile_rows) KG_LAMBDA {
+  with_constant<kMaxRows>(rows, [&](auto tile_rows) KG_LAMBDA {
     with_constant<kTileVectors>(ceil_div(lanes, kLanes), [&](auto vectors) KG_LAMBDA { visit(tile_rows, vectors); });
   });
 }

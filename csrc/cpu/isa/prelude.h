@@ -1,5 +1,5 @@
-// Everything that must be seen before an instruction set is switched on. An inline function that is shared between
-// the files of this folder would otherwise be compiled for AVX-512 and then called on a processor without it.
+// The headers that must be included before an instruction set is switched on. Otherwise an inline function that the
+// files of this folder share could be compiled for AVX-512, and then be called on a processor without it.
 #pragma once
 
 #include <algorithm>

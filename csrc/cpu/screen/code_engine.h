@@ -1,8 +1,9 @@
-// The engine that works on codes. It hands a reduction an interval for each score, and Rescorer settles the pairs that
-// an interval leaves undecided.
+// The engine that works on quantised rows. It gives the reduction an interval for each score in place of the score.
+// Rescorer then computes exact scores for the pairs that are undecided: those whose interval does not settle the
+// comparison.
 #pragma once
 
-#include "../engine/selection.h"
+#include "../engine/query_subset.h"
 #include "code_tile.h"
 
 namespace kgscore::KG_TARGET {
@@ -18,29 +19,30 @@ template <class Metric> struct BoundRow {
 
   KG_INLINE Interval<Vec> vector(int64_t i) const {
     const float* group = groups + static_cast<uint64_t>(i) / kLanes * stride;
-    Vec coarse = __builtin_convertvector((Mask)load(sums + i), Vec) * scale;
+    Vec approximate = __builtin_convertvector((Mask)load(sums + i), Vec) * scale;
     // A product takes a scale from each row. A distance has one scale for all rows.
-    if constexpr (Metric::kTraits.coarse == Coarse::product) coarse *= load(group + CodeLayout::kScale);
-    const Summary<Vec> entity{load(group + CodeLayout::kReach), load(group + CodeLayout::kError),
+    if constexpr (Metric::kTraits.screen_kind == ScreenKind::product) approximate *= load(group + CodeLayout::kScale);
+    const Summary<Vec> entity{load(group + CodeLayout::kNormBound), load(group + CodeLayout::kError),
                               load(group + CodeLayout::kBase)};
-    return bounds(Metric(), coarse, query, entity, slack) + load(bias + i);
+    return bounds(Metric(), approximate, query, entity, slack) + load(bias + i);
   }
 };
 
 // A bit for each entity of a block that is not excluded.
-struct Eligible {
+struct EligibleBits {
   static constexpr int64_t kBits = 64;
-  uint64_t words[kMostBlockEntities / kBits];
+  uint64_t words[kMaxBlockEntities / kBits];
 
-  KG_INLINE explicit Eligible(int64_t count) {
+  KG_INLINE explicit EligibleBits(int64_t count) {
     KG_UNROLL for (uint64_t& word : words) word = ~uint64_t{0};
-    for (int64_t i = count; i < kMostBlockEntities; i = (i / kBits + 1) * kBits) {
+    for (int64_t i = count; i < kMaxBlockEntities; i = (i / kBits + 1) * kBits) {
       words[i / kBits] = (uint64_t{1} << i % kBits) - 1;
     }
   }
 
   template <class Row>
-  KG_INLINE Eligible(Exclusions& excluded, const Task& task, int64_t row, const Row& scores) : Eligible(scores.count) {
+  KG_INLINE EligibleBits(Exclusions& excluded, const Task& task, int64_t row, const Row& scores)
+      : EligibleBits(scores.count) {
     excluded.for_each(task, row, scores.first, scores.count, [&](int64_t i) KG_LAMBDA { remove(i); });
   }
 
@@ -49,12 +51,12 @@ struct Eligible {
   template <class Visit> KG_INLINE void for_each(Visit visit) const {
     uint64_t any = 0;
     KG_UNROLL for (uint64_t word : words) any |= word;
-    for (int64_t first = 0; any && first < kMostBlockEntities; first += kBits) {
+    for (int64_t first = 0; any && first < kMaxBlockEntities; first += kBits) {
       for (uint64_t bits = words[first / kBits]; bits; bits &= bits - 1) visit(first + __builtin_ctzll(bits));
     }
   }
 
-  // Calls visit(offset) for each vector of the word that starts at `first`, below `count`.
+  // Calls visit(offset) for each vector among the kBits entities from `first` on that starts below `count`.
   template <class Visit> KG_INLINE static void for_each_vector(int64_t first, int64_t count, Visit visit) {
     if (first + kBits <= count) {
       KG_UNROLL for (int offset = 0; offset < kBits; offset += kLanes) visit(offset);
@@ -64,21 +66,23 @@ struct Eligible {
   }
 };
 
-// With this many queries each, tasks do best to divide the queries and share the table's codes: popular entities do not
-// fall to one task, and no query starts afresh in each.
+// Whether the tasks should divide the queries and share the table's codes, in place of dividing the entities. With
+// enough queries that is faster: the popular entities do not all fall to one task, and a query's threshold does not
+// start again in each task.
 inline bool divides_queries(const Slice& slice, const Resources& resources) {
   return resources.threads > 1 && slice.num_queries >= 128 * resources.threads;
 }
 
-// The prepared codes; or else ones made for this call, if its tasks are to share them and they fit; or else null.
+// The codes of the whole table. They are the caller's prepared codes, if any. Otherwise they are made here if the tasks
+// will share them and they fit the workspace, and are null if not.
 class SharedCodes {
  public:
   SharedCodes(const Slice& slice, const Screen& screen, const Resources& resources) : codes_(screen.codes) {
-    const int64_t floats = CodeLayout(slice.entities.cols, Role::entities).floats_for(slice.entities.rows);
+    const int64_t floats = CodeLayout(slice.entities.cols, CodeRole::entities).floats_for(slice.entities.rows);
     if (codes_ || !divides_queries(slice, resources) || floats * 4 > resources.workspace / 4) return;
-    own_ = Buffer<float>(floats);
-    quantise_table(slice.entities, slice.metric, own_.get(), resources);
-    codes_ = own_.get();
+    storage_ = Buffer<float>(floats);
+    quantise_table(slice.entities, slice.metric, storage_.get(), resources);
+    codes_ = storage_.get();
   }
 
   const float* get() const { return codes_; }
@@ -89,20 +93,20 @@ class SharedCodes {
   }
 
  private:
-  Buffer<float> own_;
+  Buffer<float> storage_;
   const float* codes_;
 };
 
-// An engine of engine/sweep.h whose rows are BoundRows. Unless the table's codes are `prepared`, each task quantises
-// its blocks as it meets them.
+// An engine for engine/sweep.h whose rows are BoundRows. If `prepared` is null, each task quantises its blocks as it
+// reaches them.
 template <class Metric> struct CodeEngine {
   CodeEngine(const Slice& slice, const float* prepared, const Resources& resources)
       : slice(slice),
         table{nullptr, 0, slice.entities, slice.bias, MetricKind::dot, 0},
         prepared(prepared),
         scale(prepared ? prepared[CodeLayout::kScale] : shared_scale(slice)),
-        of_queries(slice.entities.cols, slice.metric, Role::queries, scale),
-        of_entities(slice.entities.cols, slice.metric, Role::entities, scale),
+        of_queries(slice.entities.cols, slice.metric, CodeRole::queries, scale),
+        of_entities(slice.entities.cols, slice.metric, CodeRole::entities, scale),
         queries(of_queries.layout.floats_for(slice.num_queries)) {
     const int64_t width = slice.entities.cols;
     const Matrix rows{const_cast<float*>(slice.queries), Dtype::float32, slice.num_queries, width, width, 1};
@@ -110,7 +114,7 @@ template <class Metric> struct CodeEngine {
   }
 
   static constexpr int kTileRows = kRegisterRows;
-  static constexpr int64_t capacity = kMostBlockEntities;
+  static constexpr int64_t capacity = kMaxBlockEntities;
   const Slice& slice;
   const Slice table;  // for packing rows and reading their bias, without the metric's norms
   const float* const prepared;
@@ -123,7 +127,7 @@ template <class Metric> struct CodeEngine {
     explicit Scorer(const CodeEngine& engine)
         : engine_(engine),
           block_(engine.table, engine.prepared ? 0 : kLanes),
-          own_codes_(engine.prepared ? 0 : engine.of_entities.layout.floats_for(capacity)),
+          block_codes_(engine.prepared ? 0 : engine.of_entities.layout.floats_for(capacity)),
           in_{{}, {}, engine.of_queries.layout, engine.of_entities.layout} {}
 
     void load(const Task& task, Range entities) {
@@ -135,32 +139,33 @@ template <class Metric> struct CodeEngine {
         ahead_ =
             task.rows.size() > kStreamingRows ? Prefetcher(stored, groups, tiles_of(task, entities)) : Prefetcher();
       } else {
-        groups_ = own_codes_.get();
+        groups_ = block_codes_.get();
         for_each_piece(entities, kLanes, [&](Range lanes) {
           block_.pack(lanes);
-          engine_.of_entities(block_, &own_codes_[layout.floats_for(lanes.begin - entities.begin)]);
+          engine_.of_entities(block_, &block_codes_[layout.floats_for(lanes.begin - entities.begin)]);
         });
         ahead_ = Prefetcher(engine_.slice.entities, next_block(task, entities), tiles_of(task, entities));
       }
       block_.select(entities);
     }
 
-    static constexpr int64_t stride() { return kMostBlockEntities; }
+    static constexpr int64_t stride() { return kMaxBlockEntities; }
 
-    KG_INLINE void measure(Range rows, float* sums) {
+    KG_INLINE void compute(Range rows, float* sums) {
       for (int64_t r = 0; r < rows.size(); ++r) {
         in_.queries[r] = group_of(rows.begin + r);
         in_.lanes[r] = (rows.begin + r) % kLanes;
       }
-      measure_codes<Metric::kTraits.coarse>(in_, rows.size(), groups_, block_.entities().size(), sums, ahead_);
+      compute_codes<Metric::kTraits.screen_kind>(in_, rows.size(), groups_, block_.entities().size(), sums, ahead_);
     }
 
     KG_INLINE BoundRow<Metric> row(int64_t query, const float* sums) const {
-      const float* own = group_of(query) + static_cast<uint64_t>(query) % kLanes;
-      const Summary<Vec> summary{broadcast(own[CodeLayout::kReach]), broadcast(own[CodeLayout::kError]),
-                                 broadcast(own[CodeLayout::kBase])};
-      return {sums,    groups_, block_.bias(),           in_.entity_layout.stride, broadcast(own[CodeLayout::kScale]),
-              summary, slack_,  block_.entities().begin, block_.entities().size()};
+      const float* fields = group_of(query) + static_cast<uint64_t>(query) % kLanes;
+      const Summary<Vec> summary{broadcast(fields[CodeLayout::kNormBound]), broadcast(fields[CodeLayout::kError]),
+                                 broadcast(fields[CodeLayout::kBase])};
+      return {
+          sums,    groups_, block_.bias(),           in_.entity_layout.stride, broadcast(fields[CodeLayout::kScale]),
+          summary, slack_,  block_.entities().begin, block_.entities().size()};
     }
 
    private:
@@ -172,7 +177,7 @@ template <class Metric> struct CodeEngine {
     const float* queries_ = engine_.queries.get();
     float slack_ = slack_for(engine_.slice.entities.cols);
     Block block_;
-    Buffer<float> own_codes_;
+    Buffer<float> block_codes_;
     CodeOperands in_;
     const float* groups_ = nullptr;
     Prefetcher ahead_;
@@ -185,7 +190,7 @@ void sweep_codes(const Slice& slice, const float* prepared, const Plan& plan, co
                  Reduce reduce) {
   with_metric(slice.metric, [&](auto metric) {
     using Metric = decltype(metric);
-    if constexpr (Metric::kTraits.coarse == Coarse::none) {
+    if constexpr (Metric::kTraits.screen_kind == ScreenKind::none) {
       std::abort();  // can_screen has ruled it out
     } else {
       sweep(CodeEngine<Metric>(slice, prepared, resources), plan, resources, reduce);
@@ -193,17 +198,17 @@ void sweep_codes(const Slice& slice, const float* prepared, const Plan& plan, co
   });
 }
 
-// Scores one query against scattered entities. It runs the exact sweep's own code, so the bits are the same.
+// Scores one query against scattered entities. It runs the same code as the exact sweep, so the bits are the same.
 class Rescorer {
  public:
-  static constexpr int64_t kMostEntities = 2 * kLanes;
+  static constexpr int64_t kMaxEntities = 2 * kLanes;
 
   Rescorer(const Slice& slice, const float* query_norms) : slice_(slice), query_norms_(query_norms), block_(slice, 0) {}
 
   // The result holds until the next call.
   __attribute__((noinline)) ScoreRow operator()(int64_t row, const uint32_t* entities, int64_t count) {
     with_metric(slice_.metric, [&](auto metric) {
-      block_.measure_one<decltype(metric)>(
+      block_.compute_one<decltype(metric)>(
           row, query_norms_, count, [&](int64_t i) { return int64_t{entities[i]}; }, values_);
     });
     return block_.row(values_);
@@ -213,16 +218,16 @@ class Rescorer {
   const Slice& slice_;
   const float* query_norms_;
   Block block_;
-  float values_[kMostEntities];
+  float values_[kMaxEntities];
 };
 
-// The undecided entities of one query that wait to fill the Rescorer's vectors.
-struct Waiting {
+// One query's undecided entities, collected until they fill the Rescorer's vectors.
+struct RescoreQueue {
   int64_t count = 0;
-  uint32_t entities[Rescorer::kMostEntities];
+  uint32_t entities[Rescorer::kMaxEntities];
 
-  // True when the list is full.
-  KG_INLINE bool add(int64_t entity) { return entities[count] = entity, ++count == Rescorer::kMostEntities; }
+  // Returns true if the queue is now full.
+  KG_INLINE bool add(int64_t entity) { return entities[count] = entity, ++count == Rescorer::kMaxEntities; }
 };
 
 }  // namespace kgscore::KG_TARGET

@@ -17,7 +17,7 @@ template <class T> KG_INLINE T read_as(const float* from) {
   return value;
 }
 
-// With so few queries a tile waits on memory, and so it fetches a later tile's codes as it goes.
+// With at most this many queries a tile is limited by memory, so it prefetches a later tile's codes as it goes.
 constexpr int kStreamingRows = 2;
 
 template <int kRows, int kGroups>
@@ -33,7 +33,7 @@ KG_INLINE void stream_ahead(const float* groups, int64_t stride, int64_t at, int
   }
 }
 
-// `out` is [kRows][kMostBlockEntities]. It receives integers.
+// Dot products of codes. `out` is [kRows][kMaxBlockEntities], and receives the bits of int32 values.
 template <int kRows, int kGroups> KG_INLINE void product_tile(const CodeOperands& in, const float* groups, float* out) {
   const float* queries[kRows];
   KG_UNROLL for (int r = 0; r < kRows; ++r) queries[r] = in.queries[r] + in.lanes[r];
@@ -57,7 +57,7 @@ template <int kRows, int kGroups> KG_INLINE void product_tile(const CodeOperands
     } while ((at += kLanes) < last);
     KG_UNROLL for (int r = 0; r < kRows; ++r) {
       KG_UNROLL for (int g = 0; g < kGroups; ++g) {
-        float* to = out + r * kMostBlockEntities + g * kLanes;
+        float* to = out + r * kMaxBlockEntities + g * kLanes;
         const Mask total = total_byte_products(sums[r][g]);
         store(to, (Vec)(first == CodeLayout::kWords ? total : total + (Mask)load(to)));
       }
@@ -84,17 +84,17 @@ KG_INLINE void distance_tile(const CodeOperands& in, const float* groups, float*
   } while ((at += 2 * kLanes) < stride);
   KG_UNROLL for (int r = 0; r < kRows; ++r) {
     KG_UNROLL for (int g = 0; g < kGroups; ++g) {
-      store(out + r * kMostBlockEntities + g * kLanes, (Vec)(sums[r][2 * g] | sums[r][2 * g + 1] << 32));
+      store(out + r * kMaxBlockEntities + g * kLanes, (Vec)(sums[r][2 * g] | sums[r][2 * g + 1] << 32));
     }
   }
 }
 
-// Up to kRegisterRows queries against the groups of one block.
-template <Coarse kCoarse>
-__attribute__((noinline)) void measure_codes(const CodeOperands& in, int64_t rows, const float* groups, int64_t count,
+// Computes up to kRegisterRows queries against the groups of one block.
+template <ScreenKind kKind>
+__attribute__((noinline)) void compute_codes(const CodeOperands& in, int64_t rows, const float* groups, int64_t count,
                                              float* out, Prefetcher& ahead) {
-  constexpr bool kDistances = kCoarse == Coarse::l1_distance;
-  static_assert(kDistances || kCoarse == Coarse::product);
+  constexpr bool kDistances = kKind == ScreenKind::l1_distance;
+  static_assert(kDistances || kKind == ScreenKind::product);
   constexpr int kGroups = kDistances ? kTileVectors / 2 : kTileVectors;
   for (int64_t first = 0; first < count; first += kGroups * kLanes, groups += kGroups * in.entity_layout.stride) {
     ahead.step();

@@ -1,9 +1,14 @@
-// Rows as 8-bit codes. A row x becomes scale * code, and a Summary says how far that is from x.
+// Quantises rows to 8-bit integers, called codes. A row x is approximated by scale * codes, and a Summary
+// (math/bounds.h) bounds the error.
 //
-// Codes come in groups of kLanes rows, a lane to a row, so that a tile loads them as they lie. A group is these
-// vectors:
-//   scale, reach, error, base;  a word of four codes for every four columns;  for queries, a start for each segment.
-// For L1, each pair of words is interleaved to put a row's eight codes in one 64-bit lane: even rows first, then odd.
+// Codes are stored in groups of kLanes rows, one row in each lane, so that a tile loads them without shuffling. A group
+// is these vectors, in order:
+//   - the scale, and the Summary's norm_bound, error and base;
+//   - a 32-bit word of four codes for every four columns;
+//   - for queries only, the starting value of each segment's sum. A segment is as many words as can be summed
+//     without overflow.
+// For L1, every two words are interleaved to put a row's eight codes in one 64-bit lane: even rows first, then odd
+// rows.
 #pragma once
 
 #include "../engine/float_engine.h"
@@ -12,18 +17,19 @@
 
 namespace kgscore::KG_TARGET {
 
-enum class Role { entities, queries };
+enum class CodeRole { entities, queries };
 
 struct CodeLayout {
-  static constexpr int64_t kScale = 0, kReach = kLanes, kError = 2 * kLanes, kBase = 3 * kLanes, kWords = 4 * kLanes;
+  static constexpr int64_t kScale = 0, kNormBound = kLanes, kError = 2 * kLanes, kBase = 3 * kLanes,
+                           kWords = 4 * kLanes;
   int64_t words, segment_words, segments, starts, stride;
 
-  CodeLayout(int64_t width, Role role)
+  CodeLayout(int64_t width, CodeRole role)
       : words(2 * ceil_div(width, 8)),
         segment_words(cpu::even_piece(words, kSegmentWords, 1)),
         segments(ceil_div(words, segment_words)),
         starts(kWords + words * kLanes),
-        stride(starts + (role == Role::queries ? segments * kLanes : 0)) {}
+        stride(starts + (role == CodeRole::queries ? segments * kLanes : 0)) {}
 
   Range words_of(int64_t segment) const {
     return {segment * segment_words, std::min((segment + 1) * segment_words, words)};
@@ -34,7 +40,7 @@ struct CodeLayout {
 constexpr int kDistanceLevels = 127;
 constexpr int64_t kSampledEntities = 128;
 
-// Evenly spaced rows of the slice. An odd step does not fall in with tables that alternate kinds of entity.
+// Evenly spaced rows of the slice. The step is odd, so that a table that alternates two kinds of entity gives both.
 inline Slice sample_of(Slice slice) {
   const int64_t step = (std::max<int64_t>(slice.entities.rows / kSampledEntities, 1) - 1) | 1;
   slice.entities.rows = std::min(slice.entities.rows, kSampledEntities);
@@ -42,9 +48,10 @@ inline Slice sample_of(Slice slice) {
   return slice;
 }
 
-// L1 needs one scale for all rows. Whatever lies beyond its range counts as error, so any positive value is right.
+// L1 needs one scale for all rows, which is estimated from a sample. Elements beyond its range are clamped and counted
+// as error, so any positive scale gives correct bounds.
 inline float shared_scale(const Slice& slice) {
-  if (traits_of(slice.metric).coarse != Coarse::l1_distance) return 0;
+  if (traits_of(slice.metric).screen_kind != ScreenKind::l1_distance) return 0;
   const Matrix sample = sample_of(slice).entities;
   const Buffer<float> row(round_up(sample.cols, kLanes));
   std::vector<float> extents(sample.rows);
@@ -61,26 +68,26 @@ inline float shared_scale(const Slice& slice) {
   return as_floats(as_bits(std::clamp(*typical / kDistanceLevels, kTiny, 1 / kTiny)) & ~0xffu);
 }
 
-// Quantises the kLanes rows of a packed Block that start at `columns`.
+// Quantises the rows of a packed Block, kLanes at a time.
 class Quantiser {
  public:
-  Quantiser(int64_t width, MetricKind metric, Role role, float shared_scale)
+  Quantiser(int64_t width, MetricKind metric, CodeRole role, float shared_scale)
       : layout(width, role),
         width_(width),
-        coarse_(traits_of(metric).coarse),
+        screen_kind_(traits_of(metric).screen_kind),
         role_(role),
         shared_scale_(shared_scale) {}
 
   void operator()(const Block& block, float* groups) const {
     for (int64_t first = 0; first < block.entities().size(); first += kLanes, groups += layout.stride) {
-      switch (coarse_) {
-        case Coarse::product:
+      switch (screen_kind_) {
+        case ScreenKind::product:
           for_products(block.lanes(first), groups);
           break;
-        case Coarse::l1_distance:
+        case ScreenKind::l1_distance:
           for_distances(block.lanes(first), groups);
           break;
-        case Coarse::none:
+        case ScreenKind::none:
           std::abort();  // can_screen has ruled it out
       }
     }
@@ -89,7 +96,7 @@ class Quantiser {
   const CodeLayout layout;
 
  private:
-  // Adding it rounds a small float to an integer, and leaves that in the low bits.
+  // Adding this constant rounds a small float to an integer, and leaves the integer in the low bits.
   static constexpr float kRounder = 0x1.8p23f;
 
   // Calls visit(j, column) on each column of a word. Those past the end are zero.
@@ -104,11 +111,12 @@ class Quantiser {
 
   void write_summary(float* group, Vec scale, Vec norm, Vec distance, Vec base) const {
     const Summary<Vec> summary = summarise(norm, distance, base, slack_for(width_));
-    store(group + CodeLayout::kScale, scale), store(group + CodeLayout::kReach, summary.reach);
+    store(group + CodeLayout::kScale, scale), store(group + CodeLayout::kNormBound, summary.norm_bound);
     store(group + CodeLayout::kError, summary.error), store(group + CodeLayout::kBase, summary.base);
   }
 
-  // The instruction takes one unsigned side, so entities' codes are offset. A query's starts take that out again.
+  // The byte-product instruction needs one unsigned operand, so the entities' codes are stored with an offset. A
+  // query's starting values cancel that offset.
   void for_products(const float* columns, float* group) const {
     Vec scale = broadcast(kTiny), squared_norm{};
     for (int64_t segment = 0; segment < layout.segments; ++segment) {
@@ -122,11 +130,12 @@ class Quantiser {
       const Vec low = squares[0] + squares[1], high = squares[2] + squares[3];
       const Vec extent = larger(larger(extents[0], extents[1]), larger(extents[2], extents[3]));
       scale = larger(extent * (1.0f / kProductLevels), scale);
-      if constexpr (kMostHalfNorm > 0) scale = larger(sqrt(larger(low, high)) / kMostHalfNorm, scale);
+      if constexpr (kMaxHalfNorm > 0) scale = larger(sqrt(larger(low, high)) / kMaxHalfNorm, scale);
       squared_norm += low + high;
     }
 
-    const Vec inverse = 1.0f / scale, rounder = broadcast(kRounder + (role_ == Role::entities ? kProductLevels : 0));
+    const Vec inverse = 1.0f / scale,
+              rounder = broadcast(kRounder + (role_ == CodeRole::entities ? kProductLevels : 0));
     Vec errors[4] = {};
     for (int64_t word = 0; word < layout.words; ++word) {
       Bits bytes{};
@@ -138,7 +147,7 @@ class Quantiser {
     }
     write_summary(group, scale, sqrt(squared_norm), sqrt(errors[0] + errors[1] + errors[2] + errors[3]), squared_norm);
 
-    if (role_ == Role::entities) return;
+    if (role_ == CodeRole::entities) return;
     for (int64_t segment = 0; segment < layout.segments; ++segment) {
       const Range words = layout.words_of(segment);
       Bits sums{};
@@ -167,13 +176,14 @@ class Quantiser {
       store(group + CodeLayout::kWords + word * kLanes, (Vec)((first & 0xffffffffu) | second << 32));
       store(group + CodeLayout::kWords + (word + 1) * kLanes, (Vec)(first >> 32 | second >> 32 << 32));
     }
-    // A query's excess adds to its distance from every code alike, so it is known and is no error.
-    write_summary(group, scale, norm, role_ == Role::queries ? inside : inside + outside, outside);
+    // What was clamped off a query adds the same amount to its distance from every code. It is therefore known exactly
+    // (`base`), and does not count as error.
+    write_summary(group, scale, norm, role_ == CodeRole::queries ? inside : inside + outside, outside);
   }
 
   int64_t width_;
-  Coarse coarse_;
-  Role role_;
+  ScreenKind screen_kind_;
+  CodeRole role_;
   float shared_scale_;
 };
 
@@ -195,7 +205,8 @@ inline void quantise(const Slice& slice, const Quantiser& quantiser, float* grou
 inline Slice rows_to_pack(const Matrix& rows) { return {nullptr, 0, rows, {}, MetricKind::dot, 0}; }
 
 inline void quantise_table(const Matrix& entities, MetricKind metric, float* groups, const Resources& resources) {
-  const Quantiser quantiser(entities.cols, metric, Role::entities, shared_scale({nullptr, 0, entities, {}, metric, 0}));
+  const Quantiser quantiser(entities.cols, metric, CodeRole::entities,
+                            shared_scale({nullptr, 0, entities, {}, metric, 0}));
   quantise(rows_to_pack(entities), quantiser, groups, resources);
 }
 

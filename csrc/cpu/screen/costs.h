@@ -1,5 +1,6 @@
-// Whether screening pays. Costs are in the time of one float32 multiply-add of the exact tile, fitted to measurements.
-// They choose between two paths with the same result, so a wrong one costs time and nothing else.
+// A cost model that says whether screening is faster than the exact path. The unit is one float32 multiply-add of the
+// exact tile, and the constants are fitted to measurements. Both paths give the same result, so a wrong estimate costs
+// only time.
 #pragma once
 
 #include "codes.h"
@@ -7,17 +8,17 @@
 namespace kgscore::KG_TARGET {
 
 inline bool can_screen(int64_t rows, int64_t width, MetricKind metric) {
-  return has_byte_arithmetic() && traits_of(metric).coarse != Coarse::none && rows > 0 && width > 0 &&
-         width <= kMostScreenedWidth;
+  return has_byte_arithmetic() && traits_of(metric).screen_kind != ScreenKind::none && rows > 0 && width > 0 &&
+         width <= kMaxScreenedWidth;
 }
 
 class Costs {
  public:
   Costs(const Slice& slice, const Screen& screen) : entities_(slice.entities.rows) {
     const double width = slice.entities.cols;
-    const Form form = traits_of(slice.metric).form;
-    const bool expands = form == Form::expanded;  // which adds norms to each row and a root to each pair
-    exact_pair_ = (form == Form::elementwise ? 1.6 : 1) * width + (expands ? 40 : 20);
+    const Formulation formulation = traits_of(slice.metric).formulation;
+    const bool expands = formulation == Formulation::expanded;  // L2 adds a norm to each row and a root to each pair
+    exact_pair_ = (formulation == Formulation::elementwise ? 1.6 : 1) * width + (expands ? 40 : 20);
     screened_pair_ = width / 4 + (expands ? 40 : 22);
     rescored_pair_ = 13 * width + 500;
     exact_row_ = (expands ? 30 : 18) * width;
@@ -34,26 +35,27 @@ class Costs {
                    : 0;
   }
 
-  // The undecided pairs at which one more query costs the same on both paths.
+  // The number of undecided pairs at which one more query costs the same on both paths.
   double break_even() const { return (entities_ * (exact_pair_ - screened_pair_) - query_) / rescored_pair_; }
 
  private:
   double entities_, exact_pair_, screened_pair_, rescored_pair_, exact_row_, screened_row_, query_;
 };
 
-// About how many entities reach a top-k's final floor if the embeddings are random; trained ones leave fewer. The
-// scores are then normal, and in their standard deviations an interval grows with the root of the width.
+// Estimates how many entities top-k must rescore if the embeddings are random; trained embeddings leave fewer. Random
+// scores are normally distributed, and an interval's size, in their standard deviations, grows with the root of the
+// width.
 inline double random_survivors(const Slice& slice, int64_t k) {
   const double entities = slice.entities.rows;
   const double interval =
       std::sqrt(slice.entities.cols) *
-      (traits_of(slice.metric).coarse == Coarse::l1_distance ? 5.5 / kDistanceLevels : 3.8 / kProductLevels);
-  const double floor = std::max(std::sqrt(2 * std::log(entities / k)) - interval, 0.0);
-  return entities * std::exp(-floor * floor / 2);
+      (traits_of(slice.metric).screen_kind == ScreenKind::l1_distance ? 5.5 / kDistanceLevels : 3.8 / kProductLevels);
+  const double threshold = std::max(std::sqrt(2 * std::log(entities / k)) - interval, 0.0);
+  return entities * std::exp(-threshold * threshold / 2);
 }
 
-// Whether the call is worth screening if each query leaves about `rescored_pairs` undecided.
-inline bool worth_screening(const Slice& slice, const Screen& screen, double rescored_pairs) {
+// Whether to screen this call, if each query leaves about `rescored_pairs` pairs undecided.
+inline bool screening_is_faster(const Slice& slice, const Screen& screen, double rescored_pairs) {
   if (screen.when == Screening::never || !can_screen(slice.entities.rows, slice.entities.cols, slice.metric))
     return false;
   const Costs costs(slice, screen);

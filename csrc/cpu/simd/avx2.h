@@ -14,7 +14,7 @@ KG_INLINE Vec broadcast(float x) { return _mm256_set1_ps(x); }
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 KG_INLINE Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
 KG_INLINE Vec estimate_inverse_root(Vec x) { return _mm256_rsqrt_ps(x); }
-KG_INLINE uint32_t lanes_of(Mask mask) { return _mm256_movemask_ps((Vec)mask); }
+KG_INLINE uint32_t lane_bits(Mask mask) { return _mm256_movemask_ps((Vec)mask); }
 
 // The bits of -2.0f are the integer negation of the bits of 2.0f, so one integer instruction does it.
 KG_INLINE Vec twice_sign(Vec x) { return (Vec)_mm256_sign_epi32((__m256i)broadcast(2.0f), (__m256i)x); }
@@ -53,10 +53,10 @@ KG_INLINE void store_float16(uint16_t* to, Vec x) {
 
 // Codes lie within +-kProductLevels, so two products with one side offset, 2 * 180 * 90, do not saturate 16 bits.
 constexpr int kProductLevels = 90;
-// Each half of a lane sums in 16 bits, wrapping round, for this many words. The true sum fits if the 40 codes that a
-// half meets have a norm of at most 181 on both sides. Rounding them to integers adds up to 3.2.
+// Each 16-bit half of a lane accumulates with wraparound, for this many words. The true sum fits in 16 bits if the 40
+// codes that a half sees have a norm of at most 181 in both rows. Rounding to integers adds up to 3.2 to that norm.
 constexpr int64_t kSegmentWords = 20;
-constexpr float kMostHalfNorm = 177.5f;
+constexpr float kMaxHalfNorm = 177.5f;
 
 inline bool has_byte_arithmetic() { return true; }
 
@@ -71,7 +71,7 @@ KG_INLINE Mask total_byte_products(Bits sums) { return (Mask)_mm256_madd_epi16((
 
 // The L1 distance between the eight unsigned bytes of each lane.
 KG_INLINE Wide byte_distances(Wide a, Wide b) { return (Wide)_mm256_sad_epu8((__m256i)a, (__m256i)b); }
-KG_INLINE uint32_t lanes_above(Vec a, Vec b) { return lanes_of(a > b); }
+KG_INLINE uint32_t lanes_above(Vec a, Vec b) { return lane_bits(a > b); }
 
 // Both give b where either is NaN.
 KG_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }

@@ -14,7 +14,7 @@ KG_INLINE Vec broadcast(float x) { return _mm512_set1_ps(x); }
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 KG_INLINE Vec sqrt(Vec x) { return _mm512_sqrt_ps(x); }
 KG_INLINE Vec estimate_inverse_root(Vec x) { return _mm512_rsqrt14_ps(x); }
-KG_INLINE uint32_t lanes_of(Mask mask) { return _mm512_movepi32_mask((__m512i)mask); }
+KG_INLINE uint32_t lane_bits(Mask mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
 KG_INLINE Vec twice_sign(Vec x) {
   const Bits signed_two = ((Bits)x & 0x80000000u) | 0x40000000u;
@@ -44,14 +44,14 @@ KG_INLINE void store_float16(uint16_t* to, Vec x) {
   _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// Arithmetic on words, each of which is two bfloat16 numbers in the bits of a float. It is in assembly, so that the
-// compiler need not be allowed these instructions anywhere else.
+// Arithmetic on bf16x2: two bfloat16 numbers in the bits of a float. It is written in assembly, so that the compiler
+// need not be allowed these instructions anywhere else.
 #define KG_BFLOAT16_PRODUCTS
 
 inline bool has_bfloat16_products() { return __builtin_cpu_supports("avx512bf16"); }
 
 // Lane i gets low[i] and high[i], rounded to nearest.
-KG_INLINE Vec round_to_words(Vec low, Vec high) {
+KG_INLINE Vec round_to_bf16x2(Vec low, Vec high) {
   __m512i halves;  // all of `low`, then all of `high`
   asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(high), "v"(low));
   const Bits lane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -59,7 +59,7 @@ KG_INLINE Vec round_to_words(Vec low, Vec high) {
 }
 
 // Adds each lane's two products.
-KG_INLINE Vec add_word_products(Vec sum, Vec a, Vec b) {
+KG_INLINE Vec add_bf16x2_products(Vec sum, Vec a, Vec b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
@@ -68,7 +68,7 @@ KG_INLINE Vec add_word_products(Vec sum, Vec a, Vec b) {
 #define KG_BYTE_ARITHMETIC
 constexpr int kProductLevels = 127;
 constexpr int64_t kSegmentWords = 1 << 20;
-constexpr float kMostHalfNorm = 0;
+constexpr float kMaxHalfNorm = 0;
 
 inline bool has_byte_arithmetic() { return __builtin_cpu_supports("avx512vnni"); }
 

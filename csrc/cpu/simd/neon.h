@@ -14,7 +14,7 @@ KG_INLINE Vec broadcast(float x) { return vdupq_n_f32(x); }
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 KG_INLINE Vec sqrt(Vec x) { return vsqrtq_f32(x); }
 KG_INLINE Vec estimate_inverse_root(Vec x) { return 1.0f / sqrt(x); }
-KG_INLINE uint32_t lanes_of(Mask mask) { return vaddvq_u32((uint32x4_t)(mask & Mask{1, 2, 4, 8})); }
+KG_INLINE uint32_t lane_bits(Mask mask) { return vaddvq_u32((uint32x4_t)(mask & Mask{1, 2, 4, 8})); }
 
 KG_INLINE Vec twice_sign(Vec x) { return (Vec)((((Bits)x & 0x80000000u) | 0x40000000u) & (Bits)((Bits)x != 0)); }
 

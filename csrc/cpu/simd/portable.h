@@ -30,7 +30,7 @@ KG_INLINE Vec sqrt(Vec x) {
 KG_INLINE Vec estimate_inverse_root(Vec x) { return 1.0f / sqrt(x); }
 
 // Bit i is lane i.
-KG_INLINE uint32_t lanes_of(Mask mask) {
+KG_INLINE uint32_t lane_bits(Mask mask) {
   uint32_t lanes = 0;
   KG_UNROLL for (int i = 0; i < kLanes; ++i) lanes |= mask[i] & (1u << i);
   return lanes;

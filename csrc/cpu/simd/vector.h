@@ -21,15 +21,15 @@ KG_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned
 KG_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 KG_INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
 
-// An estimate and one Newton step take less time than the square-root instruction. The first tiny term keeps
-// the estimate finite for 0, which then adds exactly 0. The second keeps it above 0 for infinity, which then adds minus
-// infinity and not NaN, so take the final sum's magnitude.
+// Returns sum + 2 sqrt(x). An estimate and one Newton step are faster than the square-root instruction. The first
+// FLT_MIN keeps the estimate finite for x = 0, which then adds exactly 0. The second keeps it above 0 for x = inf,
+// which then adds -inf and not NaN, so the caller must take the final sum's magnitude.
 KG_INLINE Vec add_twice_root(Vec sum, Vec x) {
   const Vec inverse = estimate_inverse_root(x + FLT_MIN) + FLT_MIN, root = x * inverse;
   return fma(root, fma(-root, inverse, broadcast(3)), sum);
 }
 
-// For finite x above 0.
+// 2 / sqrt(x), for finite x above 0.
 KG_INLINE Vec twice_inverse_root(Vec x) {
   const Vec inverse = estimate_inverse_root(x);
   return inverse * fma(-(x * inverse), inverse, broadcast(3));
@@ -52,7 +52,8 @@ KG_INLINE Vec negate_firsts(Vec x) { return (Vec)((Wide)x ^ 0x80000000u); }
 KG_INLINE Vec keep_equal(Vec a, Vec b, Vec x) { return (Vec)((a == b) & (Mask)x); }
 KG_INLINE Vec larger_or_nan(Vec a, Vec b) { return (Vec)((Mask)(b > a ? b : a) | (b != b)); }  // all ones is a NaN
 
-// From two vectors of pairs to one of their first halves and one of their second, and back.
+// split_pairs turns two vectors of interleaved (re, im) into one of real parts and one of imaginary parts. join_pairs
+// is its inverse.
 KG_INLINE void join_pairs(Vec& a, Vec& b) {
   const Vec low = zip_low(a, b);
   b = zip_high(a, b), a = low;
@@ -84,14 +85,14 @@ template <class Visit> KG_INLINE void for_each_vector(int64_t count, Visit visit
 }
 
 // Calls visit(i) on whole vectors that cover `count` lanes, at least kLanes. The last may overlap the one before.
-template <class Visit> KG_INLINE void cover(int64_t count, Visit visit) {
+template <class Visit> KG_INLINE void for_each_overlapping_vector(int64_t count, Visit visit) {
   for (int64_t i = 0; i + kLanes < count; i += kLanes) visit(i);
   visit(count - kLanes);
 }
 
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 
-// Of each lane's low half.
+// Widens the float16 in each lane's low half.
 KG_INLINE Vec widen_float16(Bits x) {
   uint16_t halves[kLanes];
   *reinterpret_cast<Halves*>(halves) = __builtin_convertvector(x, Halves);
@@ -106,12 +107,12 @@ KG_INLINE void store_bfloat16(uint16_t* to, Vec x) {
 
 KG_INLINE Vec zero_unless(Mask keep, Vec x) { return (Vec)(keep & (Mask)x); }
 
-// Calls visit with `count` (1 to kMost) as a compile-time constant.
-template <int kMost, class Visit> KG_INLINE void with_constant(int64_t count, Visit visit) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_constant<kMost - 1>(count, visit);
+// Calls visit with `count` (1 to kMax) as a compile-time constant.
+template <int kMax, class Visit> KG_INLINE void with_constant(int64_t count, Visit visit) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, visit);
   }
-  visit(std::integral_constant<int, kMost>());
+  visit(std::integral_constant<int, kMax>());
 }
 
 // Treats subnormal floats as zero on this thread while it lives. Tiny probabilities times small weights reach that

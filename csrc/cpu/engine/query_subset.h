@@ -1,20 +1,20 @@
-// Some of a call's queries, as a slice of their own, and their excluded ids.
+// A subset of a call's queries, presented as a Slice, and a cursor over their excluded ids.
 #pragma once
 
 #include "float_engine.h"
 
 namespace kgscore::KG_TARGET {
 
-class Selection {
+class QuerySubset {
  public:
   // Consecutive queries are used in place.
-  Selection(const Slice& whole, Range rows) : slice_(whole), first_(rows.begin) {
+  QuerySubset(const Slice& whole, Range rows) : slice_(whole), first_(rows.begin) {
     slice_.queries += rows.begin * whole.entities.cols;
     slice_.num_queries = rows.size();
   }
 
   // The rows of `parent` for which keep(row) holds.
-  template <class Keep> Selection(const Selection& parent, Keep keep) : slice_(parent.slice_), first_(0) {
+  template <class Keep> QuerySubset(const QuerySubset& parent, Keep keep) : slice_(parent.slice_), first_(0) {
     const int64_t width = slice_.entities.cols;
     std::vector<int64_t> kept;
     for (int64_t row = 0; row < parent.size(); ++row) {
@@ -32,7 +32,7 @@ class Selection {
   int64_t size() const { return slice_.num_queries; }
   Range rows() const { return {0, size()}; }
 
-  // The row's place among the call's queries.
+  // The index of this row among the whole call's queries.
   int64_t operator[](int64_t row) const { return rows_.empty() ? first_ + row : rows_[row]; }
 
  private:
@@ -42,10 +42,11 @@ class Selection {
   Buffer<float> copies_;
 };
 
-// Each query's place in its excluded ids, for each task. A search per block would cost half as much as screening it.
+// Keeps each query's position in its excluded ids, for each task. A binary search in every block would cost half as
+// much as screening the block.
 class Exclusions {
  public:
-  Exclusions(const Selection& queries, const IdSets& sets, const Plan& plan)
+  Exclusions(const QuerySubset& queries, const IdSets& sets, const Plan& plan)
       : queries_(queries), sets_(sets), cursors_(plan) {}
 
   // Calls visit(i) for each excluded entity `first + i` of a block. A task must give every block, in order.
@@ -67,12 +68,12 @@ class Exclusions {
  private:
   struct Cursor {
     IdList rest;
-    int64_t id;  // the first of them
+    int64_t id;  // the first id of `rest`, or INT64_MAX
 
     KG_INLINE void move(IdList to) { rest = to, id = to.size() ? *to.first : INT64_MAX; }
   };
 
-  const Selection& queries_;
+  const QuerySubset& queries_;
   IdSets sets_;
   RowParts<Cursor> cursors_;
 };

@@ -1,10 +1,12 @@
-// The gradient of a distance for both sides, from the gradient G of a chunk of scores:
-//   out[i] = sum over j of G[i, j] d metric(own[i], other[j]) / d own[i]
-// A block owns its part of the output, so there are no atomics, and nothing of size B x N x d exists.
+// The gradients of a distance, from the gradient G of a chunk of scores. With `self` the queries and `other` the
+// entities, and then the reverse:
+//   out[i] = sum over j of G[i, j] d metric(self[i], other[j]) / d self[i]
+// Each part of the output is written by one block, so there are no atomics, and nothing of size B x N x d exists.
 //
-// For L2, with W = G / distance, that is W other - sum(W) own. Python leaves the product to cuBLAS. It would cancel for
-// near pairs, so `split_near_pairs` takes those out of W first, and the kernel here adds them directly, along with the
-// second term. It skips the patches that have no near pair, which is usually all of them.
+// For L2, with W = G / distance, that is W other - sum(W) self. Python leaves the product to cuBLAS. The formula would
+// cancel for near pairs (see L2 in math/metrics.h), so `split_near_pairs` first takes them out of W. The kernel here
+// adds their gradients directly, along with the second term. It skips the patches that have no near pair, which is
+// usually all of them.
 #include "rows.cuh"
 
 namespace kgscore::cuda {
@@ -53,27 +55,28 @@ __global__ void split_near_pairs_kernel(Rows queries, Rows gradient, Rows values
   if (lane_index() == 0) near.flags[patch] = flagged;
 }
 
-// A thread owns 4 rows x 4 columns, and two 16-byte reads of shared memory feed its 16 terms. Narrow tiles waste
-// little on a width such as 200. A step takes kDepth rows of the other side.
+// A thread computes 4 rows x 4 columns, and two 16-byte reads of shared memory feed its 16 terms. Narrow tiles waste
+// little on a width such as 200. A step takes kDepth rows of `other`.
 constexpr int kDepth = 32;
-static_assert(kPullRows == kPatchEntities && kDepth == kPatchQueries, "a step of the entities' side is one patch");
+static_assert(kBackwardRows == kPatchEntities && kDepth == kPatchQueries, "a step of the entities' side is one patch");
 
-struct PullbackMemory {
-  float weights[kDepth][kPullRows + 4];
-  float other[kDepth][kPullColumns];
+struct BackwardMemory {
+  float weights[kDepth][kBackwardRows + 4];
+  float other[kDepth][kBackwardColumns];
 };
 
-struct Side {
-  Rows own, other, partials;
+struct BackwardOperands {
+  Rows self, other, partials;
   int64_t splits, depth_per_split;
   bool add;
-  const float* far_sums;  // for an expanded metric, [num_far_sums, own rows]
+  const float* far_sums;  // for L2, the patches' sums of W: [num_far_sums, self.rows]
   int64_t num_far_sums;
 
-  Side(const Matrix& own, const Matrix& other, const Partials& out, const float* far_sums, int64_t num_far_sums)
-      : own(own),
+  BackwardOperands(const Matrix& self, const Matrix& other, const Partials& out, const float* far_sums,
+                   int64_t num_far_sums)
+      : self(self),
         other(other),
-        partials(float_rows(out.data, out.splits * own.rows, own.cols)),
+        partials(float_rows(out.data, out.splits * self.rows, self.cols)),
         splits(out.splits),
         depth_per_split(ceil_div(ceil_div(other.rows, std::max<int64_t>(splits, 1)), kDepth) * kDepth),
         add(out.add),
@@ -81,12 +84,12 @@ struct Side {
         num_far_sums(num_far_sums) {}
 
   __host__ KG_INLINE int64_t blocks() const {
-    return ceil_div(own.cols, kPullColumns) * ceil_div(own.rows, kPullRows) * splits;
+    return ceil_div(self.cols, kBackwardColumns) * ceil_div(self.rows, kBackwardRows) * splits;
   }
 };
 
-// [queries, entities]. For an expanded metric only the flagged patches count.
-template <class Metric> struct Weights {
+// G, as [queries, entities]. For L2 it is the near pairs' W, and only the flagged patches are read.
+template <class Metric> struct ScoreGradient {
   Rows all;
   const bool* flags;
 
@@ -101,84 +104,86 @@ template <class Metric> struct Weights {
 };
 
 // Rows and columns past the end are staged as zeros, whose weight of 0 adds nothing.
-template <bool kOwnsQueries, class Weights>
-KG_INLINE void stage(const Side& side, const Weights& weights, int64_t first_own, int64_t first_other,
-                     int64_t first_col) {
-  PullbackMemory& memory = shared_as<PullbackMemory>();
+template <bool kForQueries, class ScoreGradient>
+KG_INLINE void stage(const BackwardOperands& side, const ScoreGradient& weights, int64_t first_self,
+                     int64_t first_other, int64_t first_col) {
+  BackwardMemory& memory = shared_as<BackwardMemory>();
   const int thread = threadIdx.x;
   store_quad(&memory.other[thread / 8][thread % 8 * 4],
              side.other.read_quad(first_other + thread / 8, first_col + thread % 8 * 4));
 #pragma unroll
-  for (int part = 0; part < kDepth * kPullRows / (4 * kThreads); ++part) {
-    if constexpr (kOwnsQueries) {
+  for (int part = 0; part < kDepth * kBackwardRows / (4 * kThreads); ++part) {
+    if constexpr (kForQueries) {
       // Two lanes read one 32-byte sector of a row, and the padding puts their stores on different banks.
       const int i = thread / 2, j = part * 8 + thread % 2 * 4;
-      const Quad quad = weights.read(first_own + i, first_other + j);
+      const Quad quad = weights.read(first_self + i, first_other + j);
 #pragma unroll
       for (int step = 0; step < 4; ++step) memory.weights[j + step][i] = quad.at[step];
     } else {
       const int j = part * kWarps + thread / kWarp, i = lane_index() * 4;
-      store_quad(&memory.weights[j][i], weights.read(first_other + j, first_own + i));
+      store_quad(&memory.weights[j][i], weights.read(first_other + j, first_self + i));
     }
   }
 }
 
-template <class Metric, bool kOwnsQueries>
-KG_INLINE void pull_side(const Side& side, const Weights<Metric>& weights, unsigned block) {
-  PullbackMemory& memory = shared_as<PullbackMemory>();
-  const unsigned column_tiles = ceil_div(side.own.cols, kPullColumns), own_tiles = ceil_div(side.own.rows, kPullRows);
-  const int64_t first_col = int64_t{block % column_tiles} * kPullColumns;
-  const int64_t first_own = int64_t{block / column_tiles % own_tiles} * kPullRows;
-  const int64_t split = block / column_tiles / own_tiles;
+template <class Metric, bool kForQueries>
+KG_INLINE void side_gradient(const BackwardOperands& side, const ScoreGradient<Metric>& weights, unsigned block) {
+  BackwardMemory& memory = shared_as<BackwardMemory>();
+  const unsigned column_tiles = ceil_div(side.self.cols, kBackwardColumns),
+                 self_tiles = ceil_div(side.self.rows, kBackwardRows);
+  const int64_t first_col = int64_t{block % column_tiles} * kBackwardColumns;
+  const int64_t first_self = int64_t{block / column_tiles % self_tiles} * kBackwardRows;
+  const int64_t split = block / column_tiles / self_tiles;
   const int row = threadIdx.x / 8 * 4, col = threadIdx.x % 8 * 4;
 
-  Quad own[4], sums[4] = {};
+  Quad self[4], sums[4] = {};
 #pragma unroll
-  for (int r = 0; r < 4; ++r) own[r] = side.own.read_quad(first_own + row + r, first_col + col);
+  for (int r = 0; r < 4; ++r) self[r] = side.self.read_quad(first_self + row + r, first_col + col);
 
   const int64_t end = smaller((split + 1) * side.depth_per_split, side.other.rows);
   for (int64_t first_other = split * side.depth_per_split; first_other < end; first_other += kDepth) {
-    bool counts = !kOwnsQueries && weights.counts(first_other, first_own);
+    bool counts = !kForQueries && weights.counts(first_other, first_self);
 #pragma unroll
-    for (int i = 0; kOwnsQueries && i < kPullRows; i += kPatchQueries)
-      counts |= weights.counts(first_own + i, first_other);
+    for (int i = 0; kForQueries && i < kBackwardRows; i += kPatchQueries)
+      counts |= weights.counts(first_self + i, first_other);
     if (!counts) continue;
     __syncthreads();  // the previous step's reads are over
-    stage<kOwnsQueries>(side, weights, first_own, first_other, first_col);
+    stage<kForQueries>(side, weights, first_self, first_other, first_col);
     __syncthreads();
 #pragma unroll 8
     for (int j = 0; j < kDepth; ++j) {
       const Quad weight = load_quad(&memory.weights[j][row]), other = load_quad(&memory.other[j][col]);
 #pragma unroll
-      for (int r = 0; r < 4; ++r) pull_quad<Metric>(sums[r], weight.at[r], own[r], other);
+      for (int r = 0; r < 4; ++r) add_gradient_quad<Metric>(sums[r], weight.at[r], self[r], other);
     }
   }
 #pragma unroll
   for (int r = 0; r < 4; ++r) {
-    const int64_t out_row = first_own + row + r;
-    const bool exists = out_row < side.own.rows;
+    const int64_t out_row = first_self + row + r;
+    const bool exists = out_row < side.self.rows;
     if constexpr (kExpands<Metric>) {
-      // The splits share the patches' sums out, and so do the eight threads that have this row.
+      // The patches' sums are divided among the splits, and among the eight threads that have this row.
       float far = 0;
       for (int64_t i = 8 * split + col / 4; exists && i < side.num_far_sums; i += 8 * side.splits)
-        far += side.far_sums[i * side.own.rows + out_row];
+        far += side.far_sums[i * side.self.rows + out_row];
       far = warp_sum(far, 8);
 #pragma unroll
-      for (int c = 0; c < 4; ++c) sums[r].at[c] = fma(-far, own[r].at[c], sums[r].at[c]);
+      for (int c = 0; c < 4; ++c) sums[r].at[c] = fma(-far, self[r].at[c], sums[r].at[c]);
     }
     if (exists && side.add && split == 0) {
       const Quad before = side.partials.read_quad(out_row, first_col + col);
 #pragma unroll
       for (int c = 0; c < 4; ++c) sums[r].at[c] += before.at[c];
     }
-    if (exists) side.partials.write_quad(split * side.own.rows + out_row, first_col + col, sums[r]);
+    if (exists) side.partials.write_quad(split * side.self.rows + out_row, first_col + col, sums[r]);
   }
 }
 
 template <class Metric>
-__global__ void __launch_bounds__(kThreads, 2) pullback_kernel(Side queries, Side entities, Weights<Metric> weights) {
-  if (blockIdx.x < queries.blocks()) return pull_side<Metric, true>(queries, weights, blockIdx.x);
-  pull_side<Metric, false>(entities, weights, blockIdx.x - queries.blocks());
+__global__ void __launch_bounds__(kThreads, 2)
+    distance_backward_kernel(BackwardOperands queries, BackwardOperands entities, ScoreGradient<Metric> weights) {
+  if (blockIdx.x < queries.blocks()) return side_gradient<Metric, true>(queries, weights, blockIdx.x);
+  side_gradient<Metric, false>(entities, weights, blockIdx.x - queries.blocks());
 }
 
 }  // namespace
@@ -189,17 +194,18 @@ int split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPa
                 Rows(near.weights), near);
 }
 
-int pull_back(const Pullback& op, Stream stream) {
-  const Side queries(op.queries, op.entities, op.d_queries, op.near.query_sums, entity_patches(op.weights));
-  const Side entities(op.entities, op.queries, op.d_entities, op.near.entity_sums, query_patches(op.weights));
+int distance_backward(const DistanceBackward& op, Stream stream) {
+  const BackwardOperands queries(op.queries, op.entities, op.d_queries, op.near.query_sums, entity_patches(op.weights));
+  const BackwardOperands entities(op.entities, op.queries, op.d_entities, op.near.entity_sums,
+                                  query_patches(op.weights));
   return with_metric(op.metric, [&](auto metric) -> int {
     using Metric = decltype(metric);
-    if constexpr (Metric::kTraits.form == Form::product) {
-      return cudaErrorInvalidValue;  // that gradient is cuBLAS's alone
+    if constexpr (Metric::kTraits.formulation == Formulation::product) {
+      return cudaErrorInvalidValue;  // cuBLAS computes the dot product's gradients
     } else {
-      const Weights<Metric> weights{Rows(kExpands<Metric> ? op.near.weights : op.weights), op.near.flags};
-      return launch(pullback_kernel<Metric>, queries.blocks() + entities.blocks(), sizeof(PullbackMemory), stream,
-                    queries, entities, weights);
+      const ScoreGradient<Metric> weights{Rows(kExpands<Metric> ? op.near.weights : op.weights), op.near.flags};
+      return launch(distance_backward_kernel<Metric>, queries.blocks() + entities.blocks(), sizeof(BackwardMemory),
+                    stream, queries, entities, weights);
     }
   });
 }

@@ -1,15 +1,16 @@
-// The layout of the backward loop, where lanes run along d: a matrix cut into strips of kTileWidth columns, each
-// contiguous as [rows][kTileWidth] and padded with zeros to whole vectors.
+// The packed layout of the backward loop, where SIMD lanes run along a row. The matrix is cut into panels of kTileWidth
+// columns, each contiguous as [rows][kTileWidth] and padded with zeros to whole vectors.
 #pragma once
 
 #include "tile.h"
 
 namespace kgscore::KG_TARGET {
 
-class Strips {
+class PackedMatrix {
  public:
-  // An odd row count keeps one row's pieces out of the same cache sets.
-  Strips(int64_t rows, int64_t width) : rows_(rows | 1), width_(width), data_(rows_ * round_up(width, kTileWidth)) {}
+  // An odd row count keeps a row's pieces in different panels from falling in the same cache sets.
+  PackedMatrix(int64_t rows, int64_t width)
+      : rows_(rows | 1), width_(width), data_(rows_ * round_up(width, kTileWidth)) {}
 
   int64_t width() const { return width_; }
   KG_INLINE float* at(int64_t row, int64_t col) const {
@@ -44,8 +45,8 @@ class Strips {
     }
   }
 
-  // For a metric of pairs: rearranges each two vectors of the first rows with split_pairs or join_pairs. A row that
-  // ends in an odd vector is first padded with another.
+  // For a metric of Pairs: applies split_pairs or join_pairs to every two vectors of the first `rows` rows. A row with
+  // an odd number of vectors is first padded with one more.
   template <bool kSplits> void rearrange_pairs(int64_t rows) {
     for (int64_t col = 0; col < width_; col += 2 * kLanes) {
       for (int64_t row = 0; row < rows; ++row) {
@@ -58,7 +59,7 @@ class Strips {
   }
 
   // row += scale * source's row.
-  void add_scaled_row(int64_t row, const Strips& source, int64_t source_row, float scale) {
+  void add_scaled_row(int64_t row, const PackedMatrix& source, int64_t source_row, float scale) {
     for (int64_t col = 0; col < width_; col += kLanes) {
       store(at(row, col), fma(broadcast(scale), load(source.at(source_row, col)), load(at(row, col))));
     }
@@ -69,23 +70,23 @@ class Strips {
   Buffer<float> data_;
 };
 
-// Rows `first` onwards of a Strips.
-struct StripRows {
-  Strips& strips;
+// Rows `first` onwards of a PackedMatrix.
+struct PackedRows {
+  PackedMatrix& matrix;
   int64_t first;
-  KG_INLINE float* at(int64_t row, int64_t col) const { return strips.at(first + row, col); }
+  KG_INLINE float* at(int64_t row, int64_t col) const { return matrix.at(first + row, col); }
 };
 
-struct Weights {
+struct StridedWeights {
   const float* data;
   int64_t row_stride, k_stride;
 };
 
 // sums[i] += sum over k of weights[i, k] * terms[k], for i below `rows` and k below `depth`.
-template <class Chain = Dot>
-__attribute__((noinline)) void add_product(StripRows sums, int64_t rows, Weights weights, StripRows terms,
+template <class Inner = Dot>
+__attribute__((noinline)) void add_product(PackedRows sums, int64_t rows, StridedWeights weights, PackedRows terms,
                                            int64_t depth, Prefetcher& ahead) {
-  const int64_t width = sums.strips.width();
+  const int64_t width = sums.matrix.width();
   for (int64_t row = 0; row < rows; row += kRegisterRows) {
     for (int64_t col = 0; col < width; col += kTileWidth) {
       ahead.step();
@@ -94,7 +95,7 @@ __attribute__((noinline)) void add_product(StripRows sums, int64_t rows, Weights
                             terms.at(0, col), depth};
       with_tile(rows - row, width - col, [&](auto tile_rows, auto vectors) KG_LAMBDA {
         for (int i = 0; i < tile_rows * kTileWidth; i += 16) __builtin_prefetch(out + i, 1);
-        Tile<Chain, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum)
+        Tile<Inner, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum)
                                                          KG_LAMBDA { add_to(out + r * kTileWidth + lane, sum); });
       });
     }

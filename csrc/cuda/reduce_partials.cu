@@ -6,14 +6,14 @@ namespace {
 
 // Loads in flight for each thread.
 constexpr int kBatch = 8;
-// Enough to fill any card. The blocks stride over the rest, so a launch that finds nothing to do ends at once.
-constexpr int64_t kMostBlocks = 2048;
+// Enough blocks to fill any GPU. They use a grid-stride loop, so a launch with nothing to do ends at once.
+constexpr int64_t kMaxBlocks = 2048;
 
 struct Job {
   Rows out, parts;
   bool add;
 
-  explicit Job(const Deposit& job)
+  explicit Job(const PartialsJob& job)
       : out(Matrix{job.out, job.out_dtype, 1, job.count, job.count, 1}),
         parts(Matrix{job.parts, job.parts_dtype, job.num_parts, job.count, job.count, 1}),
         add(job.add) {}
@@ -38,18 +38,18 @@ struct Job {
   }
 };
 
-__global__ void deposit_kernel(Job a, Job b, Job c, float factor, const float* device_factor, int64_t blocks) {
+__global__ void reduce_partials_kernel(Job a, Job b, Job c, float factor, const float* device_factor, int64_t blocks) {
   if (device_factor) factor *= *device_factor;
   a.run(factor, blocks), b.run(factor, blocks), c.run(factor, blocks);
 }
 
 }  // namespace
 
-int deposit(const Deposits& op, Stream stream) {
+int reduce_partials(const ReducePartials& op, Stream stream) {
   int64_t blocks = 0;
-  for (const Deposit& job : op.jobs)
-    blocks = std::max(blocks, smaller(ceil_div(job.count, kBatch * kThreads), kMostBlocks));
-  return launch(deposit_kernel, blocks, 0, stream, Job(op.jobs[0]), Job(op.jobs[1]), Job(op.jobs[2]), op.factor,
+  for (const PartialsJob& job : op.jobs)
+    blocks = std::max(blocks, smaller(ceil_div(job.count, kBatch * kThreads), kMaxBlocks));
+  return launch(reduce_partials_kernel, blocks, 0, stream, Job(op.jobs[0]), Job(op.jobs[1]), Job(op.jobs[2]), op.factor,
                 op.device_factor, blocks);
 }
 
