@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import kgscore
-from kgscore.runtime.backends import INSTRUCTION_SETS
+from kgscore.runtime.backends import INSTRUCTION_SETS, fallback_reason
 
 from .support import drawing_on_the_cpu
 
@@ -34,8 +34,9 @@ BACKENDS = [FORCED] if FORCED in kgscore.available_backends() else list(kgscore.
 
 
 def pytest_sessionstart():
-    if kgscore.backend() == "reference" and FORCED != "reference":
-        raise pytest.UsageError("kgscore's native library is missing, so only the fallback would be tested")
+    for device in map(torch.device, ["cpu", "cuda"] if "cuda" in BACKENDS else ["cpu"]):
+        if kgscore.backend(device) == "reference" and FORCED != "reference":
+            raise pytest.UsageError(f"only the fallback would be tested: {fallback_reason(device)}")
 
 
 def pytest_unconfigure():

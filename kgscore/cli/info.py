@@ -50,6 +50,14 @@ def _print_model(path: Path, plot: Path | None, force: bool) -> None:
         plot_history(training["history"], plot, force)
 
 
+def _describe_card(index: int) -> tuple[str, str]:
+    device = torch.device("cuda", index)
+    verdict = f"cuda, which passed its self-check, with {workspace_limit(device) / 1e6:.0f} MB of workspace"
+    if backends.backend(device) == "reference":
+        verdict = f"the PyTorch fallback: {backends.fallback_reason(device) or 'KGSCORE_BACKEND asks for it'}"
+    return f"gpu {index}", f"{torch.cuda.get_device_name(index)}; {verdict}"
+
+
 def _print_build() -> None:
     facts = {
         "kgscore": __version__,
@@ -57,8 +65,8 @@ def _print_build() -> None:
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "library": library.library_path or f"none: {backends.fallback_reason(torch.device('cpu'))}",
         "cpu backend": f"{backends.backend('cpu')} (available: {', '.join(backends.available_backends())})",
-        "cuda kernels": "built" if library.CUDA.built else "not built",
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none that torch can use",
+        "cuda kernels": "built" if library.CUDA.built else f"none: {library.why_no_cuda()}",
+        **(dict(map(_describe_card, range(torch.cuda.device_count()))) or {"gpu": "none that torch can use"}),
         "threads": torch.get_num_threads(),
         "workspace": f"{workspace_limit() / 1e6:g} MB",
     }

@@ -3,6 +3,7 @@
 A call goes from there through `dispatch.Op`, which picks its route, to a backend's method in `kgscore.kernels`.
 """
 
+from . import self_check  # noqa: F401 (importing it installs the check)
 from .aggregate import aggregate
 from .losses import bce_loss, cross_entropy
 from .ranking import prepare, rank, topk

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from . import cards
 from .library import CPU, CUDA, library_problem, why_no_cuda
 
 INSTRUCTION_SETS = CPU.enum("instruction_sets")  # best first
@@ -21,6 +22,7 @@ _cpu_backends = (
 )
 _serves_cuda = CUDA.built and not CUDA_ON_HOST and torch.version.hip is None
 _warned: set[str] = set()
+UNCHECKED = "unchecked"  # the self-check's choice: the CUDA kernels, without waiting for its own verdict
 
 
 class _ThreadChoice(threading.local):
@@ -79,12 +81,15 @@ def chosen_backend() -> str:
 
 def _resolved(choice: str, device: torch.device) -> str:
     if choice != "reference" and device.type in ("cpu", "meta") and _cpu_backends:
-        return choice if choice in _cpu_backends else _cpu_backends[0]
-    return "cuda" if choice != "reference" and device.type == "cuda" and _serves_cuda else "reference"
+        name = choice if choice in _cpu_backends else _cpu_backends[0]
+    else:
+        name = "cuda" if choice != "reference" and device.type == "cuda" and _serves_cuda else "reference"
+    is_checked = name.startswith("cuda") and choice != UNCHECKED and device.type != "meta"
+    return "reference" if is_checked and cards.problem_with(device) else name
 
 
 def backend(device: torch.device | str = "cpu") -> str:
-    """What runs float32, bfloat16 and float16 tensors on a device.
+    """What runs float32, bfloat16 and float16 tensors on a device. A card that is new runs the self-check first.
 
     Args:
         device: such as ``"cpu"`` or ``"cuda:1"``.
@@ -98,12 +103,14 @@ def backend(device: torch.device | str = "cpu") -> str:
 def fallback_reason(device: torch.device) -> str:
     if device.type == "cuda" and not CUDA.built:
         return why_no_cuda()
+    if (device.type == "cuda" and _serves_cuda) or (device.type == "cpu" and CUDA_ON_HOST):
+        return cards.problem_with(device)
     return library_problem or f"this build has none for {device.type} tensors"
 
 
 def backend_for(choice: str, tensor: Tensor) -> str:
     """The backend that runs an op on this tensor. A fallback that was not asked for is announced."""
-    if choice == "auto" and tensor.is_cpu and _cpu_backends:
+    if choice == "auto" and tensor.is_cpu and _cpu_backends and not CUDA_ON_HOST:
         return _cpu_backends[0]
     name = _resolved(choice, tensor.device)
     if name != "reference" or choice == "reference" or tensor.is_meta:

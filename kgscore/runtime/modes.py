@@ -63,6 +63,11 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if active else nullcontext()
 
 
+def is_being_traced() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode is recording what runs now."""
+    return torch.compiler.is_compiling() or _is_tracing() or _dispatch_modes() > 0
+
+
 def can_be_kept(tensor: Tensor) -> bool:
     """Whether what is computed from this tensor now may be cached, and will not belong to a trace or a transform."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

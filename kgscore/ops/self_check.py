@@ -1,0 +1,97 @@
+"""On first use of a card, runs one tiny case of each family of CUDA kernels against float64 on the CPU."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..answers import Answers
+from ..graph import Graph
+from ..kernels.buffers import product_error
+from ..runtime import backends, cards
+from .aggregate import aggregate
+from .losses import bce_loss, cross_entropy
+from .ranking import rank, topk
+from .score import score
+from .score_candidates import score_candidates
+
+# Enough queries and columns for the tensor-core routes, if they are on.
+_QUERIES, _ENTITIES, _WIDTH = 6, 19, 64
+
+
+class _Case(NamedTuple):
+    name: str
+    op: Callable[..., Any]  # of the queries, the table and the bias
+    dtype: torch.dtype = torch.float32
+
+
+def _cases(device: torch.device) -> Iterator[_Case]:
+    def ids(count: int, step: int, limit: int) -> Tensor:
+        return (torch.arange(count) * step % limit).to(device)
+
+    target, candidates = ids(_QUERIES, 7, _ENTITIES), ids(3 * _QUERIES, 5, _ENTITIES).view(_QUERIES, 3)
+    answers = Answers.from_pairs(torch.arange(12) // 2, torch.arange(12) * 3 % _ENTITIES, _QUERIES).to(device)
+    edges = torch.stack([torch.arange(40) * 3 % _ENTITIES, torch.arange(40) % 11])
+    graph = Graph(edges, _ENTITIES, norm="none", edge_type=torch.arange(40) % _QUERIES).to(device)
+
+    def softmax(metric: Any, q: Tensor, e: Tensor, b: Tensor) -> Tensor:
+        return cross_entropy(q, e, target, metric=metric, bias=b, label_smoothing=0.125)
+
+    yield _Case("score", lambda q, e, b: score(q, e, bias=b, activation="sigmoid"))
+    yield _Case("bce_loss", lambda q, e, b: bce_loss(q, e, answers, bias=b))
+    for metric in ("dot", "l1", "l2", "modulus"):
+        yield _Case(f"cross_entropy with the metric {metric!r}", partial(softmax, metric))
+    yield _Case("cross_entropy in float16", partial(softmax, "dot"), torch.float16)
+    yield _Case("rank", lambda q, e, b: rank(q, e, target, exclude=answers, bias=b))
+    yield _Case("topk", lambda q, e, b: topk(q, e, 3, exclude=answers, bias=b))
+    yield _Case("topk of one query", lambda q, e, b: topk(q[:1], e, 3, metric="l1"))
+    yield _Case("score_candidates", lambda q, e, b: score_candidates(q, e, candidates))
+    yield _Case("aggregate with relations", lambda q, e, b: aggregate(graph, e, relations=q))
+    yield _Case("aggregate with a maximum", lambda q, e, b: aggregate(graph, e, reduce="max"))
+
+
+def _results(op: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
+    """The op's outputs and gradients, on the CPU in float64."""
+    outputs = op(*[tensor.requires_grad_() for tensor in inputs])
+    results = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    if results[0].requires_grad:
+        results += torch.autograd.grad(outputs, inputs, torch.ones_like(outputs), materialize_grads=True)
+    return [result.detach().cpu().double() for result in results]
+
+
+def _first_problem(device: torch.device) -> str:
+    backends.thread_choice.backend, generator = backends.UNCHECKED, torch.Generator().manual_seed(0)
+    # Sixteenths are exact in every dtype, and so are their dot products, which makes the rankings exact too.
+    shapes = (_QUERIES, _WIDTH), (_ENTITIES, _WIDTH), (_ENTITIES,)
+    inputs = [torch.randint(-8, 9, shape, generator=generator).double() / 16 for shape in shapes]
+    for (name, op, dtype), on_cpu in zip(_cases(device), _cases(torch.device("cpu")), strict=True):
+        expected = _results(on_cpu.op, [tensor.clone() for tensor in inputs])
+        try:
+            actual = _results(op, [tensor.to(device, dtype) for tensor in inputs])
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            return f"the CUDA kernels cannot run: {error}"
+        tolerance = max(1e-4, product_error(device), 8 * torch.finfo(dtype).eps)
+        for ours, precise in zip(actual, expected, strict=True):
+            if not (ours - precise).abs().max() <= tolerance * precise.abs().max():
+                return f"{name} failed kgscore's self-check; please report this, with the output of `kgscore info`"
+    return ""
+
+
+def _in_isolation(device: torch.device) -> str:
+    """A new thread has none of the caller's autocast, inference mode, default device, modes or checkpointing hooks. It
+    runs its own backward passes, because the caller may be the thread that autograd would give them to."""
+
+    def run() -> str:
+        with torch.autograd.set_multithreading_enabled(False):
+            return _first_problem(device)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+cards.self_check = _in_isolation
