@@ -5,45 +5,37 @@
 
 namespace kgscore::cuda {
 
+#if defined(KG_CUDA_ON_HOST)
+KG_INLINE float quick_sqrt(float x) { return sqrtf(x); }
+KG_INLINE float quick_inverse_root(float x) { return 1 / sqrtf(x); }
+KG_INLINE float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+KG_INLINE int fresh_thread_index() { return threadIdx.x; }
+#else
 // One instruction, where an exactly rounded root takes eight and a branch. It is exact for 0 and for infinity.
 KG_INLINE float quick_sqrt(float x) {
-#if defined(KG_CUDA_ON_HOST)
-  return sqrtf(x);
-#else
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-#endif
 }
 
 KG_INLINE float quick_inverse_root(float x) {
-#if defined(KG_CUDA_ON_HOST)
-  return 1 / sqrtf(x);
-#else
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-#endif
 }
 
 // The hardware's 2^x: good to two units in the last place, and 0 below 2^-126.
 KG_INLINE float quick_exp2(float x) {
-#if defined(KG_CUDA_ON_HOST)
-  return x < -126 ? 0 : exp2f(x);
-#else
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-#endif
 }
 
-// threadIdx.x, read anew. What follows from it is then computed where it is used, and holds no registers across a loop.
+// threadIdx.x, read anew. Values derived from it are then computed where they are used, and hold no registers across a
+// loop.
 KG_INLINE int fresh_thread_index() {
-#if defined(KG_CUDA_ON_HOST)
-  return threadIdx.x;
-#else
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
-#endif
 }
+#endif
 
 // The functions below need sm_80. They compile to nothing for older GPUs, where `tensor_core_bytes` keeps their kernels
 // from being launched.

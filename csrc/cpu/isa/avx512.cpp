@@ -5,7 +5,7 @@
 #if defined(KG_EMULATE_AVX512)
 // For tests on a host without AVX-512: the same vector width and tiles, on AVX2 instructions.
 KG_BEGIN_TARGET("avx2,fma")
-#define KG_PORTABLE_LANES 16
+#define KG_LANES 16
 #include "../simd/portable.h"
 
 #include "../simd/emulated_bfloat16.h"

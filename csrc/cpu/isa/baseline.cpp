@@ -5,7 +5,7 @@
 #if defined(__aarch64__)
 #include "../simd/neon.h"
 #else
-#define KG_PORTABLE_LANES 4
+#define KG_LANES 4
 #include "../simd/portable.h"
 #endif
 

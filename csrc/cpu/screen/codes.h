@@ -80,16 +80,8 @@ class Quantiser {
 
   void operator()(const Block& block, float* groups) const {
     for (int64_t first = 0; first < block.entities().size(); first += kLanes, groups += layout.stride) {
-      switch (screen_kind_) {
-        case ScreenKind::product:
-          for_products(block.lanes(first), groups);
-          break;
-        case ScreenKind::l1_distance:
-          for_distances(block.lanes(first), groups);
-          break;
-        case ScreenKind::none:
-          std::abort();  // can_screen has ruled it out
-      }
+      if (screen_kind_ == ScreenKind::product) for_products(block.lanes(first), groups);
+      if (screen_kind_ == ScreenKind::l1_distance) for_distances(block.lanes(first), groups);
     }
   }
 

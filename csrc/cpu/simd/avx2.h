@@ -1,14 +1,12 @@
 // AVX2 with FMA: 16 registers of 8 floats. portable.h says what each function means.
 #pragma once
 
-namespace kgscore::KG_TARGET {
-constexpr int kLanes = 8;
-constexpr int kRegisters = 16;
-}  // namespace kgscore::KG_TARGET
-
+#define KG_LANES 8
 #include "types.h"
 
 namespace kgscore::KG_TARGET {
+
+constexpr int kRegisters = 16;
 
 KG_INLINE Vec broadcast(float x) { return _mm256_set1_ps(x); }
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }

@@ -1,14 +1,12 @@
 // AVX-512 (F, VL, DQ, BW): 32 registers of 16 floats. portable.h says what each function means.
 #pragma once
 
-namespace kgscore::KG_TARGET {
-constexpr int kLanes = 16;
-constexpr int kRegisters = 32;
-}  // namespace kgscore::KG_TARGET
-
+#define KG_LANES 16
 #include "types.h"
 
 namespace kgscore::KG_TARGET {
+
+constexpr int kRegisters = 32;
 
 KG_INLINE Vec broadcast(float x) { return _mm512_set1_ps(x); }
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }

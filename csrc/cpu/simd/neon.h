@@ -1,14 +1,12 @@
 // NEON on AArch64: 32 registers of 4 floats. portable.h says what each function means.
 #pragma once
 
-namespace kgscore::KG_TARGET {
-constexpr int kLanes = 4;
-constexpr int kRegisters = 32;
-}  // namespace kgscore::KG_TARGET
-
+#define KG_LANES 4
 #include "types.h"
 
 namespace kgscore::KG_TARGET {
+
+constexpr int kRegisters = 32;
 
 KG_INLINE Vec broadcast(float x) { return vdupq_n_f32(x); }
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }

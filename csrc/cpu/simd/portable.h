@@ -1,14 +1,11 @@
 // The primitives of an instruction set, in plain C++ for any number of lanes.
 #pragma once
 
-namespace kgscore::KG_TARGET {
-constexpr int kLanes = KG_PORTABLE_LANES;
-constexpr int kRegisters = kLanes == 16 ? 32 : 16;
-}  // namespace kgscore::KG_TARGET
-
 #include "types.h"
 
 namespace kgscore::KG_TARGET {
+
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
 
 template <class Lane> KG_INLINE Vec from_lanes(Lane lane) {
   Vec result{};

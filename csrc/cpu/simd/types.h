@@ -1,7 +1,9 @@
-// The vector types, for the kLanes that the including header has defined.
+// The vector types, for the KG_LANES that the including file has defined.
 #pragma once
 
 namespace kgscore::KG_TARGET {
+
+constexpr int kLanes = KG_LANES;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Mask __attribute__((vector_size(4 * kLanes)));  // what a comparison gives: -1 or 0 in each lane
