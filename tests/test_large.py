@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import kgscore
+from kgscore.kernels import cpu
 
 from .support import differentiable_calls, random_operands, threads, value_and_gradients
 
@@ -111,17 +112,44 @@ def test_many_threads_queries_or_answers_stay_within_the_workspace(case, threads
     assert int(result.stdout) <= 64_000_000
 
 
-@pytest.mark.parametrize("op", ["bce_loss", "cross_entropy", "rank", "topk"])
-def test_a_signal_ends_a_call_that_would_take_hours(op, request):
+def endless_call(op):
+    """A call that would take from many seconds to hours, on small inputs."""
+    target = torch.zeros(20_000, dtype=torch.int64)
+    if op.startswith("aggregate"):
+        edges = torch.zeros(2, 4_000_000, dtype=torch.int64)
+        edges[1] = 0 if op == "aggregate_a_hub" else torch.arange(4_000_000) % 64
+        graph, x = kgscore.Graph(edges, 64), torch.ones(64, 1024).expand(50, -1, -1)
+        return lambda: kgscore.aggregate(graph, x, reduce="max")
+    if op == "score_candidates":
+        rows, candidates = torch.ones(1, 4_000_000), torch.zeros(1, 4_000_000, dtype=torch.int64)
+        return lambda: kgscore.score_candidates(rows, rows, candidates)
+    queries, entities = torch.ones(20_000, 64, requires_grad=True), torch.ones(1, 64).expand(2**32 - 1, 64)
+    argument = {"bce_loss": kgscore.Answers(target, target, target), "topk": 3}.get(op, target)
+    return lambda: getattr(kgscore, op)(queries, entities, argument)
+
+
+@pytest.mark.parametrize(
+    "op", ["bce_loss", "cross_entropy", "rank", "topk", "score_candidates", "aggregate", "aggregate_a_hub"]
+)
+def test_a_signal_cancels_a_long_kernel(op, request, monkeypatch):
     # A process that was started in the background ignores Ctrl-C's signal, and this test would then never end.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    queries, entities = torch.ones(20_000, 64, requires_grad=True), torch.ones(1, 64).expand(2**32 - 1, 64)
-    target = torch.zeros(20_000, dtype=torch.int64)
-    argument = {"bce_loss": kgscore.Answers(target, target, target), "topk": 3}.get(op, target)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    call, statuses, run = endless_call(op), [], cpu._interruptible
+
+    def interrupted(kernel, *arguments):
+        def recording(*inputs):
+            if op != "rank" or statuses:  # a rank first scores its targets
+                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            statuses.append(kernel(*inputs))
+            return statuses[-1]
+
+        return run(recording, *arguments)
+
+    monkeypatch.setattr(cpu, "_interruptible", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        getattr(kgscore, op)(queries, entities, argument)
+        call()
+    assert statuses[-1] == cpu._STATUSES["cancelled"]
 
 
 def test_a_long_call_gives_the_bits_of_a_short_one_and_outlives_a_harmless_signal(monkeypatch):

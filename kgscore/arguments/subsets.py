@@ -41,6 +41,9 @@ def gather_rows(table: Tensor, ids: Tensor, sparse_grad: bool) -> Tensor:
 
 def distinct_candidates(candidates: Tensor) -> tuple[Tensor, Tensor]:
     """The ids that occur, and each candidate's place among them. An empty slot stays -1."""
+    if torch.compiler.is_compiling():  # a graph needs the count beforehand, so there the repeats stay
+        places = torch.arange(candidates.numel(), device=candidates.device).view(candidates.shape)
+        return candidates.flatten().clamp(min=0), places.masked_fill(candidates < 0, -1)
     ids, places = torch.nn.functional.pad(candidates.flatten(), (0, 1), value=-1).unique(return_inverse=True)
     return ids[1:], places[:-1].view(candidates.shape) - 1
 

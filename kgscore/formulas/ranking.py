@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from ..arguments import METRICS, RankingCall
 from ..runtime.checks import ids_in_range
 from ..runtime.registration import custom_op
+from .scoring import with_bias
 from .tiles import Tile, merge_tiles, with_checked_ids
 
 # The share of the candidates that tie with the target which count against it.
@@ -33,11 +34,6 @@ def _ordered_scores(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
     for k in range(0, queries.shape[-1], record.reals):
         total += record.terms(queries[..., k : k + record.reals], entities[..., k : k + record.reals])[..., 0]
     return record.finish(total)
-
-
-def with_bias(values: Tensor, bias: Tensor | None) -> Tensor:
-    """A masked entity scores -inf even if its value has overflowed."""
-    return values + 0.0 if bias is None else (values + bias).masked_fill(bias == -torch.inf, -torch.inf)
 
 
 def _scores(queries: Tensor, entities: Tensor, bias: Tensor | None, metric: str) -> Tensor:

@@ -16,12 +16,17 @@ def pair_scores(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
     return METRICS[metric].finish(METRICS[metric].terms(queries, entities).sum(-1))
 
 
+def with_bias(values: Tensor, bias: Tensor | None) -> Tensor:
+    """A masked entity scores -inf even if its value has overflowed, and passes no gradient on."""
+    return values if bias is None else (values + bias).masked_fill(bias == -torch.inf, -torch.inf)
+
+
 def tile_scores(tile: Tile) -> Tensor:
     if METRICS[tile.metric].is_product:
         scores = tile.queries @ tile.entities.T
     else:
         scores = pair_scores(tile.queries[:, None], tile.entities, tile.metric)
-    return scores if tile.bias is None else scores + tile.bias
+    return with_bias(scores, tile.bias)
 
 
 def all_scores(call: ScoreCall) -> Tensor:

@@ -37,9 +37,11 @@ _STATUSES, _SCREENINGS = CPU.enum("statuses"), CPU.enum("screenings")
 # With fewer queries, writing and narrowing a float32 copy of a large table's gradient takes longer than scoring again.
 _LEAST_QUERIES_FOR_A_COPY = 32
 # Up to this number of queries, a loss writes each row of the table's gradient once, and so needs no float32 sums of it.
-_QUERIES_IN_ONE_PASS = 384
+_QUERIES_IN_ONE_PASS = CPU.number("queries_in_one_pass")
 # A call with this number of multiply-adds for each thread can take some tenths of a second, so Ctrl-C must reach it.
 _LONG_CALL = 2**31
+# What other work costs, in multiply-adds: an element that is gathered from memory, and an entry in a list of the best.
+_GATHER_COST, _LISTING_COST = 16, 4096
 
 
 class CpuKernels:
@@ -55,7 +57,8 @@ class CpuKernels:
         workspace = workspace or workspace_limit()
         if call is not None:
             rows, width = call.entities.shape
-            work, arguments = call.queries.shape[0] * rows * (width + 16), native_slice(call) + arguments
+            work += (call.queries.shape[0] + _GATHER_COST) * rows * (width + 16)
+            arguments = native_slice(call) + arguments
         if work > _LONG_CALL and work > _LONG_CALL * torch.get_num_threads():
             status = _interruptible(op, self.isa, workspace, arguments)
         else:
@@ -103,7 +106,7 @@ class CpuKernels:
         if not size:
             return None
         codes = entities.new_empty(size, dtype=torch.float32)
-        self._launch(_native.prepare, None, entities, METRIC_CODES[metric], codes)
+        self._launch(_native.prepare, None, entities, METRIC_CODES[metric], codes, work=_GATHER_COST * entities.numel())
         return Codes(codes, codes_maker(self.name, entities, metric))
 
     def rank(self, call: RankingCall, scores: Tensor, counts: Tensor) -> None:
@@ -115,22 +118,45 @@ class CpuKernels:
     def _ranking(self, op: Any, call: RankingCall, *tensors: Tensor | None) -> None:
         exclude = call.starts, call.ends, call.ids, call.whole_table or call.entities.shape[0]
         codes = None if call.codes is None else usable_codes(call, self.name)
-        if self._launch(op, call, *exclude, *tensors, _SCREENINGS[policy()], codes):
+        work = _LISTING_COST * call.k * call.queries.shape[0]
+        if self._launch(op, call, *exclude, *tensors, _SCREENINGS[policy()], codes, work=work):
             _refuse_ids(call, "exclude")
 
     def aggregate(self, adjacency: Adjacency, x: Tensor, weights: Tensor | None, step: EdgeStep, out: Tensor) -> None:
         # Each dtype would be another copy of each loop, so the steps with several rows to an edge take only float32.
         x = _float_rows(x) if step.reads else x
-        self._launch(_native.aggregate, None, *adjacency, x, weights, *step.native(out, _float_rows))
+        self._launch(
+            _native.aggregate,
+            None,
+            *adjacency,
+            x,
+            weights,
+            *step.native(out, _float_rows),
+            work=_graph_work(adjacency, x),
+        )
 
     def edge_scores(self, adjacency: Adjacency, node_rows: Tensor, x: Tensor, metric: str, out: Tensor) -> None:
-        self._launch(_native.edge_scores, None, *adjacency, node_rows, x, METRIC_CODES[metric], out)
+        self._launch(
+            _native.edge_scores,
+            None,
+            *adjacency,
+            node_rows,
+            x,
+            METRIC_CODES[metric],
+            out,
+            work=_graph_work(adjacency, x),
+        )
 
 
 def _refuse_ids(call: SliceWithIds, name: str) -> NoReturn:
     """A kernel only says that the ids are bad. This finds out how."""
     call.check_ids(name)
     raise RuntimeError(f"{name} was changed while a kernel read it")
+
+
+def _graph_work(adjacency: Adjacency, x: Tensor) -> int:
+    *batch, _, width = x.shape
+    return _GATHER_COST * (adjacency.neighbours.numel() + adjacency.offsets.numel()) * (sum(batch) or 1) * (width + 16)
 
 
 def _float_rows(rows: Tensor) -> Tensor:

@@ -21,7 +21,11 @@ class Kernels(Protocol):
         """Fills `value`, in float32, with each query's loss, or with their sum times the call's `scale`."""
 
     def precomputed_dtype(self, call: LossCall) -> torch.dtype | None:
-        """The dtype in which a loss's forward pass keeps a 16-bit table's gradient, or None to leave that for later."""
+        """The dtype in which a loss's forward pass keeps a 16-bit table's gradient, or None to leave that for later.
+
+        Scaling a 16-bit gradient would round it twice, so the backward pass computes such a one again unless its
+        upstream gradient is a power of two. Only the CPU can look at that without waiting.
+        """
 
     def scale_gradients(
         self, gradients: Tensors, upstream: Tensor, dtypes: Sequence[torch.dtype], reuse: bool

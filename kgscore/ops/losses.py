@@ -4,6 +4,7 @@ For a scalar loss, the forward pass also computes the gradients, while each tile
 pass only scales them.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..answers import Answers
 from ..arguments import LossCall, check_operands, ids_per_query, set_answers
 from ..arguments.subsets import Subset
 from ..formulas.losses import loss_formula
-from ..kernels import Kernels
+from ..kernels import Kernels, fallback
 from ..kernels.buffers import Gradients, softmax_sums
 from ..options import Bias, Metric, Reduction, SmoothingRule
 from ..runtime.checks import check_choice
@@ -168,7 +169,10 @@ class _Loss(torch.autograd.Function):
     def forward(ctx: Any, routed: Routed[LossCall], *inputs: Tensor | None) -> Tensor | None:
         op, call, kernels, keys = routed
         is_narrow = call.entities.dtype is not torch.float32 and call.entities.requires_grad
-        call.gradient_dtype = kernels.precomputed_dtype(call) if is_narrow else torch.float32
+        # A traced backward pass cannot look at its upstream gradient, so it has the fallback's cautious choice.
+        call.gradient_dtype = (
+            (kernels if keys is None else fallback).precomputed_dtype(call) if is_narrow else torch.float32
+        )
         # A scalar loss computes its gradients now, and only scales them in backward. That is impossible for per-query
         # losses, whose upstream gradients are not known yet, and for a 16-bit table whose gradient cannot be kept.
         precomputes = call.reduction != "none" and call.gradient_dtype is not None
@@ -176,7 +180,9 @@ class _Loss(torch.autograd.Function):
         ctx.plan = precomputes, call.wanted, kernels if keys is None else None, dtypes
         call.wanted = call.wanted if precomputes else None
         if keys is None:
-            value, gradients = _pass(kernels, call, keeps_sums=not precomputes)
+            value, gradients = _pass(
+                kernels, call, keeps_sums=not precomputes or call.gradient_dtype is not torch.float32
+            )
         else:
             value, *rest = LOSS_PASS.dispatched(call)
             gradients = Gradients(*placed(rest, call.wanted))
@@ -194,7 +200,15 @@ class _Loss(torch.autograd.Function):
             call.wanted, call.gradient_dtype = wanted, None
             return None, *placed(LOSS_PASS.formula(call) if precomputed else LOSS_PASS(call), wanted)
         gradients = d_queries, d_entities, d_bias
-        if kernels is None or type(upstream) is not Tensor or mode_of((upstream,)) == "transformed":
+        is_plain = kernels is not None and type(upstream) is Tensor and mode_of((upstream,)) != "transformed"
+        is_rounded = d_entities is not None and d_entities.dtype is not torch.float32
+        if is_rounded and not (is_plain and abs(math.frexp(upstream.item())[0]) in (0, 0.5)):
+            # Any factor but a power of two would round the table's gradient a second time.
+            call = ctx.op.restore(ctx, tensors, upstream)
+            call.wanted, call.gradient_dtype = [False, True, False], None
+            d_queries, d_bias = (None if part is None else part * upstream for part in (d_queries, d_bias))
+            return None, d_queries, *LOSS_PASS(call), d_bias
+        if not is_plain:
             return None, *[None if part is None else part * upstream for part in gradients]
         return None, *kernels.scale_gradients(gradients, upstream, dtypes, not graph_is_retained())
 

@@ -65,8 +65,10 @@ def _forward(kernels: Kernels, call: ScoreCall) -> Tensor:
 
 
 def _keep(call: ScoreCall, scores: Tensor) -> None:
-    """Without an activation the scores are not saved, so the caller may mask them in place."""
-    call.bias, call.result = None, scores if call.activation else None
+    """The caller may change the bias in place before the backward pass, and without an activation the scores too."""
+    call.result = scores if call.activation else None
+    # Only a vector can mask some entities, which then get no gradient.
+    call.bias = None if call.bias is None or call.bias.stride(0) == 0 else call.bias.detach().clone()
 
 
 def _backward(kernels: Kernels, call: ScoreCall) -> list[Tensor]:
@@ -79,6 +81,7 @@ def _backward_formula(call: ScoreCall) -> list[Tensor]:
     upstream, (*sides, wants_bias) = call.upstream.float(), call.wanted
     if call.result is not None:
         upstream = getattr(torch.ops.aten, f"{call.activation}_backward")(upstream, call.result.float())
+    upstream = upstream if call.bias is None else upstream.masked_fill(call.bias == -torch.inf, 0)
     plain = replace(call, activation=None, dtype=torch.float32, upstream=upstream, wanted=[*sides, False])
     return formula_gradients(all_scores, plain) + ([upstream.sum(0)] if wants_bias else [])
 

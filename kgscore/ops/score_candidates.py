@@ -52,14 +52,15 @@ def score_candidates(
         among, candidates = distinct_candidates(candidates)
         check_operands(call, bias, among, sparse_grad, keep_order=True)
     call.candidates, vector, call.bias = candidates.int(), call.bias, None
-    scores = SCORE_CANDIDATES(call)
-    if vector is not None:
-        # The bias as a table of width 1, because the gradient of torch's gather adds with atomics.
-        ones, table = vector.new_ones(queries.shape[0], 1), vector[:, None]
-        scores = scores + SCORE_CANDIDATES(
-            CandidatesCall(ones, table, "dot", candidates=call.candidates, dtype=call.dtype)
-        )
-    return scores.to(call.dtype)
+    if vector is None:
+        return SCORE_CANDIDATES(call).to(call.dtype)
+    # The bias as a table of width 1, because the gradient of torch's gather adds with atomics.
+    ones, table = vector.new_ones(queries.shape[0], 1), vector[:, None]
+    biases = SCORE_CANDIDATES(CandidatesCall(ones, table, "dot", candidates=call.candidates, dtype=call.dtype))
+    # A masked candidate becomes an empty slot, so that its row is never read.
+    is_masked = biases.detach() == -torch.inf
+    call.candidates = call.candidates.masked_fill(is_masked, -1)
+    return (SCORE_CANDIDATES(call) + biases.masked_fill(is_masked, 0)).to(call.dtype)
 
 
 def checked_candidates(call: Slice, candidates: Tensor) -> Tensor:

@@ -56,12 +56,14 @@ def test_a_fused_step_takes_a_few_launches_and_no_product_of_torch_s(op, dtype):
 
 @each_loss
 def test_a_large_bfloat16_step_takes_at_most_eighty_launches(op):
-    assert cost(op, LARGE, torch.bfloat16)[0] <= 80
+    with workspace(4 * 10**9):
+        assert cost(op, LARGE, torch.bfloat16)[0] <= 80
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_bce_takes_three_products_on_a_table_beyond_the_workspace(dtype):
-    assert cost("bce_loss", LARGE, dtype)[1] == 3
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 256_000_000), (torch.bfloat16, 4 * 10**9)])
+def test_bce_takes_three_products_on_a_large_table(dtype, limit):
+    with workspace(limit):
+        assert cost("bce_loss", LARGE, dtype)[1] == 3
 
 
 @pytest.mark.parametrize("card_bytes", [24e9, 80e9])

@@ -151,3 +151,32 @@ def test_a_compiled_function_follows_autocast_inside_it_and_round_it(one_per_dev
         rounds = function is around and one_per_device == "reference"
         for gradient, wanted in zip(ours[1:], theirs[1:], strict=True):
             assert_near(gradient, wanted, torch.finfo(torch.bfloat16).eps if rounds else 2e-5)
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_a_backward_pass_keeps_the_backend_of_its_forward_pass(backend, op):
+    call, inputs = differentiable_calls(9, 70, reduction="none")[op], random_operands(9, 70, 24)
+    function = under_autocast(lambda *leaves: call(kgscore, *leaves))
+    _, *expected = value_and_gradients(function, inputs)
+    for other in kgscore.available_backends():
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+        value = function(*leaves)
+        with kgscore.use_backend(other):
+            assert all(map(torch.equal, torch.autograd.grad(value, leaves, torch.ones_like(value)), expected))
+
+
+@pytest.mark.parametrize("num_queries", [3, 40, 400])
+@pytest.mark.parametrize("limit", [60_000, 10**8])
+@pytest.mark.parametrize("op", ["bce_loss", "cross_entropy"])
+def test_a_scaled_loss_rounds_a_bfloat16_table_s_gradient_once(op, limit, num_queries):
+    call = differentiable_calls(num_queries, 500)[op]
+    inputs = random_operands(num_queries, 500, 32, torch.bfloat16)[:2]
+
+    def error(factor):
+        with workspace(limit):
+            gradient = value_and_gradients(lambda *leaves: call(kgscore, *leaves) * factor, inputs)[2]
+        precise = value_and_gradients(lambda *leaves: call(kgscore, *leaves) * factor, [x.double() for x in inputs])[2]
+        return (gradient - precise).norm() / precise.norm()
+
+    # A second rounding multiplies the error by up to 1.41.
+    assert error(0.2) < 1.12 * error(1)

@@ -10,8 +10,8 @@ import kgscore
 from kgscore.runtime.screening import screening
 
 from ..support import (
+    DIFFERENTIABLE,
     DTYPES,
-    LOSSES,
     METRICS,
     answers_of,
     assert_near,
@@ -109,26 +109,23 @@ def assert_masked_rows_change_nothing(call, queries, bias, small, huge):
     assert not actual[2][bias.isinf()].any() and not actual[3][bias.isinf()].any()
 
 
-@pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("num_queries", [1, 3, 9])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("op", LOSSES)
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_a_huge_masked_row_changes_no_value_or_gradient(op, metric, dtype, num_queries):
     call = differentiable_calls(num_queries, 300, metric, label_smoothing=0.1)[op]
     assert_masked_rows_change_nothing(call, *small_and_huge_masked_rows(num_queries, dtype))
 
 
-@pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("op", LOSSES)
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_a_masked_row_that_autocast_rounds_to_infinity_changes_nothing(op, dtype):
     queries, *others = small_and_huge_masked_rows(9, torch.float32)
     with torch.autocast(queries.device.type, dtype):
         assert_masked_rows_change_nothing(differentiable_calls(9, 300)[op], queries, *others)
 
 
-@pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("when", ["never", "always"])
 @pytest.mark.parametrize("num_queries", [1, 9])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

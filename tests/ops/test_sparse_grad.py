@@ -79,3 +79,19 @@ def test_what_cannot_be_sparse_is_refused():
         kgscore.score(queries, entities, sparse_grad=True)
     with pytest.raises(ValueError, match="one real tensor"):
         kgscore.ComplEx()(queries, queries, entities.chunk(2, 1), among=torch.arange(2), sparse_grad=True)
+
+
+@pytest.mark.tracing
+@pytest.mark.parametrize("op", ["score", "score_candidates"])
+def test_a_compiled_call_gives_eager_s_sparse_gradients(one_per_device, op):
+    leaves = [tensor.requires_grad_() for tensor in random_operands(4, 30, 8)]
+    candidates = torch.tensor([[3, 3, -1], [7, 29, 3], [-1, -1, -1], [1, 2, 7]])
+    options = {"candidates": candidates} if op == "score_candidates" else {"among": candidates[1]}
+
+    def loss(queries, entities, bias):
+        return getattr(kgscore, op)(queries, entities, **options, bias=bias, sparse_grad=True).sigmoid().sum()
+
+    torch._dynamo.reset()
+    compiled, eager = (torch.autograd.grad(f(*leaves), leaves) for f in (torch.compile(loss, fullgraph=True), loss))
+    assert [gradient.is_sparse for gradient in compiled] == [False, True, True]
+    torch.testing.assert_close([x.to_dense() for x in compiled], [x.to_dense() for x in eager])

@@ -4,8 +4,9 @@ Nothing here waits for the device, so a CUDA graph can capture it all. Every siz
 workspace limit, so results repeat.
 """
 
+from ..fallback import precomputed_dtype
 from .graphs import aggregate, edge_scores
-from .losses import loss, precomputed_dtype, scale_gradients
+from .losses import loss, scale_gradients
 from .ranking import prepare, rank, target_scores, topk
 from .scores import score, score_backward
 

@@ -91,6 +91,8 @@ class Chunks:
         rows = call.entities
         if self._copies_rows:
             rows = rows.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
+            if call.bias is not None and rows.dtype.itemsize == 2:  # a masked row may have rounded to infinity
+                rows.masked_fill_(call.bias.isneginf().unsqueeze(-1), 0)
             call = replace(call, entities=rows)
         if self._splits_rows:
             return Chunk(span, call, None, (SplitRows.of(rows, self.partial_bytes),))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...arguments import METRICS, LossCall
 from ...runtime.library import CUDA
-from ..buffers import SOFTMAX_SUMS, Gradients, Tensors, empty_like, float_copy_fits, native_loss, softmax_sums
+from ..buffers import SOFTMAX_SUMS, Gradients, Tensors, empty_like, native_loss, softmax_sums
 from .backward import EXPANDED_PAIR_BYTES, ChunkBackward, needs_staging
 from .chunks import Chunks
 from .deposits import Deposit, deposit
@@ -31,14 +31,6 @@ _SLOT_SCORES = SEGMENTS_PER_SLOT * CUDA.number("segment_scores")
 # A float16 gradient of the scores is stored with its largest weight here, far from underflow. The loss's scale and
 # the upstream gradient's are applied after the products, in float32.
 _HALF_WEIGHT = 2.0**14
-
-
-def precomputed_dtype(call: LossCall) -> torch.dtype | None:
-    entities = call.entities
-    # Bfloat16 has float32's range, so it can wait for a loss scale. Float16 would have underflowed by then.
-    if entities.dtype == product_dtype(call) == torch.bfloat16 and entities.shape[0] >= call.queries.shape[0]:
-        return torch.bfloat16
-    return torch.float32 if float_copy_fits(entities) else None
 
 
 def scale_gradients(gradients: Tensors, upstream: Tensor, dtypes: Sequence[torch.dtype], reuse: bool) -> Tensors:

@@ -18,13 +18,9 @@ def score(call: ScoreCall, scores: Tensor) -> None:
         return launch(native.score, scores, *native_slice(call), code, scores)
     dtype = product_dtype(call)
     is_plain = activation is None and bias is None and dtype == scores.dtype
-    if activation is None and queries.dtype == entities.dtype == scores.dtype and not (wide and is_split(call)):
-        if is_plain:
-            torch.mm(queries, entities.t(), out=scores)
-            return
-        if bias is not None and wide:
-            torch.addmm(bias, queries, entities.t(), out=scores)
-            return
+    if is_plain and queries.dtype == entities.dtype == scores.dtype and not (wide and is_split(call)):
+        torch.mm(queries, entities.t(), out=scores)
+        return
     # The bias and the activation see the float32 sum, so a 16-bit score is rounded only once.
     in_place = wide or is_plain
     chunks = Chunks(call, dtype, pair_bytes=0 if in_place else 4)
@@ -42,7 +38,7 @@ def score_backward(call: ScoreCall, out: Gradients) -> None:
     dtype = product_dtype(call) if upstream.dtype == call.product_dtype else torch.float32
     # The upstream gradient is read in place unless it has to be changed, or has a layout that cuBLAS would copy.
     in_rows = upstream.stride(1) == 1 and upstream.stride(0) >= upstream.shape[1]
-    copies = bool(activation) or metric.expands or upstream.dtype != dtype or not in_rows
+    copies = bool(activation) or metric.expands or upstream.dtype != dtype or not in_rows or call.bias is not None
     pair_bytes = EXPANDED_PAIR_BYTES if metric.expands else dtype.itemsize * copies
     chunks = Chunks(call, dtype, pair_bytes, 4 * call.entities.shape[1] * needs_staging(call, dtype, out))
     backward = ChunkBackward(chunks, out)
@@ -55,4 +51,6 @@ def score_backward(call: ScoreCall, out: Gradients) -> None:
             gradient = slope(gradient, chunk.columns_of(scores), grad_input=chunks.view(gradients, chunk))
         elif gradients is not None:
             gradient = chunks.view(gradients, chunk).copy_(gradient)
+        if chunk.call.bias is not None:
+            gradient.masked_fill_(chunk.call.bias.isneginf(), 0)
         backward.add(chunk, gradient, None if values is None else chunks.fill_values(chunk, chunks.view(values, chunk)))

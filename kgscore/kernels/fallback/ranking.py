@@ -12,6 +12,7 @@ from torch import Tensor
 from ...arguments import RankingCall
 from ...formulas import ranking
 from ...formulas.piecewise import floats_per_piece, spans
+from ...formulas.scoring import with_bias
 from ...formulas.tiles import id_mask, with_checked_ids
 from ..buffers import product_error
 from .tiles import PAIR_BYTES, Tile, Tiles, ordered_scores
@@ -31,7 +32,7 @@ def _pair_scores(call: RankingCall, rows: Tensor, columns: Tensor) -> Tensor:
         ordered_scores(call.queries[rows[span]].float(), call.entities[columns[span]].float(), call.metric)
         for span in spans(len(rows), at_once)
     ]
-    return ranking.with_bias(torch.cat(parts), None if call.bias is None else call.bias[columns])
+    return with_bias(torch.cat(parts), None if call.bias is None else call.bias[columns])
 
 
 def _error_bound(tile: Tile) -> Tensor:
