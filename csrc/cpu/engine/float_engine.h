@@ -115,7 +115,8 @@ class FloatEngine::Backward {
  public:
   Backward(const FloatEngine& engine, int64_t max_rows)
       : engine_(engine),
-        width_(engine.slice.entities.cols),
+        table_(engine.slice.entities),
+        width_(table_.cols),
         few_(0 < max_rows && max_rows <= kFewQueries),
         expands_(traits_of(engine.slice.metric).formulation == Formulation::expanded),
         splits_(!few_ && traits_of(engine.slice.metric).reals == 2),
@@ -190,19 +191,24 @@ class FloatEngine::Backward {
   __attribute__((noinline)) void add_chunk_of_few_queries(const GradientChunk& chunk) {
     const ChunkOperand queries{chunk.queries.values, {entity_gradient_, 0}, chunk.queries.count, true};
     const Range entities = block_;
-    // Rows that are not contiguous float32 are copied to scratch, where their gradient then overwrites them.
+    // A block that is not contiguous float32, or has a masked row, is copied to scratch, where its gradient then
+    // overwrites it.
     const int64_t stride = round_up(width_, kLanes);
     auto staged = [&](int64_t entity) { return row_.get() + (entity - entities.begin) * stride; };
+    bool reads_in_place = has_float_rows(table_);
+    for (int64_t e = entities.begin; engine_.slice.bias.data && e < entities.end; ++e)
+      reads_in_place &= value_or(engine_.slice.bias, e, 0) != -kInfinity;
     const bool writes_in_place = out_.entities.data && has_float_rows(out_.entities);
-    const float* entity_rows[kMaxBlockEntities];
-    for (int64_t e = entities.begin; e < entities.end; ++e)
-      entity_rows[e - entities.begin] = row_for_gradient(engine_.slice, e, staged(e));
+    for (int64_t e = entities.begin; !reads_in_place && e < entities.end; ++e) {
+      const float* row = row_for_gradient(engine_.slice, e, staged(e));
+      if (row != staged(e)) std::copy_n(row, width_, staged(e));
+    }
     entity_gradient_.clear(queries.count);
     with_metric(engine_.slice.metric, [&](auto metric) {
       with_constant<kFewQueries>(queries.count, [&](auto rows) KG_LAMBDA {
         for (int64_t e = entities.begin; e < entities.end; ++e) {
           add_entity_gradients<decltype(metric), rows>(
-              queries, chunk.weights + e - entities.begin, entity_rows[e - entities.begin],
+              queries, chunk.weights + e - entities.begin, reads_in_place ? address<float>(table_, e) : staged(e),
               writes_in_place ? address<float>(out_.entities, e) : staged(e), writes_in_place && accumulate_);
         }
       });
@@ -214,6 +220,7 @@ class FloatEngine::Backward {
   }
 
   const FloatEngine& engine_;
+  Matrix table_;
   int64_t width_;
   bool few_, expands_, splits_, accumulate_ = false;
   Range rows_{0, 0}, block_{0, 0};
