@@ -9,9 +9,10 @@ from ..answers import Answers
 from ..options import Bias
 from ..runtime.checks import as_ids, check_floats, check_length, check_same_device
 from ..runtime.modes import autocast_dtype
+from ..runtime.rows import gather_rows
 from .calls import Slice, SliceWithIds
 from .metrics import METRICS, check_metric
-from .subsets import ShiftedBias, Subset, answers_among, gather_rows, subset_ids, targets_among
+from .subsets import ShiftedBias, Subset, answers_among, subset_ids, targets_among
 
 # Top-k keeps a row number in 32 bits, and the CUDA kernels a column number.
 MOST_ENTITIES = 2**32 - 1

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from ..answers import Answers
 from ..runtime.checks import as_ids, check_range, check_same_device, ids_in_range
@@ -27,16 +26,6 @@ class ShiftedBias(NamedTuple):
 
     vector: Tensor
     shift: float
-
-
-def gather_rows(table: Tensor, ids: Tensor, sparse_grad: bool) -> Tensor:
-    """``table[ids]``, for a matrix or a vector. The gradient of plain indexing would add with atomics."""
-    if table.dim() == 2:
-        return embedding(ids, table, sparse=sparse_grad)
-    # Views have no rule for a sparse gradient: neither the one that makes a vector a matrix, nor an expanded number.
-    if sparse_grad and table.stride(0):
-        return table.gather(0, ids, sparse_grad=True)
-    return embedding(ids, table[:, None])[:, 0]
 
 
 def distinct_candidates(candidates: Tensor) -> tuple[Tensor, Tensor]:

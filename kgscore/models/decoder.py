@@ -12,11 +12,12 @@ from .. import distributed, ops
 from ..answers import Answers
 from ..arguments import METRICS
 from ..arguments.metrics import check_metric
-from ..arguments.subsets import ShiftedBias, gather_rows
+from ..arguments.subsets import ShiftedBias
 from ..distributed import ShardedEntities
 from ..formulas.scoring import pair_scores
 from ..prepared import Prepared
 from ..runtime.checks import as_triples, check_choice, check_same_device, check_tensor, ids_in_range
+from ..runtime.rows import gather_rows
 from .triple_scores import triple_scores
 
 SIDES = ("head", "tail")

@@ -1,10 +1,14 @@
 """Tables that are read and written a few rows at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
+
+from .registration import custom_op, library
 
 
 def zeros_table(shape: Sequence[int], device: torch.device | str = "cpu") -> Tensor:
@@ -24,3 +28,49 @@ def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
         table.index_add_(0, ids, rows)
     else:
         table.index_put_((ids,), rows, accumulate=True)
+
+
+def gather_rows(table: Tensor, ids: Tensor, sparse_grad: bool) -> Tensor:
+    """``table[ids]``, for a matrix or a vector. The gradient of plain indexing would add with atomics."""
+    # An expanded number has no rule for a sparse gradient, and neither has the view that makes a vector a matrix.
+    sparse_grad = sparse_grad and (table.dim() == 2 or table.stride(0) != 0)
+    if sparse_grad and torch.compiler.is_compiling():
+        return _compiled_sparse_gather(table, ids)
+    if table.dim() == 2:
+        return embedding(ids, table, sparse=sparse_grad)
+    return table.gather(0, ids, sparse_grad=True) if sparse_grad else embedding(ids, table[:, None])[:, 0]
+
+
+def sparse_rows(ids: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:
+    """The sparse gradient of a table whose rows `ids` [M] have the gradients `rows`. Repeated ids stay apart."""
+    indices = ids.unsqueeze(0)
+    if type(rows) is not Tensor:
+        # Inductor fails on a sparse tensor whose inputs one of its passes has rewritten. An opaque copy shields it.
+        indices, rows = _opaque_copy(indices), _opaque_copy(rows)
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
+        1, rows.ndim - 1, shape, indices, rows, dtype=rows.dtype, layout=torch.sparse_coo, device=rows.device
+    )
+
+
+@custom_op("opaque_copy", fake=lambda tensor: tensor.new_empty(tensor.shape))
+def _opaque_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@custom_op("sparse_gather", fake=lambda table, ids: table.new_empty(*ids.shape, *table.shape[1:]))
+def _compiled_sparse_gather(table: Tensor, ids: Tensor) -> Tensor:
+    return table[ids].contiguous()
+
+
+def _keep_ids(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    table, ids = inputs
+    ctx.shape = table.shape
+    ctx.save_for_backward(ids)
+
+
+def _sparse_gather_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    (ids,) = ctx.saved_tensors
+    return sparse_rows(ids.flatten(), upstream.flatten(0, ids.ndim - 1), ctx.shape), None
+
+
+torch.library.register_autograd("kgscore::sparse_gather", _sparse_gather_backward, setup_context=_keep_ids, lib=library)
