@@ -47,7 +47,7 @@ CASES = [
 ]
 _ALLOCATIONS = ("empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided", "_unsafe_view")
 # Arguments of kgscore's kernels of which a launch touches next to nothing.
-_BARELY_TOUCHED = {"offer": ["keys"], "target_scores": ["entities"]}
+_BARELY_TOUCHED = {"topk_append": ["keys"], "target_scores": ["entities"]}
 
 
 @dataclass
@@ -115,7 +115,7 @@ class Counter(TorchDispatchMode):
 
     @staticmethod
     def _touched(name: str, named: dict[str, Any]) -> list[Any]:
-        if name == "deposit":  # it leaves at once a gradient that is to be scaled in place by 1
+        if name == "reduce_partials":  # it leaves at once a gradient that is to be scaled in place by 1
             jobs = [(named.get(f"out_{job}"), named.get(f"parts_{job}")) for job in "abc"]
             return [job for job in jobs if job[0] is not job[1]]
         if name == "fused_loss":
@@ -126,7 +126,7 @@ class Counter(TorchDispatchMode):
             partial_sums = torch.empty(2, named["blocks"] * named["warps"] * 16, table.shape[1], device="meta")
             del named["scratch"]
             return [named, table, partial_sums, [copy] * (4 if table.dtype == torch.float32 else 0)]
-        if name == "pull_back":  # each side reads the weights, unless only near pairs are left to it
+        if name == "distance_backward":  # each side reads the weights, unless only near pairs are left to it
             weights = named.pop("weights")
             return [named, [weights] * 2] if named.pop("near_weights") is None else [named]
         if name in ("aggregate", "edge_scores"):  # a row for each edge

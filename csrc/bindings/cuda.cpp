@@ -62,12 +62,12 @@ template <class Op> void list_ops(Op op) {
   op("constants() -> str", [](Arguments&) {
     return shared_constants() + constant("emulated", kEmulated) + constant("segment_scores", kSegmentScores) +
            constant("segment_edges", kSegmentEdges) + constant("screen_tile", kScreenTile) +
-           constant("few_queries", kFewQueries) + constant("pull_rows", kBackwardRows) +
-           constant("pull_columns", kBackwardColumns) + constant("patch_queries", kPatchQueries) +
+           constant("few_queries", kFewQueries) + constant("backward_rows", kBackwardRows) +
+           constant("backward_columns", kBackwardColumns) + constant("patch_queries", kPatchQueries) +
            constant("patch_entities", kPatchEntities) + constant("formats", kFormatNames) +
-           constant("most_fused_width", kMaxFusedWidth) + constant("split_rows", kSplitRows);
+           constant("max_fused_width", kMaxFusedWidth) + constant("split_rows", kSplitRows);
   });
-  op("describe(int error) -> str", [](Arguments& in) { return std::string(error_text(in.integer())); });
+  op("error_text(int error) -> str", [](Arguments& in) { return std::string(error_text(in.integer())); });
   op("tensor_core_bytes(int device) -> int", [](Arguments& in) { return tensor_core_bytes(in.integer()); });
 
   using std::tuple;
@@ -116,7 +116,7 @@ template <class Op> void list_ops(Op op) {
            "Tensor queries, Tensor(g!) gradient, Tensor(w!)? near_weights, Tensor(f!)? flags, Tensor(q!)? query_sums, "
            "Tensor(e!)? entity_sums",
            [](Arguments& in) { return tuple{&split_near_pairs, in.matrix(), in.matrix(), near_pairs(in)}; });
-  launcher("pull_back",
+  launcher("distance_backward",
            "int metric, Tensor queries, Tensor entities, Tensor weights, Tensor? near_weights, Tensor? flags, "
            "Tensor? query_sums, Tensor? entity_sums, Tensor(q!)? d_queries, bool add_queries, Tensor(e!)? d_entities, "
            "bool add_entities",
@@ -125,7 +125,7 @@ template <class Op> void list_ops(Op op) {
                           DistanceBackward{MetricKind(in.integer()), in.matrix(), in.matrix(), in.matrix(),
                                            near_pairs(in), partials(in), partials(in)}};
            });
-  launcher("deposit",
+  launcher("reduce_partials",
            "float factor, Tensor? device_factor, Tensor(a!)? out_a=None, Tensor? parts_a=None, bool add_a=False, "
            "Tensor(b!)? out_b=None, Tensor? parts_b=None, bool add_b=False, "
            "Tensor(c!)? out_c=None, Tensor? parts_c=None, bool add_c=False",
@@ -139,12 +139,12 @@ template <class Op> void list_ops(Op op) {
            [](Arguments& in) { return tuple{&prepare, in.matrix(), in.data<float>()}; });
   launcher("rank", kSlice + kCodes + kRank,
            [](Arguments& in) { return tuple{&rank, in.slice(), codes(in), in.rank()}; });
-  launcher("offer",
+  launcher("topk_append",
            kSlice + kCodes + kIdSets + "int first_row, int k, int capacity, Tensor(k!) keys, Tensor(s!) sizes, " +
                "Tensor(f!) thresholds, Tensor(b!) best",
            [](Arguments& in) {
              const Slice slice = in.slice();
-             return tuple{&offer,
+             return tuple{&topk_append,
                           slice,
                           codes(in),
                           in.id_sets(),
@@ -152,9 +152,10 @@ template <class Op> void list_ops(Op op) {
                           Shortlists{slice.num_queries, in.integer(), in.integer(), in.data<uint64_t>(),
                                      in.data<int64_t>(), in.data<uint64_t>(), in.data<int64_t>()}};
            });
-  launcher("decode", "Tensor best, int first_id, Tensor(s!) scores, Tensor(i!) ids", [](Arguments& in) {
+  launcher("topk_decode", "Tensor best, int first_id, Tensor(s!) scores, Tensor(i!) ids", [](Arguments& in) {
     const Arguments::Tensor* best = in.tensor();
-    return tuple{&decode, in.data_of<int64_t>(best), best->numel(), in.integer(), in.data<float>(), in.data<int64_t>()};
+    return tuple{&topk_decode, in.data_of<int64_t>(best), best->numel(),
+                 in.integer(), in.data<float>(),          in.data<int64_t>()};
   });
   launcher("aggregate", kAdjacency + kAggregate + "Tensor(p!) partials",
            [](Arguments& in) { return tuple{&aggregate, in.adjacency(), in.aggregate(), in.data<float>()}; });

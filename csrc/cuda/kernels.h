@@ -172,8 +172,8 @@ int rank(const Slice&, const Codes&, const Rank&, Stream);  // adds to the count
 
 // Top-k: `offer` adds a chunk of entities to the shortlists, and `decode` turns the final keys into scores and ids.
 // `first_row` is the chunk's first row in the slice that the keys refer to.
-int offer(const Slice&, const Codes&, const IdSets& exclude, int64_t first_row, const Shortlists&, Stream);
-int decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids, Stream);
+int topk_append(const Slice&, const Codes&, const IdSets& exclude, int64_t first_row, const Shortlists&, Stream);
+int topk_decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids, Stream);
 
 // `partials` is [items, edges / kSegmentEdges, width rounded up to 4]. The items of `out` follow one another.
 int aggregate(const Adjacency&, const Aggregate&, float* partials, Stream);

@@ -113,14 +113,15 @@ __global__ void decode_kernel(const int64_t* best, int64_t count, int64_t first_
 
 }  // namespace
 
-int offer(const Slice& slice, const Codes& codes, const IdSets& exclude, int64_t first_row, const Shortlists& lists,
-          Stream stream) {
+int topk_append(const Slice& slice, const Codes& codes, const IdSets& exclude, int64_t first_row,
+                const Shortlists& lists, Stream stream) {
   if (const int error = screened_sweep(slice, codes, exclude, TopKAppender{lists, first_row, slice.bias}, stream))
     return error;
   return launch(cut_kernel, lists.rows, sizeof(CutMemory), stream, lists);
 }
 
-int decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids, Stream stream) {
+int topk_decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids,
+                Stream stream) {
   return launch(decode_kernel, ceil_div(count, kThreads), 0, stream, sorted_best, count, first_id, scores, ids);
 }
 

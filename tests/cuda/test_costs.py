@@ -134,9 +134,11 @@ def test_plain_scores_are_not_summed_in_float16(multiplied, flags):
 
 
 def test_a_distance_s_partial_sums_shrink_with_the_workspace(monkeypatch):
-    sizes, deposit, limit = [], backward.deposit, 1_000_000
+    sizes, reduce_partials, limit = [], backward.reduce_partials, 1_000_000
     monkeypatch.setattr(
-        backward, "deposit", lambda jobs, *rest: (sizes.extend(job.parts.nbytes for job in jobs), deposit(jobs, *rest))
+        backward,
+        "reduce_partials",
+        lambda jobs, *rest: (sizes.extend(job.parts.nbytes for job in jobs), reduce_partials(jobs, *rest)),
     )
     with workspace(limit):
         assert_matches_reference(differentiable_calls(32, 2000, "l1")["bce_loss"], random_operands(32, 2000, 64)[:2])

@@ -131,7 +131,7 @@ def test_both_passes_get_the_same_huge_scores():
 
 
 def test_a_long_split_product_is_shared_among_blocks():
-    with patch.object(split, "deposit", wraps=split.deposit) as spy:
+    with patch.object(split, "reduce_partials", wraps=split.reduce_partials) as spy:
         assert_matches_reference(lambda ops, q, e: ops.score(q, e), random_operands(5, 800, 8)[:2])
     assert spy.called
 

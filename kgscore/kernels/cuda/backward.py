@@ -7,12 +7,12 @@ from ...arguments import METRICS, Slice
 from ...runtime.library import CUDA
 from ..buffers import METRIC_CODES, Gradients
 from .chunks import Chunk, Chunks
-from .deposits import Deposit, deposit
 from .launch import launch, native
+from .partial_sums import PartialsJob, reduce_partials
 from .products import multiply
 from .tuning import ENOUGH_BACKWARD_BLOCKS, ceil_div
 
-_BLOCK_ROWS, _BLOCK_COLUMNS = CUDA.number("pull_rows"), CUDA.number("pull_columns")
+_BLOCK_ROWS, _BLOCK_COLUMNS = CUDA.number("backward_rows"), CUDA.number("backward_columns")
 _PATCH_QUERIES, _PATCH_ENTITIES = CUDA.number("patch_queries"), CUDA.number("patch_entities")
 # An expanded metric keeps its values beside their gradient, and a float for each row and column of a patch.
 EXPANDED_PAIR_BYTES = 8.2
@@ -52,12 +52,12 @@ class ChunkBackward:
 
     def add(self, chunk: Chunk, gradient: Tensor, values: Tensor | None = None) -> None:
         """An expanded metric also needs the chunk's `values`, and overwrites both."""
-        jobs: list[Deposit] = []
+        jobs: list[PartialsJob] = []
         if self.out.bias is not None:
             if self.accumulate or self.factor != 1 or self.device_factor is not None:
                 part = gradient.sum(0, dtype=torch.float32)
                 jobs.append(
-                    Deposit(
+                    PartialsJob(
                         chunk.rows_of(self.out.bias),
                         part if self.factor == 1 else part.mul_(self.factor),
                         self.accumulate,
@@ -71,15 +71,15 @@ class ChunkBackward:
         elif d_entities is not None and self.stages:
             staged = self._staging(d_entities)
             self._multiply(chunk, gradient, self.out.queries, self.started, staged, False)
-            jobs.append(Deposit(d_entities, staged, self.accumulate))
+            jobs.append(PartialsJob(d_entities, staged, self.accumulate))
         else:
             self._multiply(chunk, gradient, self.out.queries, self.started, d_entities, self.accumulate)
-        deposit(jobs, 1.0, self.device_factor)
+        reduce_partials(jobs, 1.0, self.device_factor)
         self.started = True
 
     def finish(self) -> None:
         if self.device_factor is not None and self.out.queries is not None:
-            deposit([Deposit(self.out.queries, self.out.queries)], 1.0, self.device_factor)
+            reduce_partials([PartialsJob(self.out.queries, self.out.queries)], 1.0, self.device_factor)
 
     def _staging(self, rows: Tensor) -> Tensor:
         if self.scratch is None:
@@ -106,9 +106,9 @@ class ChunkBackward:
                 multiply(out, piece.t(), self.chunks.query_rows, add_entities, self.factor)
 
     def _distance_gradients(
-        self, chunk: Chunk, gradient: Tensor, values: Tensor | None, d_entities: Tensor | None, jobs: list[Deposit]
+        self, chunk: Chunk, gradient: Tensor, values: Tensor | None, d_entities: Tensor | None, jobs: list[PartialsJob]
     ) -> None:
-        """csrc/cuda/pullback.cu explains the steps."""
+        """csrc/cuda/distance_backward.cu explains the steps."""
         if self.out.queries is None and d_entities is None:
             return
         queries, entities, metric = chunk.call.queries, chunk.call.entities, chunk.call.metric
@@ -128,11 +128,11 @@ class ChunkBackward:
             self._multiply(chunk, gradient, first_query_part, add_queries, first_entity_part, add_entities)
             add_queries = add_entities = True
         sides = query_parts, add_queries, entity_parts, add_entities
-        launch(native.pull_back, gradient, METRIC_CODES[metric], queries, entities, gradient, *near, *sides)
+        launch(native.distance_backward, gradient, METRIC_CODES[metric], queries, entities, gradient, *near, *sides)
 
 
 def _partials(
-    out: Tensor | None, other_rows: int, most_bytes: int, add: bool, jobs: list[Deposit]
+    out: Tensor | None, other_rows: int, most_bytes: int, add: bool, jobs: list[PartialsJob]
 ) -> tuple[Tensor | None, bool]:
     """Room for one side's partial sums, and whether the first is to be added to. A side with few rows is split along
     the other's, to give the card enough blocks. Unless the room is `out` itself, a job is added that fills `out`."""
@@ -146,5 +146,5 @@ def _partials(
     if splits == 1 and out.dtype == torch.float32:
         return out[None], add
     parts = out.new_empty((splits, rows, width), dtype=torch.float32)
-    jobs.append(Deposit(out, parts, add))
+    jobs.append(PartialsJob(out, parts, add))
     return parts, False

@@ -35,7 +35,7 @@ def launch(op: Any, like: Tensor, *arguments: Any) -> None:
         with on_device_of(device):
             error = op.default(device, _stream_of(device), *arguments)
     if error:
-        raise RuntimeError(f"{op} failed: {native.describe(error)}{advice(error, like.device)}")
+        raise RuntimeError(f"{op} failed: {native.error_text(error)}{advice(error, like.device)}")
 
 
 def advice(error: int, device: torch.device) -> str:

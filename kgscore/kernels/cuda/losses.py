@@ -12,9 +12,9 @@ from ...runtime.library import CUDA
 from ..buffers import SOFTMAX_SUMS, Gradients, Tensors, empty_like, native_loss, softmax_sums
 from .backward import EXPANDED_PAIR_BYTES, ChunkBackward, needs_staging
 from .chunks import Chunks
-from .deposits import Deposit, deposit
 from .fused import fused_loss, fused_shape
 from .launch import launch, native
+from .partial_sums import PartialsJob, reduce_partials
 from .products import product_dtype
 from .tuning import (
     ENOUGH_LOSS_BLOCKS,
@@ -40,7 +40,9 @@ def scale_gradients(gradients: Tensors, upstream: Tensor, dtypes: Sequence[torch
         for part, dtype in zip(gradients, dtypes, strict=True)
     ]
     pairs = zip(results, gradients, strict=True)
-    deposit([Deposit(result, part) for result, part in pairs if result is not None and part is not None], 1.0, upstream)
+    reduce_partials(
+        [PartialsJob(result, part) for result, part in pairs if result is not None and part is not None], 1.0, upstream
+    )
     return results
 
 

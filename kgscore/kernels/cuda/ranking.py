@@ -101,7 +101,7 @@ def topk(call: RankingCall, scores: Tensor, ids: Tensor) -> None:
         best = _best_keys(some, k, most_columns, _Screen(some, words) if words else None)
         if k < slots:
             best = torch.nn.functional.pad(best, (0, slots - k), value=torch.iinfo(torch.int64).min)
-        launch(native.decode, best, best, call.first_id, scores[span], ids[span])
+        launch(native.topk_decode, best, best, call.first_id, scores[span], ids[span])
         del best
 
 
@@ -118,7 +118,7 @@ def _best_keys(call: RankingCall, k: int, most_columns: int, screen: _Screen | N
         # The first chunk has no threshold to screen against.
         codes = screen.of(part, span) if screen is not None and seen else _NO_CODES
         lists = k, capacity, keys, sizes, thresholds, best
-        launch(native.offer, best, *native_slice(part), *codes, *_excluded(call), seen, *lists)
+        launch(native.topk_append, best, *native_slice(part), *codes, *_excluded(call), seen, *lists)
         seen = span.stop
         del codes
     del keys

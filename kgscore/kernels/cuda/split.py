@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ...runtime.library import CUDA
-from .deposits import Deposit, deposit
 from .launch import launch, native
+from .partial_sums import PartialsJob, reduce_partials
 from .tuning import ALIGNMENT, ENOUGH_TENSOR_BLOCKS, LEAST_SPLIT_DEPTH, ceil_div
 
-_BLOCK_ROWS, _BLOCK_COLUMNS = CUDA.number("split_rows"), CUDA.number("most_fused_width")
+_BLOCK_ROWS, _BLOCK_COLUMNS = CUDA.number("split_rows"), CUDA.number("max_fused_width")
 
 
 class SplitRows(NamedTuple):
@@ -39,4 +39,4 @@ class SplitRows(NamedTuple):
             return launch(native.split_product, out, left, self.parts, self.units, self.transposed, out, 1, add)
         partial_sums = out.new_empty((count * out.shape[0], out.shape[1]))
         launch(native.split_product, out, left, self.parts, self.units, False, partial_sums, count, False)
-        deposit([Deposit(out, partial_sums, add)])
+        reduce_partials([PartialsJob(out, partial_sums, add)])
