@@ -14,16 +14,14 @@ from ..arguments import METRICS
 from ..arguments.metrics import check_metric
 from ..arguments.subsets import ShiftedBias
 from ..distributed import ShardedEntities
+from ..formulas.piecewise import taking_sparse_gradients
 from ..formulas.scoring import pair_scores
 from ..prepared import Prepared
 from ..runtime.checks import as_triples, check_choice, check_same_device, check_tensor, ids_in_range
-from ..runtime.rows import gather_rows
-from .triple_scores import triple_scores
+from .triple_scores import Vectors, gather, tensors_of, triple_scores
 
 SIDES = ("head", "tail")
 
-# A tensor or, for ComplEx, also a (real, imaginary) pair of tensors.
-Vectors = Tensor | tuple[Tensor, Tensor]
 Table = Vectors | ShardedEntities
 
 
@@ -40,7 +38,20 @@ class Decoder(nn.Module):
     """
 
     metric: str = "dot"
-    margin: float = 0.0  # added to every score
+    margin: float | Tensor  # added to every score
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._set_default_margin()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._set_default_margin()  # version 0.1.0 saved none with DistMult or ComplEx
+
+    def _set_default_margin(self) -> None:
+        """On the instance, because `nn.Module` refuses a `Parameter` that has the name of a class attribute."""
+        if "margin" not in dir(self):
+            self.margin = 0.0
 
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
         """The vector that `metric` compares with each candidate tail."""
@@ -78,12 +89,16 @@ class Decoder(nn.Module):
         anchor, answer = (head, tail) if side == "tail" else (tail, head)
         queries, answer = self.query(anchor, relation, side), self._for_metric(answer)
         check_metric(self.metric, answer.shape[-1])
+        if queries.shape[-1] != answer.shape[-1]:
+            raise ValueError(f"queries have width {queries.shape[-1]} but the {side}s have width {answer.shape[-1]}")
         dtype = torch.promote_types(queries.dtype, answer.dtype)
+        if not dtype.is_floating_point:
+            raise TypeError(f"{type(self).__name__} scores vectors of real floats, got {dtype}")
         scores = pair_scores(queries.to(torch.promote_types(dtype, torch.float32)), answer, self.metric)
-        return (scores + self.margin if self.margin else scores).to(dtype)
+        return (scores + self._scalar_margin() if isinstance(self.margin, Tensor) or self.margin else scores).to(dtype)
 
     def score_ids(
-        self, entities: Tensor, relations: Tensor, triples: Tensor, side: str = "tail", *, sparse_grad: bool = False
+        self, entities: Vectors, relations: Vectors, triples: Tensor, side: str = "tail", *, sparse_grad: bool = False
     ) -> Tensor:
         """`score_triples` for the rows that `triples` [T, 3] names in the two tables, with no [T, d] gather.
 
@@ -92,14 +107,8 @@ class Decoder(nn.Module):
         gathered once.
         """
         triples = as_triples("triples", triples)
-        for name, table in (("entities", entities), ("relations", relations)):
-            check_tensor(name, table, ("N", "d"))
-            check_same_device(name, table, "triples", triples)
-        ends = ids_in_range("an entity column of triples", triples[:, ::2], entities.shape[0])
-        kinds = ids_in_range("the relation column of triples", triples[:, 1], relations.shape[0])
-        if sparse_grad:
-            (named_ends, ends), (named_kinds, kinds) = (ids.unique(return_inverse=True) for ids in (ends, kinds))
-            entities, relations = gather_rows(entities, named_ends, True), gather_rows(relations, named_kinds, True)
+        entities, ends = _table_and_ids("entities", entities, "an entity column", triples[:, ::2], sparse_grad)
+        relations, kinds = _table_and_ids("relations", relations, "the relation column", triples[:, 1], sparse_grad)
         is_stock = type(self).__module__.startswith("kgscore.models.") and not isinstance(self.margin, Tensor)
         is_pure = is_stock or not (self.training or torch.is_grad_enabled())
         triples = torch.stack([ends[:, 0], kinds, ends[:, 1]], 1)
@@ -183,11 +192,14 @@ class Decoder(nn.Module):
         *arguments: Any,
     ) -> Any:
         queries, table = self._operands(anchor, relation, entities, side)
-        if options.get("sparse_grad") and isinstance(table, Tensor) and table is not entities:
-            raise ValueError(
-                f"sparse_grad needs the table as one real tensor, which {self} reads without rearranging it; "
-                "torch cannot pass a sparse gradient back through that"
-            )
+        if options.get("sparse_grad"):
+            given, read = (getattr(rows, "local_rows", rows) for rows in (entities, table))
+            if read is not given:
+                raise ValueError(
+                    f"sparse_grad needs the table as one real tensor, which {self} reads without rearranging it; "
+                    "torch cannot pass a sparse gradient back through that"
+                )
+            _check_leaf("entities", given)
         return getattr(_ops_for(entities), op)(queries, table, *arguments, **self._options(options, table))
 
     def _relation(self, relation: Vectors) -> Any:
@@ -215,10 +227,58 @@ class Decoder(nn.Module):
         if "metric" in options:
             raise TypeError(f"metric is not an option of a decoder's method: {type(self).__name__} has {self.metric!r}")
         bias = options.get("bias")
-        if self.margin and options.get("sparse_grad") and isinstance(table, Tensor) and getattr(bias, "ndim", 0):
-            bias = ShiftedBias(options["bias"], self.margin)
-        elif self.margin:
-            # In a 16-bit bias the margin would round away the differences between entities.
-            narrow = isinstance(bias, Tensor) and bias.element_size() < 4
-            bias = self.margin if bias is None else (bias.float() if narrow else bias) + self.margin
+        if isinstance(self.margin, Tensor) or self.margin:
+            bias = self._add_margin(bias, table, options.get("sparse_grad", False))
         return {**options, "metric": self.metric, "bias": bias}
+
+    def _scalar_margin(self) -> Any:
+        """The margin as a number, or as a tensor with no axes and at least float32's precision."""
+        margin = self.margin
+        if not isinstance(margin, Tensor):
+            return margin
+        if margin.numel() != 1:
+            raise ValueError(f"margin must be one number, got shape {list(margin.shape)}; pass a vector as the bias")
+        return margin.reshape(()).to(torch.promote_types(margin.dtype, torch.float32))
+
+    def _add_margin(self, bias: Any, table: Table | Prepared, sparse_grad: bool) -> Any:
+        """The `bias` through which an op adds both the caller's bias and the margin."""
+        margin = self._scalar_margin()
+        if not isinstance(bias, Tensor):
+            return margin if bias is None else bias + margin
+        if isinstance(margin, Tensor):
+            margin = margin.to(bias.device)
+        if bias.ndim and isinstance(table, ShardedEntities) and isinstance(margin, Tensor):
+            # An op keeps a bias vector's gradient on its shard, but the margin's is the sum over all the shards.
+            margin = taking_sparse_gradients(table.peers.shared(margin).expand(bias.shape))
+        elif bias.ndim and sparse_grad and isinstance(table, Tensor):
+            return ShiftedBias(bias, margin)
+        # In a 16-bit bias the margin would round away the differences between entities.
+        return (bias.float() if bias.element_size() < 4 else bias) + margin
+
+
+def _check_leaf(name: str, table: Tensor) -> None:
+    if isinstance(table, Tensor) and torch.is_grad_enabled() and not table.is_leaf:
+        raise ValueError(
+            f"sparse_grad needs {name} to be a leaf tensor, such as a Parameter, but they are computed from another "
+            "tensor (by an encoder, a view or a cast), and torch cannot pass a sparse gradient back through that; "
+            "leave sparse_grad off"
+        )
+
+
+def _table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_grad: bool) -> tuple[Any, Tensor]:
+    """Checks one table of `score_ids` and its ids. With `sparse_grad`, returns only the rows that the ids name, and
+    each id's position among those rows."""
+    tensors = tensors_of(table)
+    for tensor in tensors:
+        check_tensor(name, tensor, ("N", "d"))
+        check_same_device(name, tensor, "triples", ids)
+        if sparse_grad:
+            _check_leaf(name, tensor)
+    if not isinstance(table, Tensor) and (len(tensors) != 2 or tensors[0].shape != tensors[1].shape):
+        raise ValueError(f"{name} as (real, imaginary) must have one shape, got {[list(t.shape) for t in tensors]}")
+    ids = ids_in_range(f"{column} of triples", ids, tensors[0].shape[0])
+    if not sparse_grad:
+        return table, ids
+    distinct, positions = ids.unique(return_inverse=True)
+    rows = tuple(gather(tensor, distinct, sparse_grad=True) for tensor in tensors)
+    return rows[0] if len(rows) == 1 else rows, positions

@@ -34,7 +34,7 @@ class DistMult(Decoder):
 class TransE(Decoder):
     """Scores a triple as ``margin - ||head + relation - tail||_p``, for p = 1 or 2."""
 
-    def __init__(self, p: int = 1, margin: float = 0.0) -> None:
+    def __init__(self, p: int = 1, margin: float | Tensor = 0.0) -> None:
         super().__init__()
         check_choice("p", p, (1, 2))
         self.p, self.margin, self.metric = int(p), margin, f"l{int(p)}"

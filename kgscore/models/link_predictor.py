@@ -13,6 +13,7 @@ from .compgcn import CompGCN
 from .decoder import SIDES, Decoder
 from .evaluation import evaluate, evaluation_mode
 from .metrics import Metrics
+from .triple_scores import gather
 
 
 class LinkPredictor(nn.Module):
@@ -140,4 +141,4 @@ class LinkPredictor(nn.Module):
 
 
 def _rows(name: str, ids: Tensor, table: Tensor, sparse: bool = False) -> Tensor:
-    return nn.functional.embedding(ids_in_range(name, as_ids(name, ids, ("B",)), table.shape[0]), table, sparse=sparse)
+    return gather(table, ids_in_range(name, as_ids(name, ids, ("B",)), table.shape[0]), sparse)

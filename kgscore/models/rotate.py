@@ -33,7 +33,7 @@ class RotatE(ComplexDecoder):
     call copies a real table in halves, unless `prepare` has done that.
     """
 
-    def __init__(self, p: int = 1, margin: float = 0.0, layout: str = "interleaved") -> None:
+    def __init__(self, p: int = 1, margin: float | Tensor = 0.0, layout: str = "interleaved") -> None:
         super().__init__(layout)
         check_choice("p", p, (1, 2))
         self.p, self.margin, self.metric = int(p), margin, "modulus" if p == 1 else "l2"

@@ -192,3 +192,34 @@ def test_a_link_predictor_names_a_bad_id(id_errors):
         model(torch.tensor([-1]), torch.tensor([0]))
     with pytest.raises(IndexError, match=r"relations holds the id 3, outside \[0, 3\)"):
         model(torch.tensor([0]), torch.tensor([3]), side="head")
+
+
+def test_sparse_grad_on_a_computed_table_says_why_it_cannot_be():
+    ids, weight = torch.arange(3), torch.randn(9, 4, requires_grad=True)
+    model = LinkPredictor(DistMult(), 9, 3, 4, encoder=torch.nn.Linear(4, 4))
+    for call in (
+        lambda: model(ids, ids, among=ids, sparse_grad=True),
+        lambda: model.cross_entropy(ids, ids, ids, among=ids, sparse_grad=True),
+        lambda: model.bce_loss(ids, ids, random_answers(3, 9), among=ids, sparse_grad=True),
+        lambda: model.score_candidates(ids, ids, ids[:, None], sparse_grad=True),
+        lambda: TransE()(weight[:3], weight[:3], weight[:5], among=ids, sparse_grad=True),
+        lambda: TransE().score_ids(weight.tanh(), weight, ids[None], sparse_grad=True),
+        lambda: TransE().score_ids(weight, weight[:5], ids[None], sparse_grad=True),
+    ):
+        with pytest.raises(ValueError, match=r"sparse_grad needs \w+ to be a leaf tensor.*an encoder"):
+            call()
+        with torch.no_grad():
+            assert call().isfinite().all()
+
+
+def test_an_encoder_may_give_a_complex_table():
+    class ToComplex(torch.nn.Module):
+        def forward(self, table):
+            return torch.view_as_complex(table.unflatten(1, (-1, 2)))
+
+    ids, model = torch.arange(3), LinkPredictor(ComplEx(), 9, 3, 4)
+    gradients = []
+    for model.encoder in (None, ToComplex()):
+        loss = model.cross_entropy(ids, ids, ids) + model.score_triples(ids, ids, ids).sum()
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients)
