@@ -1,12 +1,13 @@
 """The base class of decoders: a query map, followed by a metric against the entity table."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from .. import distributed, ops
 from ..answers import Answers
@@ -16,29 +17,52 @@ from ..arguments.subsets import ShiftedBias
 from ..distributed import ShardedEntities
 from ..formulas.piecewise import taking_sparse_gradients
 from ..formulas.scoring import pair_scores
+from ..options import (
+    BceLossOptions,
+    CrossEntropyOptions,
+    Metric,
+    RankOptions,
+    ScoreCandidatesOptions,
+    ScoreOptions,
+    Side,
+    TopkOptions,
+)
 from ..prepared import Prepared
 from ..runtime.checks import as_triples, check_choice, check_same_device, check_tensor, ids_in_range
 from .triple_scores import Vectors, gather, tensors_of, triple_scores
 
-SIDES = ("head", "tail")
+SIDES: tuple[Side, ...] = get_args(Side)
 
 Table = Vectors | ShardedEntities
 
 
-def _ops_for(entities: Table | Prepared) -> Any:
-    """The two modules have the same ops, with the same signatures."""
-    return distributed if isinstance(entities, ShardedEntities) else ops
-
-
 class Decoder(nn.Module):
-    """A subclass sets `metric` and defines `tail_query` and `head_query`, and gains all the fused ops.
+    """A scoring function for triples, which offers all the fused ops.
 
-    The 1-N methods take vectors [B, d], not ids. `anchor` is the known entity: the head when ``side="tail"``, the tail
-    when ``side="head"``. Further keywords go to the op of the same name. The table may be `ShardedEntities`.
+    A decoder maps a known entity (the *anchor*) and a relation to a query vector, and compares that with the rows of
+    the entity table by a metric. Its methods take vectors; [`LinkPredictor`][kgscore.LinkPredictor] offers them on ids.
+    The table may be [`ShardedEntities`][kgscore.distributed.ShardedEntities].
+
+    To write a decoder, subclass this, set `metric`, and define `tail_query` and `head_query`.
+
+    Attributes:
+        metric: how a query is compared with an entity, as in [`score`][kgscore.score]. An unknown metric raises in
+            every method that scores.
+        margin: added to every score. It is a number, or a tensor of one element that may have a gradient.
+
+    Examples:
+        >>> class Translation(kgscore.Decoder):
+        ...     metric = "l1"
+        ...
+        ...     def tail_query(self, head, relation):
+        ...         return head + relation
+        >>> entities = torch.tensor([[0.0, 1.0], [2.0, 2.0], [5.0, 1.0]])
+        >>> Translation()(entities[:1], torch.tensor([[2.0, 0.0]]), entities)
+        tensor([[-2., -1., -3.]])
     """
 
-    metric: str = "dot"
-    margin: float | Tensor  # added to every score
+    metric: Metric = "dot"
+    margin: float | Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,46 +70,105 @@ class Decoder(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._set_default_margin()  # version 0.1.0 saved none with DistMult or ComplEx
+        self._set_default_margin()  # version 0.1.0 saved no margin with DistMult or ComplEx
 
     def _set_default_margin(self) -> None:
-        """On the instance, because `nn.Module` refuses a `Parameter` that has the name of a class attribute."""
+        """Sets it on the instance, because `nn.Module` refuses a `Parameter` that is named like a class attribute."""
         if "margin" not in dir(self):
             self.margin = 0.0
 
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
-        """The vector that `metric` compares with each candidate tail."""
+        """Maps (head, relation, ?) to the vector that `metric` compares with each candidate tail.
+
+        Args:
+            head: [..., d].
+            relation: [..., `relation_width(d)`].
+
+        Returns:
+            The queries [..., d].
+        """
         raise NotImplementedError(f"{type(self).__name__} must define tail_query")
 
     def head_query(self, relation: Tensor, tail: Tensor) -> Tensor:
-        """The vector that `metric` compares with each candidate head."""
+        """Maps (?, relation, tail) to the vector that `metric` compares with each candidate head.
+
+        A decoder that is asked for heads only through inverse relations need not define this.
+
+        Args:
+            relation: [..., `relation_width(d)`].
+            tail: [..., d].
+
+        Returns:
+            The queries [..., d].
+        """
         raise NotImplementedError(
             f"{type(self).__name__} defines no head_query; define it, or ask tail queries of inverse relations"
         )
 
     def as_real(self, vectors: Vectors) -> Tensor:
-        """The vectors as one real tensor, in this decoder's layout."""
+        """Converts vectors to one real tensor, in this decoder's layout.
+
+        Args:
+            vectors: [..., d], in any form that the decoder takes. A real tensor is returned as it is.
+
+        Returns:
+            A real tensor [..., d].
+        """
         if not isinstance(vectors, Tensor):
             raise TypeError(f"{type(self).__name__} takes tensors of vectors, got {type(vectors).__name__}")
         return vectors
 
     def relation_width(self, dim: int) -> int:
-        """The reals in a relation's vector, where an entity's has `dim`."""
+        """Tells `LinkPredictor` how wide to make its relation table.
+
+        Args:
+            dim: the number of reals in an entity's vector.
+
+        Returns:
+            The number of reals in a relation's vector.
+        """
         return dim
 
     def reset_relations(self, weight: Tensor) -> None:
-        """Draws a table of relations afresh."""
+        """Initialises a relation table in place, for `LinkPredictor`.
+
+        Args:
+            weight: [R, `relation_width(d)`].
+        """
         nn.init.xavier_normal_(weight)
 
-    def query(self, anchor: Vectors, relation: Vectors, side: str = "tail") -> Tensor:
-        # Checked on use, because a subclass may set it at any time, and every score begins with a query.
-        check_choice("metric", self.metric, METRICS)
-        check_choice("side", side, SIDES)
-        anchor, relation = self.as_real(anchor), self._relation(relation)
-        return self.tail_query(anchor, relation) if side == "tail" else self.head_query(relation, anchor)
+    def query(self, anchor: Vectors, relation: Vectors, side: Side = "tail") -> Tensor:
+        """Applies `tail_query` or `head_query`.
 
-    def score_triples(self, head: Vectors, relation: Vectors, tail: Vectors, side: str = "tail") -> Tensor:
-        """One score per triple: that of its `side` as the answer to the other two. Leading axes broadcast."""
+        Args:
+            anchor: the known entities [..., d]: the heads if `side` is `"tail"`, and else the tails.
+            relation: the relations' vectors.
+            side: the end of the triple that is asked for.
+
+        Returns:
+            The `queries` [..., d] for the ops, as one real tensor.
+        """
+        # The metric is checked on use, because a subclass may set it at any time, and every score begins with a query.
+        if side not in SIDES or self.metric not in METRICS:
+            check_choice("metric", self.metric, METRICS)
+            check_choice("side", side, SIDES)
+        if not isinstance(anchor, Tensor) or anchor.is_complex():
+            anchor = self.as_real(anchor)
+        taken = relation if isinstance(relation, Tensor) and not relation.is_complex() else self._relation(relation)
+        return self.tail_query(anchor, taken) if side == "tail" else self.head_query(taken, anchor)
+
+    def score_triples(self, head: Vectors, relation: Vectors, tail: Vectors, side: Side = "tail") -> Tensor:
+        """Scores single triples, given as vectors. Their leading axes broadcast.
+
+        Args:
+            head: [..., d].
+            relation: the relations' vectors.
+            tail: [..., d].
+            side: the end that is scored as the answer to the other two, which selects the query map.
+
+        Returns:
+            The scores [...].
+        """
         anchor, answer = (head, tail) if side == "tail" else (tail, head)
         queries, answer = self.query(anchor, relation, side), self._for_metric(answer)
         check_metric(self.metric, answer.shape[-1])
@@ -98,27 +181,51 @@ class Decoder(nn.Module):
         return (scores + self._scalar_margin() if isinstance(self.margin, Tensor) or self.margin else scores).to(dtype)
 
     def score_ids(
-        self, entities: Vectors, relations: Vectors, triples: Tensor, side: str = "tail", *, sparse_grad: bool = False
+        self, entities: Vectors, relations: Vectors, triples: Tensor, side: Side = "tail", *, sparse_grad: bool = False
     ) -> Tensor:
-        """`score_triples` for the rows that `triples` [T, 3] names in the two tables, with no [T, d] gather.
+        """Scores single triples, given as ids. It gathers a few rows at a time, so no [T, d] tensor exists.
 
-        A subclass of your own may have weights, dropout or batch statistics, so it gets all the rows at once, except in
-        evaluation mode under `no_grad`. With `sparse_grad` both tables get sparse gradients, and each distinct row is
-        gathered once.
+        A subclass may have weights, dropout or batch statistics, so it gets all the rows at once, except in evaluation
+        mode under `no_grad`. So does a decoder whose margin is a tensor.
+
+        Args:
+            entities: the entity table [N, d].
+            relations: the relation table.
+            triples: ids [T, 3], as head, relation, tail.
+            side: as in `score_triples`.
+            sparse_grad: gives both tables sparse gradients, and gathers each distinct row once. The tables must be
+                leaf tensors.
+
+        Returns:
+            The scores [T].
         """
         triples = as_triples("triples", triples)
         entities, ends = _table_and_ids("entities", entities, "an entity column", triples[:, ::2], sparse_grad)
         relations, kinds = _table_and_ids("relations", relations, "the relation column", triples[:, 1], sparse_grad)
-        is_stock = type(self).__module__.startswith("kgscore.models.") and not isinstance(self.margin, Tensor)
-        is_pure = is_stock or not (self.training or torch.is_grad_enabled())
+        has_no_weights = type(self).__module__.startswith("kgscore.models.") and not isinstance(self.margin, Tensor)
+        is_pure = has_no_weights or not (self.training or torch.is_grad_enabled())
         triples = torch.stack([ends[:, 0], kinds, ends[:, 1]], 1)
         return triple_scores(partial(self.score_triples, side=side), entities, relations, triples, is_pure)
 
     def forward(
-        self, anchor: Vectors, relation: Vectors, entities: Table, side: str = "tail", **options: Any
+        self, anchor: Vectors, relation: Vectors, entities: Table, side: Side = "tail", **options: Unpack[ScoreOptions]
     ) -> Tensor:
-        """The scores [B, N] of all entities."""
-        return self._call("score", anchor, relation, entities, side, options)
+        """Scores every entity as the answer to each query. Call the decoder itself for this.
+
+        Args:
+            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
+            relation: a relation's vector for each anchor.
+            entities: the table [N, d].
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`score`][kgscore.score], apart from `metric`.
+
+        Returns:
+            The scores [B, N].
+        """
+        return self._run("score", self.query(anchor, relation, side), entities, options)
+
+    if TYPE_CHECKING:  # torch declares that a module takes any arguments
+        __call__ = forward
 
     def bce_loss(
         self,
@@ -126,10 +233,23 @@ class Decoder(nn.Module):
         relation: Vectors,
         entities: Table,
         answers: Answers,
-        side: str = "tail",
-        **options: Any,
+        side: Side = "tail",
+        **options: Unpack[BceLossOptions],
     ) -> Tensor:
-        return self._call("bce_loss", anchor, relation, entities, side, options, answers)
+        """Computes binary cross-entropy on the scores of all entities, without storing the scores.
+
+        Args:
+            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
+            relation: a relation's vector for each anchor.
+            entities: the table [N, d].
+            answers: the entities with label 1, for each query.
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`bce_loss`][kgscore.bce_loss], apart from `metric`.
+
+        Returns:
+            A scalar, or [B] with `reduction="none"`.
+        """
+        return self._run("bce_loss", self.query(anchor, relation, side), entities, options, answers)
 
     def cross_entropy(
         self,
@@ -137,10 +257,23 @@ class Decoder(nn.Module):
         relation: Vectors,
         entities: Table,
         target: Tensor | Answers,
-        side: str = "tail",
-        **options: Any,
+        side: Side = "tail",
+        **options: Unpack[CrossEntropyOptions],
     ) -> Tensor:
-        return self._call("cross_entropy", anchor, relation, entities, side, options, target)
+        """Computes softmax cross-entropy over all entities, without storing the scores.
+
+        Args:
+            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
+            relation: a relation's vector for each anchor.
+            entities: the table [N, d].
+            target: the right answers' ids [B], or `Answers` for several to a query.
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`cross_entropy`][kgscore.cross_entropy], apart from `metric`.
+
+        Returns:
+            A scalar, or [B] with `reduction="none"`.
+        """
+        return self._run("cross_entropy", self.query(anchor, relation, side), entities, options, target)
 
     def rank(
         self,
@@ -148,10 +281,23 @@ class Decoder(nn.Module):
         relation: Vectors,
         entities: Table | Prepared,
         target: Tensor,
-        side: str = "tail",
-        **options: Any,
+        side: Side = "tail",
+        **options: Unpack[RankOptions],
     ) -> Tensor:
-        return self._call("rank", anchor, relation, entities, side, options, target)
+        """Ranks each query's target among all entities.
+
+        Args:
+            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
+            relation: a relation's vector for each anchor.
+            entities: the table [N, d], or what `prepare` made of it.
+            target: the right answers' ids [B].
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`rank`][kgscore.rank], apart from `metric`.
+
+        Returns:
+            Float64 ranks [B] that start at 1, or [2, B] with `ties="bounds"`.
+        """
+        return self._run("rank", self.query(anchor, relation, side), entities, options, target)
 
     def topk(
         self,
@@ -159,16 +305,23 @@ class Decoder(nn.Module):
         relation: Vectors,
         entities: Table | Prepared,
         k: int,
-        side: str = "tail",
-        **options: Any,
+        side: Side = "tail",
+        **options: Unpack[TopkOptions],
     ) -> tuple[Tensor, Tensor]:
-        return self._call("topk", anchor, relation, entities, side, options, k)
+        """Finds each query's best answers.
 
-    def prepare(self, entities: Vectors) -> Prepared:
-        """`kgscore.prepare` in this decoder's metric and layout, for its `rank` and `topk`."""
-        if isinstance(entities, ShardedEntities):
-            raise TypeError("a sharded table cannot be prepared; pass it to `rank` and `topk` as it is")
-        return self._prepare_with(ops.prepare, entities)
+        Args:
+            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
+            relation: a relation's vector for each anchor.
+            entities: the table [N, d], or what `prepare` made of it.
+            k: how many answers to list.
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`topk`][kgscore.topk], apart from `metric`.
+
+        Returns:
+            The scores [B, k] and the ids [B, k], best first.
+        """
+        return self._run("topk", self.query(anchor, relation, side), entities, options, k)
 
     def score_candidates(
         self,
@@ -176,23 +329,51 @@ class Decoder(nn.Module):
         relation: Vectors,
         entities: Table,
         candidates: Tensor,
-        side: str = "tail",
-        **options: Any,
+        side: Side = "tail",
+        **options: Unpack[ScoreCandidatesOptions],
     ) -> Tensor:
-        return self._call("score_candidates", anchor, relation, entities, side, options, candidates)
+        """Scores a separate short list of entities for each query.
 
-    def _call(
-        self,
-        op: str,
-        anchor: Vectors,
-        relation: Vectors,
-        entities: Table | Prepared,
-        side: str,
-        options: dict[str, Any],
-        *arguments: Any,
+        Args:
+            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
+            relation: a relation's vector for each anchor.
+            entities: the table [N, d].
+            candidates: ids [B, K]. The id -1 scores -inf.
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`score_candidates`][kgscore.score_candidates], apart from `metric`.
+
+        Returns:
+            The scores [B, K].
+        """
+        return self._run("score_candidates", self.query(anchor, relation, side), entities, options, candidates)
+
+    def prepare(self, entities: Vectors) -> Prepared:
+        """Calls [`prepare`][kgscore.prepare] with this decoder's metric and layout.
+
+        Args:
+            entities: the table [N, d], in any form that the decoder takes, but not sharded.
+
+        Returns:
+            A snapshot for this decoder's `rank` and `topk`, which gives the same ranks and lists as `entities`.
+        """
+        if isinstance(entities, ShardedEntities):
+            raise TypeError("a sharded table cannot be prepared; pass it to `rank` and `topk` as it is")
+        return self._prepare_with(ops.prepare, entities)
+
+    def _run(
+        self, op: str, queries: Tensor, entities: Table | Prepared, options: Mapping[str, Any], *arguments: Any
     ) -> Any:
-        queries, table = self._operands(anchor, relation, entities, side)
-        if options.get("sparse_grad"):
+        """Calls the op of this name, with the decoder's metric, layout and margin."""
+        if "metric" in options:
+            raise TypeError(f"metric is not an option of a decoder's method: {type(self).__name__} has {self.metric!r}")
+        table: Table | Prepared
+        if isinstance(entities, ShardedEntities):
+            table = copy.copy(entities)
+            table.local_rows = self._for_metric(entities.local_rows)
+        else:
+            queries, table = self._in_one_layout(queries, entities)
+        sparse_grad = options.get("sparse_grad", False)
+        if sparse_grad:
             given, read = (getattr(rows, "local_rows", rows) for rows in (entities, table))
             if read is not given:
                 raise ValueError(
@@ -200,7 +381,10 @@ class Decoder(nn.Module):
                     "torch cannot pass a sparse gradient back through that"
                 )
             _check_leaf("entities", given)
-        return getattr(_ops_for(entities), op)(queries, table, *arguments, **self._options(options, table))
+        if isinstance(self.margin, Tensor) or self.margin:
+            options = {**options, "bias": self._add_margin(options.get("bias"), table, sparse_grad)}
+        module = distributed if isinstance(table, ShardedEntities) else ops  # their ops have the same signatures
+        return getattr(module, op)(queries, table, *arguments, metric=self.metric, **options)
 
     def _relation(self, relation: Vectors) -> Any:
         """The relation as `tail_query` and `head_query` take it."""
@@ -210,26 +394,13 @@ class Decoder(nn.Module):
         """Entities as one real tensor, in the layout that the metric reads."""
         return self.as_real(vectors)
 
+    def _in_one_layout(self, queries: Tensor, entities: Vectors | Prepared) -> tuple[Tensor, Tensor | Prepared]:
+        """The queries and the table as the ops take them: real, with their columns in the same order."""
+        return queries, entities if isinstance(entities, Prepared) else self._for_metric(entities)
+
     def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
-        """Calls `make` on the real table that `_operands` would give, so that preparing changes no score."""
+        """Calls `make` on the real table that `_in_one_layout` would give, so that preparing changes no score."""
         return make(self._for_metric(entities), metric=self.metric)
-
-    def _operands(
-        self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
-    ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
-        queries = self.query(anchor, relation, side)
-        if isinstance(entities, ShardedEntities):
-            entities = copy.copy(entities)
-            entities.local_rows = self._for_metric(entities.local_rows)
-        return queries, entities if isinstance(entities, (ShardedEntities, Prepared)) else self._for_metric(entities)
-
-    def _options(self, options: dict[str, Any], table: Table | Prepared) -> dict[str, Any]:
-        if "metric" in options:
-            raise TypeError(f"metric is not an option of a decoder's method: {type(self).__name__} has {self.metric!r}")
-        bias = options.get("bias")
-        if isinstance(self.margin, Tensor) or self.margin:
-            bias = self._add_margin(bias, table, options.get("sparse_grad", False))
-        return {**options, "metric": self.metric, "bias": bias}
 
     def _scalar_margin(self) -> Any:
         """The margin as a number, or as a tensor with no axes and at least float32's precision."""
@@ -256,7 +427,7 @@ class Decoder(nn.Module):
         return (bias.float() if bias.element_size() < 4 else bias) + margin
 
 
-def _check_leaf(name: str, table: Tensor) -> None:
+def _check_leaf(name: str, table: object) -> None:
     if isinstance(table, Tensor) and torch.is_grad_enabled() and not table.is_leaf:
         raise ValueError(
             f"sparse_grad needs {name} to be a leaf tensor, such as a Parameter, but they are computed from another "

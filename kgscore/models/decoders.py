@@ -1,16 +1,16 @@
-"""DistMult, ComplEx and TransE. None has parameters."""
+"""DistMult, ComplEx and TransE."""
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from ..distributed import ShardedEntities
+from ..options import Layout
 from ..prepared import Prepared
 from ..runtime.checks import check_choice
-from .decoder import Decoder, Table, Vectors
+from .decoder import Decoder, Vectors
 
 
 def _check_widths(entity: Tensor, relation: Tensor) -> None:
@@ -21,29 +21,49 @@ def _check_widths(entity: Tensor, relation: Tensor) -> None:
 
 
 class DistMult(Decoder):
-    """Scores a triple as ``sum(head * relation * tail)``."""
+    """Scores a triple as `sum(head * relation * tail)`. It has no parameters.
+
+    Examples:
+        >>> head, relation, tail = torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> kgscore.DistMult().score_triples(head, relation, tail)
+        tensor(63.)
+    """
 
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
+        """Returns `head * relation`."""
         _check_widths(head, relation)
         return head * relation
 
     def head_query(self, relation: Tensor, tail: Tensor) -> Tensor:
+        """Returns `tail * relation`."""
         return self.tail_query(tail, relation)
 
 
 class TransE(Decoder):
-    """Scores a triple as ``margin - ||head + relation - tail||_p``, for p = 1 or 2."""
+    """Scores a triple as `margin - ||head + relation - tail||_p`.
 
-    def __init__(self, p: int = 1, margin: float | Tensor = 0.0) -> None:
+    Args:
+        p: 1 for the L1 distance, or 2 for the L2 distance.
+        margin: a number, or a tensor of one element. A `Parameter` is trained with the model.
+
+    Examples:
+        >>> head, relation, tail = torch.tensor([[1.0, 2.0], [1.0, -1.0], [0.0, 3.0]])
+        >>> kgscore.TransE(p=1, margin=9.0).score_triples(head, relation, tail)
+        tensor(5.)
+    """
+
+    def __init__(self, p: Literal[1, 2] = 1, margin: float | Tensor = 0.0) -> None:
         super().__init__()
         check_choice("p", p, (1, 2))
-        self.p, self.margin, self.metric = int(p), margin, f"l{int(p)}"
+        self.p, self.margin, self.metric = int(p), margin, "l1" if p == 1 else "l2"
 
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
+        """Returns `head + relation`."""
         _check_widths(head, relation)
         return head + relation
 
     def head_query(self, relation: Tensor, tail: Tensor) -> Tensor:
+        """Returns `tail - relation`."""
         _check_widths(tail, relation)
         return tail - relation
 
@@ -54,18 +74,26 @@ class TransE(Decoder):
 class ComplexDecoder(Decoder):
     """What the decoders on complex vectors share: their layouts and their product."""
 
-    def __init__(self, layout: str = "interleaved") -> None:
+    def __init__(self, layout: Layout = "interleaved") -> None:
         super().__init__()
-        check_choice("layout", layout, ("interleaved", "halves"))
+        check_choice("layout", layout, get_args(Layout))
         self.layout = layout
 
     def parts(self, vectors: Vectors) -> tuple[Tensor, Tensor]:
-        """The real and imaginary parts, as views."""
+        """Splits complex vectors into their parts, without copying.
+
+        Args:
+            vectors: reals [..., d] in this decoder's layout, complex numbers [..., d / 2], or a pair of parts.
+
+        Returns:
+            The real parts and the imaginary parts, each [..., d / 2].
+        """
         if isinstance(vectors, (tuple, list)):
             if len(vectors) != 2 or vectors[0].shape != vectors[1].shape:
                 raise ValueError(f"(real, imaginary) must have one shape, got {[list(part.shape) for part in vectors]}")
             return vectors[0], vectors[1]
-        vectors = super().as_real(vectors)
+        if not isinstance(vectors, Tensor):
+            raise TypeError(f"{type(self).__name__} takes tensors of vectors, got {type(vectors).__name__}")
         if vectors.is_complex():
             return vectors.real, vectors.imag
         if vectors.shape[-1] % 2:
@@ -78,6 +106,7 @@ class ComplexDecoder(Decoder):
         return real, imaginary
 
     def as_real(self, vectors: Vectors) -> Tensor:
+        """Returns one real tensor in this decoder's layout: a view if the layout allows, and else a copy."""
         if isinstance(vectors, Tensor) and not vectors.is_complex():
             return vectors
         if isinstance(vectors, Tensor) and self.layout == "interleaved":
@@ -89,16 +118,8 @@ class ComplexDecoder(Decoder):
             return _real_view(vectors)
         return _join(*self.parts(vectors), "interleaved")
 
-    def _product(self, entity: Vectors, relation: Vectors, conjugate: bool, layout: str) -> Tensor:
-        if (
-            isinstance(entity, Tensor)
-            and isinstance(relation, Tensor)
-            and entity.is_complex()
-            and relation.is_complex()
-        ):
-            _check_widths(entity, relation)
-            product = entity * (relation.conj() if conjugate else relation)
-            return _real_view(product) if layout == "interleaved" else self.as_real(product)
+    def _product(self, entity: Vectors, relation: Vectors, conjugate: bool, layout: Layout) -> Tensor:
+        """``entity * relation``, or with the relation's conjugate, as reals in `layout`."""
         (a, b), (c, d) = self.parts(entity), self.parts(relation)
         _check_widths(a, c)
         d = -d if conjugate else d
@@ -109,35 +130,48 @@ class ComplexDecoder(Decoder):
 
 
 class ComplEx(ComplexDecoder):
-    """Scores a triple as ``Re(sum(head * relation * conj(tail)))``.
+    """Scores a triple as `Re(sum(head * relation * conj(tail)))`. It has no parameters.
 
-    A real tensor holds (re, im, re, im, ...) under ``layout="interleaved"``, and all real parts and then all imaginary
-    ones under ``"halves"``. Complex tensors and ``(real, imaginary)`` pairs are taken too.
+    Besides real tensors, it takes complex tensors, without copying the table, and `(real, imaginary)` pairs, which
+    cost one copy. Under `"halves"`, a prepared complex table makes a second copy of its rows if you pass it straight
+    to an op, or read its `entities`.
+
+    Args:
+        layout: how a real tensor holds complex numbers. `"interleaved"` is (re, im, re, im, ...), and `"halves"` is all
+            the real parts and then all the imaginary parts.
+
+    Examples:
+        >>> entities, relations = torch.randn(100, 16, requires_grad=True), torch.randn(5, 16)
+        >>> heads, kinds, tails = torch.tensor([[0, 1, 7], [3, 4, 2]]).T
+        >>> decoder = kgscore.ComplEx()
+        >>> decoder.cross_entropy(entities[heads], relations[kinds], entities, tails).backward()
+        >>> scores, ids = decoder.topk(entities[tails], relations[kinds], entities, 3, side="head")
+        >>> ids.shape
+        torch.Size([2, 3])
     """
 
     def tail_query(self, head: Vectors, relation: Vectors) -> Tensor:
+        """Returns `head * relation`, as reals."""
         return self._product(head, relation, conjugate=False, layout=self.layout)
 
     def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
+        """Returns `tail * conj(relation)`, as reals."""
         return self._product(tail, relation, conjugate=True, layout=self.layout)
 
-    def _is_read_interleaved(self, entities: Table | Prepared) -> TypeGuard[Tensor]:
-        """A complex table is interleaved in memory. The queries then change their layout, so that it need not."""
-        return self.layout == "halves" and isinstance(entities, Tensor) and entities.is_complex()
+    def _in_one_layout(self, queries: Tensor, entities: Vectors | Prepared) -> tuple[Tensor, Tensor | Prepared]:
+        if isinstance(entities, PreparedComplex):
+            return self._interleaved(queries), entities.interleaved
+        if isinstance(entities, Prepared) or (isinstance(entities, Tensor) and not entities.is_complex()):
+            return queries, entities
+        # A complex table is interleaved in memory. Rearranging the queries saves a copy of the table.
+        if self.layout == "halves" and isinstance(entities, Tensor):
+            return self._interleaved(queries), _real_view(entities)
+        return queries, self.as_real(entities)
 
     def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
-        if self._is_read_interleaved(entities):
+        if self.layout == "halves" and isinstance(entities, Tensor) and entities.is_complex():
             return PreparedComplex(make(_real_view(entities), metric=self.metric))
         return super()._prepare_with(make, entities)
-
-    def _operands(
-        self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
-    ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
-        if isinstance(entities, PreparedComplex):
-            return self._interleaved(self.query(anchor, relation, side)), entities.interleaved
-        if self._is_read_interleaved(entities):
-            return self._interleaved(self.query(anchor, relation, side)), _real_view(entities)
-        return super()._operands(anchor, relation, entities, side)
 
 
 class PreparedComplex(Prepared):
@@ -165,6 +199,7 @@ class PreparedComplex(Prepared):
         return PreparedComplex, (self.interleaved,)
 
     def to(self, device: torch.device | str) -> Prepared:
+        """Returns the table on this device."""
         moved = self.interleaved.to(device)
         return self if moved is self.interleaved else PreparedComplex(moved)
 
@@ -176,5 +211,5 @@ def _real_view(vectors: Tensor) -> Tensor:
     return torch.view_as_real(vectors.resolve_conj()).flatten(-2)
 
 
-def _join(real: Tensor, imaginary: Tensor, layout: str) -> Tensor:
+def _join(real: Tensor, imaginary: Tensor, layout: Layout) -> Tensor:
     return torch.stack([real, imaginary], -1 if layout == "interleaved" else -2).flatten(-2)

@@ -1,30 +1,62 @@
 """A whole model: the two tables, an optional encoder and a decoder."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from ..answer_index import AnswerIndex
 from ..answers import Answers
 from ..graph import Graph
+from ..options import (
+    BceLossOptions,
+    CrossEntropyOptions,
+    RankOptions,
+    ScoreCandidatesOptions,
+    ScoreOptions,
+    Side,
+    TopkOptions,
+)
 from ..runtime.checks import as_ids, check_choice, check_count, ids_in_range
 from .compgcn import CompGCN
 from .decoder import SIDES, Decoder
-from .evaluation import evaluate, evaluation_mode
+from .evaluation import EvaluateOptions, evaluate, evaluation_mode
 from .metrics import Metrics
 from .triple_scores import gather
 
 
 class LinkPredictor(nn.Module):
-    """Owns the entity and relation tables, and offers the decoder's methods on ids.
+    """A whole model: an entity table, a relation table, an optional encoder and a decoder.
+
+    It offers the decoder's methods on ids in place of vectors.
 
     Args:
-        dim: the number of reals in a row, so twice the complex dimensions of ComplEx or RotatE.
-        encoder: a module that maps the entity table [N, dim] to the one the decoder sees. A `CompGCN` maps the
-            relations too, and needs `reciprocal`.
-        graph: the encoder's second argument, if it takes one, as `GCN` does. It follows the model's device.
-        reciprocal: give relation r an inverse, row ``num_relations + r``, and ask head queries through it.
+        decoder: the scoring function, such as `ComplEx()`.
+        num_entities: the rows of the entity table, N.
+        num_relations: the number of relations, without their inverses.
+        dim: the number of reals in an entity's row, so twice the complex dimensions of ComplEx or RotatE.
+        encoder: a module that maps the entity table [N, dim] to the table that the decoder sees. It is called as
+            `encoder(table, graph)`, or as `encoder(table)` if there is no graph. A `CompGCN` maps the relations too,
+            and needs `reciprocal`. An encoder rules out `sparse_grad`.
+        graph: the graph for the encoder. It follows the model's device.
+        reciprocal: gives relation r an inverse, in row `num_relations + r`, and asks head queries through it.
+
+    Attributes:
+        entities (nn.Embedding): the entity table, before the encoder.
+        relations (nn.Embedding): the relation table, before the encoder.
+
+    Examples:
+        >>> triples = torch.tensor([[0, 0, 1], [1, 0, 2], [2, 1, 0]])
+        >>> heads, relations, tails = triples.T
+        >>> model = kgscore.LinkPredictor(kgscore.ComplEx(), num_entities=3, num_relations=2, dim=16)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        >>> for _ in range(30):
+        ...     optimizer.zero_grad()
+        ...     model.cross_entropy(heads, relations, tails).backward()
+        ...     optimizer.step()
+        >>> model.evaluate(triples, known=kgscore.AnswerIndex(triples)).tail.mrr
+        1.0
     """
 
     def __init__(
@@ -54,11 +86,16 @@ class LinkPredictor(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialises both tables again. The encoder and the decoder keep their weights."""
         nn.init.xavier_normal_(self.entities.weight)
         self.decoder.reset_relations(self.relations.weight)
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        """The entity and the relation vectors that the decoder sees."""
+        """Runs the encoder, if there is one.
+
+        Returns:
+            The entity table [N, d] and the relation table, as the decoder sees them.
+        """
         table, relations = self.entities.weight, self.relations.weight
         if self.encoder is None:
             return table, relations
@@ -71,59 +108,175 @@ class LinkPredictor(nn.Module):
         return self.encoder(table, self.graph), relations
 
     def entity_table(self) -> Tensor:
+        """Returns the entity table [N, d] of `tables`."""
         return self.tables()[0]
 
-    def forward(self, anchors: Tensor, relations: Tensor, side: str = "tail", **options: Any) -> Tensor:
-        """The scores [B, N] of all entities. `anchors` are the heads when ``side="tail"``, and else the tails."""
-        return self.decoder(**self._vectors(anchors, relations, side, options), **options)
+    def forward(
+        self, anchors: Tensor, relations: Tensor, side: Side = "tail", **options: Unpack[ScoreOptions]
+    ) -> Tensor:
+        """Scores every entity as the answer to each query. Call the model itself for this.
+
+        Args:
+            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
+            relations: the relations' ids [B].
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`score`][kgscore.score], apart from `metric`.
+                With `sparse_grad`, the anchors' rows get sparse gradients too.
+
+        Returns:
+            The scores [B, N].
+        """
+        anchor, relation, table, side = self._look_up(anchors, relations, side, options.get("sparse_grad", False))
+        return self.decoder(anchor, relation, table, side=side, **options)
+
+    if TYPE_CHECKING:  # torch declares that a module takes any arguments
+        __call__ = forward
 
     def bce_loss(
-        self, anchors: Tensor, relations: Tensor, answers: Answers, side: str = "tail", **options: Any
+        self,
+        anchors: Tensor,
+        relations: Tensor,
+        answers: Answers,
+        side: Side = "tail",
+        **options: Unpack[BceLossOptions],
     ) -> Tensor:
-        return self.decoder.bce_loss(**self._vectors(anchors, relations, side, options), answers=answers, **options)
+        """Computes binary cross-entropy on the scores of all entities, without storing the scores.
+
+        Args:
+            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
+            relations: the relations' ids [B].
+            answers: the entities with label 1, for each query.
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`bce_loss`][kgscore.bce_loss], apart from `metric`.
+                With `sparse_grad`, the anchors' rows get sparse gradients too.
+
+        Returns:
+            A scalar, or [B] with `reduction="none"`.
+        """
+        anchor, relation, table, side = self._look_up(anchors, relations, side, options.get("sparse_grad", False))
+        return self.decoder.bce_loss(anchor, relation, table, answers, side=side, **options)
 
     def cross_entropy(
-        self, anchors: Tensor, relations: Tensor, target: Tensor | Answers, side: str = "tail", **options: Any
+        self,
+        anchors: Tensor,
+        relations: Tensor,
+        target: Tensor | Answers,
+        side: Side = "tail",
+        **options: Unpack[CrossEntropyOptions],
     ) -> Tensor:
-        return self.decoder.cross_entropy(**self._vectors(anchors, relations, side, options), target=target, **options)
+        """Computes softmax cross-entropy over all entities, without storing the scores.
+
+        Args:
+            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
+            relations: the relations' ids [B].
+            target: the right answers' ids [B], or `Answers` for several to a query.
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`cross_entropy`][kgscore.cross_entropy], apart from `metric`.
+                With `sparse_grad`, the anchors' rows get sparse gradients too.
+
+        Returns:
+            A scalar, or [B] with `reduction="none"`.
+        """
+        anchor, relation, table, side = self._look_up(anchors, relations, side, options.get("sparse_grad", False))
+        return self.decoder.cross_entropy(anchor, relation, table, target, side=side, **options)
 
     @torch.no_grad()
-    def rank(self, anchors: Tensor, relations: Tensor, target: Tensor, side: str = "tail", **options: Any) -> Tensor:
-        return self.decoder.rank(**self._vectors(anchors, relations, side, options), target=target, **options)
+    def rank(
+        self, anchors: Tensor, relations: Tensor, target: Tensor, side: Side = "tail", **options: Unpack[RankOptions]
+    ) -> Tensor:
+        """Ranks each query's target among all entities.
+
+        Args:
+            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
+            relations: the relations' ids [B].
+            target: the right answers' ids [B].
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`rank`][kgscore.rank], apart from `metric`.
+
+        Returns:
+            Float64 ranks [B] that start at 1, or [2, B] with `ties="bounds"`.
+        """
+        anchor, relation, table, side = self._look_up(anchors, relations, side)
+        return self.decoder.rank(anchor, relation, table, target, side=side, **options)
 
     @torch.no_grad()
     def topk(
-        self, anchors: Tensor, relations: Tensor, k: int, side: str = "tail", **options: Any
+        self, anchors: Tensor, relations: Tensor, k: int, side: Side = "tail", **options: Unpack[TopkOptions]
     ) -> tuple[Tensor, Tensor]:
-        return self.decoder.topk(**self._vectors(anchors, relations, side, options), k=k, **options)
+        """Finds each query's best answers.
+
+        Args:
+            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
+            relations: the relations' ids [B].
+            k: how many answers to list.
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`topk`][kgscore.topk], apart from `metric`.
+
+        Returns:
+            The scores [B, k] and the ids [B, k], best first.
+        """
+        anchor, relation, table, side = self._look_up(anchors, relations, side)
+        return self.decoder.topk(anchor, relation, table, k, side=side, **options)
 
     def score_candidates(
-        self, anchors: Tensor, relations: Tensor, candidates: Tensor, side: str = "tail", **options: Any
+        self,
+        anchors: Tensor,
+        relations: Tensor,
+        candidates: Tensor,
+        side: Side = "tail",
+        **options: Unpack[ScoreCandidatesOptions],
     ) -> Tensor:
-        return self.decoder.score_candidates(
-            **self._vectors(anchors, relations, side, options), candidates=candidates, **options
-        )
+        """Scores a separate short list of entities for each query.
 
-    def score_triples(self, heads: Tensor, relations: Tensor, tails: Tensor, side: str = "tail") -> Tensor:
-        """Each triple's score as `forward` gives it for that side. With `reciprocal`, the two sides differ."""
+        Args:
+            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
+            relations: the relations' ids [B].
+            candidates: ids [B, K]. The id -1 scores -inf.
+            side: the end of the triple that is asked for.
+            **options: the keywords of [`score_candidates`][kgscore.score_candidates], apart from `metric`.
+                With `sparse_grad`, the anchors' rows get sparse gradients too.
+
+        Returns:
+            The scores [B, K].
+        """
+        anchor, relation, table, side = self._look_up(anchors, relations, side, options.get("sparse_grad", False))
+        return self.decoder.score_candidates(anchor, relation, table, candidates, side=side, **options)
+
+    def score_triples(self, heads: Tensor, relations: Tensor, tails: Tensor, side: Side = "tail") -> Tensor:
+        """Scores single triples.
+
+        Args:
+            heads: ids [B].
+            relations: ids [B].
+            tails: ids [B].
+            side: the end that is scored as the answer to the other two. With `reciprocal`, the two sides differ.
+
+        Returns:
+            The scores [B], as `forward` gives them for that side.
+        """
         table, relation_table, decoder_side = self._tables_for(side)
-        named = {"heads": heads, "relations": relations, "tails": tails}
-        limits = table.shape[0], relation_table.shape[0], table.shape[0]
-        ids = [
-            ids_in_range(name, as_ids(name, own, ("B",)), n)
-            for (name, own), n in zip(named.items(), limits, strict=True)
-        ]
+        columns = ("heads", heads, table), ("relations", relations, relation_table), ("tails", tails, table)
+        ids = [_checked_ids(*column) for column in columns]
         triples = torch.stack(torch.broadcast_tensors(*(ids if side == decoder_side else ids[::-1])), 1)
         return self.decoder.score_ids(table, relation_table, triples, decoder_side)
 
-    def evaluate(self, triples: Tensor, *, known: AnswerIndex | None, **options: Any) -> Metrics:
-        """`kgscore.evaluate` on this model, in evaluation mode."""
+    def evaluate(self, triples: Tensor, *, known: AnswerIndex | None, **options: Unpack[EvaluateOptions]) -> Metrics:
+        """Calls [`evaluate`][kgscore.evaluate] on this model, in evaluation mode.
+
+        Args:
+            triples: ids [T, 3], as head, relation, tail.
+            known: an index of all the true triples, or None for unfiltered ranks.
+            **options: the other keywords of `evaluate`. With `reciprocal`, the model supplies `inverse`.
+
+        Returns:
+            The metrics of both sides together, and of each side.
+        """
         if self.reciprocal:
             options.setdefault("inverse", torch.arange(self.num_relations) + self.num_relations)
         with evaluation_mode(self):
             return evaluate(self.decoder, *self.tables(), triples, known=known, **options)
 
-    def _tables_for(self, side: str) -> tuple[Tensor, Tensor, str]:
+    def _tables_for(self, side: Side) -> tuple[Tensor, Tensor, Side]:
         """The entities, the relation rows that ask for this side, and the side that the decoder is then asked for."""
         check_choice("side", side, SIDES)
         table, relations = self.tables()
@@ -131,14 +284,17 @@ class LinkPredictor(nn.Module):
             return table, relations[self.num_relations :], "tail"
         return table, relations, side
 
-    def _vectors(self, anchors: Tensor, relations: Tensor, side: str, options: dict[str, Any]) -> dict[str, Any]:
+    def _look_up(
+        self, anchors: Tensor, relations: Tensor, side: Side, sparse_grad: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor, Side]:
+        """The decoder's `anchor`, `relation`, `entities` and `side` for these ids."""
         table, relation_table, side = self._tables_for(side)
-        anchor = _rows("anchors", anchors, table, sparse=options.get("sparse_grad", False))
-        relation = _rows("relations", relations, relation_table)
+        anchor = gather(table, _checked_ids("anchors", anchors, table), sparse_grad)
+        relation = gather(relation_table, _checked_ids("relations", relations, relation_table))
         if anchor.shape[0] != relation.shape[0]:
             raise ValueError(f"there are {anchor.shape[0]} anchors but {relation.shape[0]} relations")
-        return {"anchor": anchor, "relation": relation, "entities": table, "side": side}
+        return anchor, relation, table, side
 
 
-def _rows(name: str, ids: Tensor, table: Tensor, sparse: bool = False) -> Tensor:
-    return gather(table, ids_in_range(name, as_ids(name, ids, ("B",)), table.shape[0]), sparse)
+def _checked_ids(name: str, ids: Tensor, table: Tensor) -> Tensor:
+    return ids_in_range(name, as_ids(name, ids, ("B",)), table.shape[0])

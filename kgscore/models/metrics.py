@@ -8,21 +8,37 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Metrics:
-    """MRR, mean rank and Hits@k over `ranks`. From `evaluate`, `head` and `tail` give the same for one side."""
+    """MRR, mean rank and Hits@k of a list of ranks. `evaluate` and `Metrics.from_ranks` make it.
+
+    Attributes:
+        ranks: the float64 ranks, on the CPU. `evaluate` lists one side's after the other's, in the order of `sides`.
+        sides: the metrics of each side that was evaluated.
+
+    Examples:
+        >>> kgscore.Metrics.from_ranks(torch.tensor([1, 2, 4, 20]))
+        Metrics(mrr=0.4500, mean_rank=6.7500, hits@1=0.2500, hits@3=0.5000, hits@10=0.7500)
+    """
 
     ranks: Tensor
     sides: dict[str, "Metrics"] = field(default_factory=dict)
 
     @staticmethod
     def from_ranks(ranks: Tensor) -> "Metrics":
-        """From ranks that start at 1."""
+        """Summarises ranks from any source.
+
+        Args:
+            ranks: of any shape, starting at 1. NaN raises.
+
+        Returns:
+            Their metrics, with no `head` or `tail`.
+        """
         ranks = torch.as_tensor(ranks).detach().cpu().double().flatten()
         if ranks.numel() == 0:
             raise ValueError("ranks must hold at least one rank, got none")
         if ranks.isnan().any():
             raise ValueError(
-                f"{int(ranks.isnan().sum())} of {len(ranks)} ranks are NaN, because a target's or a rival's score is: "
-                "the embeddings or the bias hold NaN or overflow"
+                f"{int(ranks.isnan().sum())} of {len(ranks)} ranks are NaN, because a target's or a candidate's score "
+                "is: the embeddings or the bias hold NaN or overflow"
             )
         if ranks.min() < 1:
             raise ValueError(f"ranks must start at 1, got {ranks.min().item():g}")
@@ -30,25 +46,37 @@ class Metrics:
 
     @property
     def mrr(self) -> float:
+        """The mean reciprocal rank."""
         return self.ranks.reciprocal().mean().item()
 
     @property
     def mean_rank(self) -> float:
+        """The arithmetic mean of the ranks."""
         return self.ranks.mean().item()
 
     def hits(self, k: int) -> float:
-        """The share of ranks that are at most k."""
+        """Computes Hits@k.
+
+        Args:
+            k: the worst rank that counts as a hit.
+
+        Returns:
+            The fraction of the ranks that are at most k.
+        """
         return (self.ranks <= k).double().mean().item()
 
     @property
     def head(self) -> "Metrics":
+        """The metrics of the head queries alone."""
         return self._side("head")
 
     @property
     def tail(self) -> "Metrics":
+        """The metrics of the tail queries alone."""
         return self._side("tail")
 
     def as_dict(self) -> dict[str, float]:
+        """Returns `mrr`, `mean_rank`, `hits@1`, `hits@3` and `hits@10` by name."""
         return {"mrr": self.mrr, "mean_rank": self.mean_rank, **{f"hits@{k}": self.hits(k) for k in (1, 3, 10)}}
 
     def _side(self, side: str) -> "Metrics":

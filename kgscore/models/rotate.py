@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from ..distributed import ShardedEntities
+from ..options import Layout
 from ..prepared import Prepared
 from ..runtime.checks import check_choice, check_floats, check_length, check_same_device
-from .decoder import Table, Vectors
+from .decoder import Vectors
 from .decoders import ComplexDecoder
 
 
@@ -22,34 +23,48 @@ torch.serialization.add_safe_globals([PreparedPairs])
 
 
 class RotatE(ComplexDecoder):
-    """Scores a triple as ``margin - distance(head * relation, tail)``, on complex vectors.
+    """Scores a triple as `margin - distance(head * relation, tail)`, on complex vectors.
 
-    With p = 1 the distance is the sum of the moduli, as in the paper. With p = 2 it is the plain L2 distance, as in
-    PyKEEN and PyG. Entities are taken in the forms that `ComplEx` takes. A real relation holds phases in radians, one
-    for each complex number. A complex one, or a ``(real, imaginary)`` pair, is used as it is; a head query
-    multiplies by its conjugate, which undoes it only where its modulus is 1.
+    It takes entities in the forms that [`ComplEx`][kgscore.ComplEx] takes. A real relation is [..., d / 2] phases in
+    radians. A complex relation, or a `(real, imaginary)` pair, is not normalised. A head query multiplies by its
+    conjugate, so the two sides give the same score only if its moduli are 1.
 
-    The modulus metric reads interleaved pairs. So with p = 1 the queries are interleaved in either layout, and each
-    call copies a real table in halves, unless `prepare` has done that.
+    With `p=1` the queries are interleaved in either layout, because the `"modulus"` metric reads them so. Each call
+    then copies a real table that is in halves. The decoder's `prepare` copies it once, and is the only way to prepare
+    such a table.
+
+    Args:
+        p: 1 for the sum of the moduli, as in the paper, or 2 for the L2 distance, as in PyKEEN and PyG.
+        margin: a number, or a tensor of one element. A `Parameter` is trained with the model.
+        layout: how a real tensor holds complex numbers, as in `ComplEx`.
+
+    Examples:
+        >>> head, quarter_turn, tail = torch.tensor([1 + 0j]), torch.tensor([torch.pi / 2]), torch.tensor([4j])
+        >>> kgscore.RotatE(margin=9.0).score_triples(head, quarter_turn, tail)
+        tensor(6.)
     """
 
-    def __init__(self, p: int = 1, margin: float | Tensor = 0.0, layout: str = "interleaved") -> None:
+    def __init__(self, p: Literal[1, 2] = 1, margin: float | Tensor = 0.0, layout: Layout = "interleaved") -> None:
         super().__init__(layout)
         check_choice("p", p, (1, 2))
         self.p, self.margin, self.metric = int(p), margin, "modulus" if p == 1 else "l2"
 
     def relation_width(self, dim: int) -> int:
+        """Returns `dim / 2`: one phase for each complex number."""
         if dim % 2:
             raise ValueError(f"dim counts reals, so it must be even for RotatE, got {dim}")
         return dim // 2
 
     def reset_relations(self, weight: Tensor) -> None:
+        """Draws the phases uniformly from [-pi, pi]."""
         nn.init.uniform_(weight, -math.pi, math.pi)
 
     def tail_query(self, head: Vectors, relation: Vectors) -> Tensor:
+        """Returns the head rotated by the relation, as reals."""
         return self._product(head, self._rotation(relation, head), conjugate=False, layout=self._query_layout)
 
     def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
+        """Returns the tail rotated back by the relation, as reals."""
         return self._product(tail, self._rotation(relation, tail), conjugate=True, layout=self._query_layout)
 
     def _relation(self, relation: Vectors) -> Vectors:
@@ -66,7 +81,7 @@ class RotatE(ComplexDecoder):
         return relation.cos(), relation.sin()
 
     @property
-    def _query_layout(self) -> str:
+    def _query_layout(self) -> Layout:
         return "interleaved" if self.p == 1 else self.layout
 
     def _for_metric(self, vectors: Vectors) -> Tensor:
@@ -78,14 +93,12 @@ class RotatE(ComplexDecoder):
         prepared.codes = made.codes
         return prepared
 
-    def _operands(
-        self, anchor: Vectors, relation: Vectors, entities: Table | Prepared, side: str
-    ) -> tuple[Tensor, Tensor | ShardedEntities | Prepared]:
+    def _in_one_layout(self, queries: Tensor, entities: Vectors | Prepared) -> tuple[Tensor, Tensor | Prepared]:
         if type(entities) is Prepared and self._query_layout != self.layout:
             raise ValueError(
                 f"{self} cannot tell whether this prepared table is in halves; make it with the decoder's own `prepare`"
             )
-        return super()._operands(anchor, relation, entities, side)
+        return super()._in_one_layout(queries, entities)
 
     def extra_repr(self) -> str:
         return f"p={self.p}, margin={self.margin}, layout={self.layout!r}"
@@ -94,15 +107,24 @@ class RotatE(ComplexDecoder):
 def self_adversarial_loss(
     positive: Tensor, negatives: Tensor, *, temperature: float = 1.0, weights: Tensor | None = None
 ) -> Tensor:
-    """The mean over the queries of ``-(log sigmoid(positive) + sum of p * log sigmoid(-negatives)) / 2``.
+    """Computes RotatE's loss on sampled negatives.
 
-    ``p = softmax(temperature * negatives)`` favours the hardest negatives, and carries no gradient. A negative of
-    -inf, as `score_candidates` gives for an empty slot, adds nothing.
+    A query's loss is `-(log sigmoid(positive) + sum(p * log sigmoid(-negatives))) / 2`, where
+    `p = softmax(temperature * negatives)` favours the hardest negatives and carries no gradient.
 
     Args:
         positive: the true triples' scores [B], margin included.
-        negatives: those of each one's sampled rivals [B, K].
+        negatives: the scores [B, K] of each triple's sampled negatives, margin included. A score of -inf, which
+            `score_candidates` gives for an empty slot, adds nothing.
+        temperature: 0 weights all the negatives equally.
         weights: [B], for a weighted mean.
+
+    Returns:
+        The mean over the queries, as a scalar.
+
+    Examples:
+        >>> kgscore.self_adversarial_loss(torch.tensor([0.0]), torch.tensor([[0.0, -torch.inf]]))
+        tensor(0.6931)
     """
     check_floats("positive", positive, ("B",))
     check_floats("negatives", negatives, ("B", "K"))
@@ -113,7 +135,7 @@ def self_adversarial_loss(
     precision = torch.promote_types(torch.promote_types(positive.dtype, negatives.dtype), torch.float32)
     positive, negatives = positive.to(precision), negatives.to(precision)
     least = torch.finfo(precision).min
-    # With a finite logit, a row of empty slots gets even shares of terms that are all 0, and not NaN.
+    # With a finite logit, a row of empty slots gets equal weights on terms that are all 0, and not NaN.
     logits = (temperature * negatives.detach()).masked_fill(negatives == -torch.inf, least).clamp(min=least)
     losses = -(logsigmoid(positive) + (logits.softmax(1) * logsigmoid(-negatives)).sum(1)) / 2
     if weights is None:

@@ -79,7 +79,7 @@ def test_dropout_is_off_during_evaluation_and_back_afterwards():
 @pytest.mark.parametrize("ties", ["optimistic", "realistic", "pessimistic"])
 @pytest.mark.parametrize("decoder", [ComplEx("halves"), TransE(margin=1.0)], ids=str)
 def test_with_every_entity_as_a_candidate_the_ranks_are_the_usual_ones(one_per_device, monkeypatch, decoder, ties):
-    monkeypatch.setattr(kgscore.models.evaluation, "_RIVALS_AT_ONCE", 500)
+    monkeypatch.setattr(kgscore.models.evaluation, "_CANDIDATES_AT_ONCE", 500)
     # Small integers score exactly, with many ties.
     entities, relations, bias = (torch.randint(-2, 3, shape).float() for shape in ((12, 4), (24, 4), (12,)))
     triples = torch.randint(12, (150, 3))

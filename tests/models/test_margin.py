@@ -88,3 +88,16 @@ def test_a_subclass_keeps_the_margin_of_its_class():
 def test_a_vector_is_no_margin():
     with pytest.raises(ValueError, match="margin must be one number"):
         TransE(margin=torch.ones(2))(*torch.ones(3, 2, 2))
+
+
+@pytest.mark.tracing
+def test_a_compiled_model_gives_the_margin_its_gradient():
+    model = LinkPredictor(RotatE(margin=nn.Parameter(torch.tensor(0.0))), 9, 3, 4)
+
+    def loss(ids):
+        scores = model(ids, ids, among=AMONG, bias=torch.arange(9.0))
+        return scores.square().sum() + model.score_triples(ids, ids, ids).sum()
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    gradients = (torch.autograd.grad(run(torch.arange(3)), list(model.parameters())) for run in (compiled, loss))
+    torch.testing.assert_close(*gradients)
