@@ -450,6 +450,9 @@ def _table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_g
     ids = ids_in_range(f"{column} of triples", ids, tensors[0].shape[0])
     if not sparse_grad:
         return table, ids
-    distinct, positions = ids.unique(return_inverse=True)
-    rows = tuple(gather(tensor, distinct, sparse_grad=True) for tensor in tensors)
+    if torch.compiler.is_compiling():  # a compiled graph needs the number of rows beforehand, so it keeps repeats
+        named, positions = ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+    else:
+        named, positions = ids.unique(return_inverse=True)
+    rows = tuple(gather(tensor, named, sparse_grad=True) for tensor in tensors)
     return rows[0] if len(rows) == 1 else rows, positions

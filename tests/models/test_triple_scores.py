@@ -119,3 +119,17 @@ def test_tables_that_have_no_real_score_are_refused():
         ComplEx().score_ids((torch.ones(2, 2), torch.ones(1, 2)), torch.ones(2, 4), triples)
     with pytest.raises(ValueError, match="queries have width 2 but the tails have width 1"):
         DistMult().score_triples(torch.ones(2), torch.ones(2), torch.ones(1))
+
+
+@pytest.mark.tracing
+def test_sparse_gradients_in_a_compiled_graph():
+    decoder = TransE()
+    tables, triples = case(decoder)
+
+    def scores(entities, relations):
+        return decoder.score_ids(entities, relations, triples, sparse_grad=True)
+
+    actual = value_and_gradients(torch.compile(scores, fullgraph=True, backend="aot_eager"), tables)
+    assert all(gradient.is_sparse for gradient in actual[1:])
+    for ours, theirs in zip(actual, value_and_gradients(scores, tables), strict=True):
+        assert_near(ours.to_dense(), theirs.to_dense())
