@@ -14,7 +14,19 @@ _ENTITY_LIMIT = 2**32
 
 
 class AnswerIndex:
-    """Built once from triples [T, 3] (head, relation, tail), in O(T) memory. A lookup never waits for the device."""
+    """Finds the known answers of queries: the labels of a loss, or the filter of a ranking.
+
+    The index takes O(T) memory. A lookup is a view of static shape that never waits for the device, so it fits
+    `torch.compile` and CUDA graphs.
+
+    Args:
+        triples: ids [T, 3], as head, relation, tail.
+
+    Examples:
+        >>> index = kgscore.AnswerIndex(torch.tensor([[0, 0, 1], [0, 0, 2], [1, 0, 2]]))
+        >>> index.tails(torch.tensor([0, 2]), torch.tensor([0, 0])).to_dense(3).int().tolist()
+        [[0, 1, 1], [0, 0, 0]]
+    """
 
     def __init__(self, triples: Tensor) -> None:
         heads, relations, tails = as_triples("triples", triples).unbind(1)
@@ -27,18 +39,43 @@ class AnswerIndex:
             self._heads = sort_pairs(tails * _RELATION_LIMIT + relations, heads)
 
     def tails(self, heads: Tensor, relations: Tensor) -> Answers:
-        """The known tails of each (head, relation). A pair that the index never saw has none."""
+        """Looks up (head, relation, ?).
+
+        Args:
+            heads: ids [B].
+            relations: ids [B].
+
+        Returns:
+            The known tails of each of the B queries. A pair that is in no triple has none.
+        """
         return look_up(*self._tails, self._keys("heads", heads, relations))
 
     def heads(self, relations: Tensor, tails: Tensor) -> Answers:
-        """The known heads of each (relation, tail). A pair that the index never saw has none."""
+        """Looks up (?, relation, tail).
+
+        Args:
+            relations: ids [B].
+            tails: ids [B].
+
+        Returns:
+            The known heads of each of the B queries. A pair that is in no triple has none.
+        """
         return look_up(*self._heads, self._keys("tails", tails, relations))
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the index. Queries must be on it too."""
         return self._tails[0].device
 
     def to(self, device: torch.device | str) -> "AnswerIndex":
+        """Moves the index, without sorting it again.
+
+        Args:
+            device: where to put it.
+
+        Returns:
+            An index on that device.
+        """
         moved = copy.copy(self)
         with torch.inference_mode(False):
             moved._tails = (self._tails[0].to(device), self._tails[1].to(device))

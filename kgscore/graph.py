@@ -1,10 +1,11 @@
 """A directed graph, sorted once into the form that `aggregate` reads."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from .options import Norm
 from .runtime.checks import (
     as_ids,
     check_choice,
@@ -15,8 +16,6 @@ from .runtime.checks import (
     check_tensor,
 )
 from .runtime.modes import can_be_kept
-
-NORMS = ("both", "right", "none", "weighted")
 
 # Node and edge numbers are int32, which halves the traffic of a narrow aggregation.
 MOST_EDGES = 2**31 - 1
@@ -29,18 +28,18 @@ class Adjacency(NamedTuple):
 
     offsets: Tensor  # [V + 1]
     neighbours: Tensor  # the other end of each edge, or -1 for one that is masked
-    edges: Tensor | None  # each edge's position in the user's order; None if that is this order
+    edges: Tensor | None  # each edge's position in `edge_index`; None if the edges are already in that order
     factors: Tensor | None  # each edge's normalisation; None for ones
 
     @staticmethod
     def grouped_by(ends: Tensor, other_ends: Tensor, num_groups: int, within: Tensor | None = None) -> "Adjacency":
-        """Within a group, edges are in the order of the key `within` if there is one, and then in the user's."""
+        """Sorts edges by `ends`, then by the key `within` if there is one, then by their position in `edge_index`."""
         order = (ends if within is None else ends.long() << 31 | within).argsort(stable=True)
         offsets = torch.nn.functional.pad(ends.bincount(minlength=num_groups).cumsum(0), (1, 0))
         return Adjacency(offsets, other_ends.index_select(0, order), order.int(), None)
 
     def arranged(self, per_edge: Tensor) -> Tensor:
-        """From the user's order to this one."""
+        """Reorders one value for each edge from the order of `edge_index` to this adjacency's."""
         return per_edge if self.edges is None else per_edge.index_select(0, self.edges)
 
     def unnormalised(self) -> "Adjacency":
@@ -52,43 +51,58 @@ class Adjacency(NamedTuple):
 
 
 class Types(NamedTuple):
-    """What a graph with edge types has beyond its two adjacencies."""
+    """The edge types of a graph, in each order that a kernel reads them."""
 
-    of_edges: Tensor  # in the user's order
-    incoming: Tensor  # in the order of each adjacency
-    outgoing: Tensor
+    of_edges: Tensor  # in the order of `edge_index`
+    incoming: Tensor  # in the order of the graph's `incoming`
+    outgoing: Tensor  # in the order of the graph's `outgoing`
     grouped: Adjacency  # the edges grouped by type, with their targets as the neighbours
-    grouped_sources: Tensor
+    grouped_sources: Tensor  # the edges' sources, in the order of `grouped`
 
     def to(self, device: torch.device | str) -> "Types":
         return Types._make(part.to(device) for part in self)
 
 
 class Graph:
-    """Edges [2, E] as (source, target). They are followed as given, and repeats each count.
+    """A directed graph, sorted once for [`aggregate`][kgscore.aggregate] and the encoders.
+
+    | `norm` | Factor on an edge u → v |
+    |---|---|
+    | `"both"` | (out-degree(u) · in-degree(v))^-½, counting edges and ignoring their weights |
+    | `"right"` | 1 / in-degree(v), counting edges, which gives the mean |
+    | `"none"` | 1, which gives the sum |
+    | `"weighted"` | PyG's rule: (deg(u) · deg(v))^-½, where deg is the sum of a node's incoming weights |
+
+    Under `"weighted"` a degree of 0 gives a factor of 0, and a negative degree raises.
 
     Args:
-        norm: the factor on an edge u -> v. ``"both"``: (out-degree(u) * in-degree(v)) ** -0.5. ``"right"``:
-            1 / in-degree(v), the mean. ``"none"``: 1, the sum. These count edges and ignore weights. ``"weighted"``:
-            (deg(u) * deg(v)) ** -0.5, with deg the sum of a node's incoming weights, and 0 where that is 0.
-        self_loops: gives a loop of weight 1 to each node that has none.
-        edge_type: each edge's relation [E], for `aggregate`'s ``relations``.
+        edge_index: ids [2, E], as source and target. Edges are followed in that direction, and repeats each count.
+        num_nodes: V.
+        norm: the factor on each edge, as in the table.
+        self_loops: gives a loop of weight 1 to each node that has none. It cannot go with `edge_type`.
+        edge_type: each edge's relation, as ids [E], for the `relations` of `aggregate`.
         num_relations: by default, one more than the highest type.
+
+    Examples:
+        >>> graph = kgscore.Graph(torch.tensor([[0, 1], [2, 2]]), num_nodes=3, norm="right")
+        >>> kgscore.aggregate(graph, torch.tensor([[2.0], [4.0], [9.0]])).flatten()
+        tensor([0., 0., 3.])
     """
 
-    # As class attributes, these also serve the graphs that were saved before they existed.
+    # Defaults for a graph that an earlier version saved without these attributes.
     types: Types | None = None
     num_relations: int | None = None
     self_loops: bool = False
     kept: Tensor | None = None  # of a masked graph: which edges exist, added loops included
-    stand_ins: Tensor | None = None  # and which masked loops stay, as the loop of weight 1 that `self_loops` would add
+    # Of a masked graph with `self_loops`: the masked loops that are reused as a node's added loop of weight 1.
+    stand_ins: Tensor | None = None
 
     def __init__(
         self,
         edge_index: Tensor,
         num_nodes: int,
         *,
-        norm: str = "both",
+        norm: Norm = "both",
         self_loops: bool = False,
         edge_type: Tensor | None = None,
         num_relations: int | None = None,
@@ -97,7 +111,7 @@ class Graph:
         if edge_index.shape[0] != 2:
             raise ValueError(f"edge_index must have shape [2, E], as source and target, got {list(edge_index.shape)}")
         check_count("num_nodes", num_nodes)
-        check_choice("norm", norm, NORMS)
+        check_choice("norm", norm, get_args(Norm))
         self.num_nodes, self.num_edges, self.norm = int(num_nodes), edge_index.shape[1], norm
         if self.num_nodes + self.num_edges > MOST_EDGES:
             raise ValueError(
@@ -116,7 +130,7 @@ class Graph:
                 lacking = edges.new_ones(self.num_nodes, dtype=torch.bool)
                 lacking[edges[0, edges[0] == edges[1]]] = False
                 edges = torch.cat([edges, lacking.nonzero().T.int().expand(2, -1)], 1)
-            # The user's edges, then the added loops.
+            # The edges of `edge_index`, then the added loops.
             self.sources, self.targets = edges[0], edges[1]
             # A node's edges of one type lie together, so that the type's row is still in the nearest cache.
             types = None if edge_type is None else edge_type.int()
@@ -147,9 +161,18 @@ class Graph:
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the edges."""
         return self.sources.device
 
     def to(self, device: torch.device | str) -> "Graph":
+        """Moves the graph, without sorting it again.
+
+        Args:
+            device: where to put the edges.
+
+        Returns:
+            A graph on that device.
+        """
         graph = self._copy()
         with torch.inference_mode(False):
             for name in ("sources", "targets", "incoming", "outgoing", "types", "kept", "stand_ins"):
@@ -158,7 +181,11 @@ class Graph:
         return graph
 
     def reversed(self) -> "Graph":
-        """The same edges, with the same order and types, pointing the other way. Nothing is sorted again."""
+        """Turns every edge around, without sorting again.
+
+        Returns:
+            A graph whose edges have the same order and types, and point the other way.
+        """
         if self._reversed is not None:
             return self._reversed
         graph = self._copy()
@@ -179,8 +206,14 @@ class Graph:
         return graph
 
     def masked(self, edge_mask: Tensor) -> "Graph":
-        """The graph without the edges marked False in `edge_mask` [E], in degrees too. Nothing is sorted again, and
-        weights and further masks keep the length and order of ``edge_index``."""
+        """Removes edges, from the degrees too, without sorting again.
+
+        Args:
+            edge_mask: a boolean [E], False for each edge to remove.
+
+        Returns:
+            A graph whose edge weights and further masks still have the length and order of `edge_index`.
+        """
         check_tensor("edge_mask", edge_mask, ("E",))
         if edge_mask.dtype != torch.bool:
             raise TypeError(f"edge_mask must be boolean, got {edge_mask.dtype}; numbers go in edge_weight")
@@ -197,28 +230,32 @@ class Graph:
             graph.stand_ins = self._last_loops(kept)
             kept = kept | graph.stand_ins
 
-        def others(adjacency: Adjacency, ends: Tensor) -> Tensor:
+        def neighbours(adjacency: Adjacency, ends: Tensor) -> Tensor:
             return adjacency.arranged(torch.where(kept, ends, -1))
 
         graph.kept = kept
-        graph.incoming = self.incoming._replace(neighbours=others(self.incoming, self.sources))
-        graph.outgoing = self.outgoing._replace(neighbours=others(self.outgoing, self.targets))
+        graph.incoming = self.incoming._replace(neighbours=neighbours(self.incoming, self.sources))
+        graph.outgoing = self.outgoing._replace(neighbours=neighbours(self.outgoing, self.targets))
         if self.types is not None:
-            grouped = self.types.grouped._replace(neighbours=others(self.types.grouped, self.targets))
-            graph.types = self.types._replace(grouped=grouped, grouped_sources=others(grouped, self.sources))
+            grouped = self.types.grouped._replace(neighbours=neighbours(self.types.grouped, self.targets))
+            graph.types = self.types._replace(grouped=grouped, grouped_sources=neighbours(grouped, self.sources))
         graph._normalise()
         return graph
 
     def _last_loops(self, kept: Tensor) -> Tensor:
         """Marks one loop of each node whose loops are all masked."""
-        loops, places = self.sources == self.targets, torch.arange(kept.shape[0], device=kept.device)
-        # A kept loop outranks every place, so that none of that node's is chosen.
-        ranks = torch.where(loops, torch.where(kept, kept.shape[0], places), -1)
-        best = places.new_full((self.num_nodes,), -1).scatter_reduce(0, self.targets.long(), ranks, "amax")
-        return best.index_select(0, self.targets) == places
+        loops, positions = self.sources == self.targets, torch.arange(kept.shape[0], device=kept.device)
+        # A kept loop gets a number above every position, so that no masked loop of its node is chosen.
+        ranks = torch.where(loops, torch.where(kept, kept.shape[0], positions), -1)
+        best = positions.new_full((self.num_nodes,), -1).scatter_reduce(0, self.targets.long(), ranks, "amax")
+        return best.index_select(0, self.targets) == positions
 
     def degrees(self) -> tuple[Tensor, Tensor]:
-        """How many edges enter each node, and how many leave it."""
+        """Counts each node's edges, added loops included.
+
+        Returns:
+            The in-degrees [V] and the out-degrees [V].
+        """
         if self.kept is None:
             return self.incoming.offsets.diff(), self.outgoing.offsets.diff()
         ones = self.kept.long()

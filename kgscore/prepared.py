@@ -7,19 +7,26 @@ from torch import Tensor
 
 
 class Codes(NamedTuple):
-    """A table's coarse copy for the screen. Each backend has its own layout, so kernels use only codes whose `maker`
-    is the one that they would write themselves."""
+    """A table quantised to 8 bits, for screening. The layout differs between backends, so `maker` names the backend
+    that wrote `data`, and any other backend ignores these codes."""
 
     data: Tensor
     maker: str
 
 
 class Prepared:
-    """What `prepare` gives. Rows may be read from `entities`, but must never be written."""
+    """A snapshot of an entity table with its 8-bit codes, made by [`prepare`][kgscore.prepare].
+
+    `rank` and `topk` take it in place of the table. `torch.save` stores only its rows and its metric.
+
+    Attributes:
+        entities (Tensor): the rows [N, d]. They may be read, but must never be written.
+        metric (Metric): the metric that the codes were made for.
+    """
 
     def __init__(self, entities: Tensor, metric: str) -> None:
         self.entities, self.metric = entities, metric
-        # By backend, since each has its own layout. The ops fill it.
+        # Keyed by backend. An op adds its backend's codes when it first needs them.
         self.codes: dict[str, Codes] = {}
 
     def __len__(self) -> int:
@@ -33,6 +40,14 @@ class Prepared:
         return type(self), (self.entities, self.metric)
 
     def to(self, device: torch.device | str) -> "Prepared":
+        """Moves the table. Its codes are made again on the new device, when they are first needed.
+
+        Args:
+            device: where to put the rows.
+
+        Returns:
+            A prepared table on that device, or this one if it is there already.
+        """
         moved = self.entities.to(torch.device(device))
         return self if moved is self.entities else type(self)(moved, self.metric)
 
@@ -41,6 +56,7 @@ torch.serialization.add_safe_globals([Prepared])
 
 
 def table_and_metric(entities: Tensor | Prepared, metric: str | None) -> tuple[Tensor, str]:
+    """The rows and the metric for `rank` or `topk`. The default metric is a prepared table's, or else "dot"."""
     if not isinstance(entities, Prepared):
         return entities, "dot" if metric is None else metric
     if metric is not None and metric != entities.metric:

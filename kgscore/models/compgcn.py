@@ -6,6 +6,7 @@ correlation, so here both are applied once to each node.
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 from ..arguments.messages import check_graph
 from ..graph import Graph
 from ..ops.aggregate import aggregate
+from ..options import Message
 from ..runtime.checks import check_choice, check_count, check_floats
-from .gcn import Activation, activate
+from .gcn import Nonlinearity, activate
 
-COMPOSITIONS = ("mult", "sub", "corr")
+Composition = Literal["mult", "sub", "corr"]
 
 
 def _spectrum(rows: Tensor) -> Tensor:
@@ -28,27 +30,23 @@ def _as_pairs(numbers: Tensor) -> Tensor:
 
 
 class CompGCNLayer(nn.Module):
-    """The mean of three terms: a node's own loop, the edges that enter it, and the inverses of those that leave it."""
+    """The mean of three terms: a node's self-loop, its incoming edges, and the inverses of its outgoing edges."""
 
     def __init__(
         self,
         in_features: int,
         out_features: int,
         *,
-        composition: str,
+        composition: Composition,
         bias: bool,
         batch_norm: bool,
-        activation: Activation,
+        activation: Nonlinearity,
         dropout: float,
         residual: bool,
     ) -> None:
         super().__init__()
-        self.in_features, self.composition, self.activation, self.residual = (
-            in_features,
-            composition,
-            activation,
-            residual,
-        )
+        self.in_features, self.composition = in_features, composition
+        self.activation, self.residual = activation, residual
         # For the loop, the edges as given and their inverses.
         self.weights = nn.ParameterList(
             nn.init.xavier_uniform_(torch.empty(in_features, out_features)) for _ in range(3)
@@ -64,9 +62,9 @@ class CompGCNLayer(nn.Module):
             widths = f"{x.shape[1]} and {relations.shape[1]}"
             raise ValueError(f"x and relations must both have the layer's width, {self.in_features}, got {widths}")
         loop, along, against = self._composed(x, relations, graph)
-        # The mean's third goes on the weights, which are smaller than the nodes.
-        own_weight, *edge_weights = (weight / 3 for weight in self.weights)
-        out = nn.functional.linear(loop, own_weight.T, self.bias)
+        # Divide the weights by 3 for the mean, since they have fewer elements than the nodes' features.
+        loop_weight, *edge_weights = (weight / 3 for weight in self.weights)
+        out = nn.functional.linear(loop, loop_weight.T, self.bias)
         for gathered, weight in zip((along, against), edge_weights, strict=True):
             drops = self.training and self.dropout.p > 0
             out = out + self.dropout(gathered @ weight) if drops else torch.addmm(out, gathered, weight)
@@ -74,9 +72,9 @@ class CompGCNLayer(nn.Module):
         return (x + out, relations + mapped) if self.residual else (out, mapped)
 
     def _composed(self, x: Tensor, relations: Tensor, graph: Graph) -> list[Tensor]:
-        """The three terms, before their weights."""
+        """The layer's three terms, before they are multiplied by their weight matrices."""
 
-        def gathered(rows: Tensor, kinds: Tensor, message: str) -> list[Tensor]:
+        def gathered(rows: Tensor, kinds: Tensor, message: Message) -> list[Tensor]:
             directions = zip((graph, graph.reversed()), kinds.tensor_split(2), strict=True)
             return [aggregate(edges, rows, relations=half, message=message) for edges, half in directions]
 
@@ -92,17 +90,28 @@ class CompGCNLayer(nn.Module):
 
 
 class CompGCN(nn.Module):
-    """A layer between each two `widths`, which maps ``(x, relations, graph)`` to a new ``(x, relations)``.
+    """An encoder whose messages compose an entity with a relation, and which updates the relations too.
 
-    The graph has each triple once, from head to tail, with its relation as the edge type. `relations` is [2 R, d], and
-    row R + r is the inverse of r.
+    A layer is the mean of three terms, each with a weight matrix: the node composed with a learnt loop, its incoming
+    edges, and the inverses of its outgoing edges. The bias, the batch norm and the activation follow, and the
+    relations pass through a linear map.
 
     Args:
-        composition: how an entity and a relation make a message: ``"mult"``, ``"sub"``, or ``"corr"`` for their
-            circular correlation.
-        activation: None, ``"relu"`` or any function. It follows the bias and the batch norm of every layer.
-        dropout: on the two terms that come from edges.
+        widths: the input's width, followed by each layer's output width.
+        num_relations: R, without the inverses.
+        composition: how an entity and a relation make a message: `"mult"`, `"sub"`, or `"corr"` for their circular
+            correlation.
+        bias: whether each layer has a bias.
+        batch_norm: whether each layer has a batch norm.
+        activation: None, `"relu"` or any function. It follows every layer.
+        dropout: the probability of dropping an element of the two terms that come from edges.
         residual: adds each layer's two inputs to its outputs. The widths must then be equal.
+
+    Examples:
+        >>> graph = kgscore.Graph(torch.tensor([[0, 1], [1, 2]]), num_nodes=3, edge_type=torch.tensor([0, 1]))
+        >>> x, relations = kgscore.CompGCN([8, 4], num_relations=2)(torch.randn(3, 8), torch.randn(4, 8), graph)
+        >>> x.shape, relations.shape
+        (torch.Size([3, 4]), torch.Size([4, 4]))
     """
 
     def __init__(
@@ -110,10 +119,10 @@ class CompGCN(nn.Module):
         widths: Sequence[int],
         num_relations: int,
         *,
-        composition: str = "mult",
+        composition: Composition = "mult",
         bias: bool = True,
         batch_norm: bool = True,
-        activation: Activation = torch.tanh,
+        activation: Nonlinearity = torch.tanh,
         dropout: float = 0.0,
         residual: bool = False,
     ) -> None:
@@ -123,7 +132,7 @@ class CompGCN(nn.Module):
         if residual and len(set(widths)) > 1:
             raise ValueError(f"residual needs equal widths, got {list(widths)}")
         check_count("num_relations", num_relations, least=1)
-        check_choice("composition", composition, COMPOSITIONS)
+        check_choice("composition", composition, get_args(Composition))
         if not callable(activation):
             check_choice("activation", activation, (None, "relu"))
         self.num_relations, self.out_features = num_relations, widths[-1]
@@ -141,6 +150,16 @@ class CompGCN(nn.Module):
         )
 
     def forward(self, x: Tensor, relations: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
+        """Applies the layers in turn. Call the module itself for this.
+
+        Args:
+            x: the entities' features [V, widths[0]].
+            relations: [2 R, widths[0]], where row R + r is the inverse of r.
+            graph: has each triple once, from head to tail, with its relation as the edge type.
+
+        Returns:
+            The entities' features [V, widths[-1]] and the relations' [2 R, widths[-1]].
+        """
         check_graph(graph)
         check_floats("x", x, ("V", "d"))
         check_floats("relations", relations, ("2 R", "d"))
@@ -152,3 +171,6 @@ class CompGCN(nn.Module):
         for layer in self.layers:
             x, relations = layer(x, relations, graph)
         return x, relations
+
+    if TYPE_CHECKING:  # torch declares that a module takes any arguments
+        __call__ = forward

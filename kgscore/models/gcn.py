@@ -1,8 +1,9 @@
-"""Graph convolutional encoders. The functions hold the mathematics; the modules, here and in compat/, hold weights."""
+"""Graph convolutional encoders. `propagate` computes a layer for the modules here and in compat/graph4nlp."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,9 @@ from ..graph import Graph
 from ..ops.aggregate import aggregate
 from ..runtime.checks import check_choice
 
-DIRECTIONS = ("given", "separate", "fused")
-
+Direction = Literal["given", "separate", "fused"]
 Function = Callable[[Tensor], Tensor]
-Activation = str | Function | None
+Nonlinearity = Literal["relu"] | Function | None
 Features = Tensor | Sequence[Tensor]
 
 
@@ -28,7 +28,7 @@ class Convolution:
     weight: Tensor | None  # [in, out]
     bias: Tensor | None
 
-    def __call__(self, x: Tensor, activation: Activation = None) -> Tensor:
+    def __call__(self, x: Tensor, activation: Nonlinearity = None) -> Tensor:
         graph, edge_weight, weight, bias = self.graph, self.edge_weight, self.weight, self.bias
         # Aggregation costs in proportion to the width, so it runs on the narrower side of the product.
         if weight is not None and weight.shape[0] < weight.shape[1]:
@@ -36,14 +36,14 @@ class Convolution:
             if not torch.is_autocast_enabled(x.device.type):
                 gathered = gathered.to(weight.dtype)
             return activate(activation, nn.functional.linear(gathered, weight.T, bias))
-        fused = "relu" if activation == "relu" else None
+        fused: Literal["relu"] | None = "relu" if activation == "relu" else None
         out = aggregate(
             graph, x if weight is None else x @ weight, edge_weight=edge_weight, bias=bias, activation=fused
         )
         return out if fused else activate(activation, out)
 
 
-def activate(activation: Activation, x: Tensor) -> Tensor:
+def activate(activation: Nonlinearity, x: Tensor) -> Tensor:
     return x if activation is None else x.relu() if isinstance(activation, str) else activation(x)
 
 
@@ -53,9 +53,10 @@ def propagate(
     residuals: Sequence[Function | None],
     gate: Function | None,
     dropout: Function,
-    activation: Activation,
+    activation: Nonlinearity,
 ) -> Tensor | list[Tensor]:
-    """One layer: a single stream, two separate ones (which come and go as a pair), or two that a gate fuses."""
+    """One layer, with a convolution for each direction of the edges. Without a `gate` the directions stay separate,
+    and two of them give a pair of outputs. With a `gate` they are mixed into one."""
     if gate is None:
         inputs = [x] * len(convolutions) if isinstance(x, Tensor) else x
         outputs = [
@@ -75,13 +76,23 @@ def propagate(
 
 
 class GCNLayer(nn.Module):
-    """``activation(convolution(dropout(x)) + residual(x))``.
+    """One graph convolution: `activation(conv(dropout(x)) + res(x))`, with `conv(x) = aggregate(x) @ weight + bias`.
+
+    | `direction` | The layer, with φ the activation |
+    |---|---|
+    | `"given"` | φ(conv(x) + res(x)), along the edges as given |
+    | `"separate"` | Two such streams, the second along the reversed edges |
+    | `"fused"` | φ(g∘f + (1-g)∘b + res(x)), with the gate g = sigmoid(Linear(f, b, f∘b, f-b)) |
+
+    Under `"fused"`, f = φ(conv(x)), and b is likewise along the reversed edges.
 
     Args:
-        direction: ``"given"`` follows the edges as they are. ``"separate"`` adds a second stream along the reversed
-            edges; the layer then takes a tensor or a pair, and returns a pair. ``"fused"`` mixes the two directions
-            with a learnt gate.
-        activation: None, ``"relu"`` (fused into the aggregation where possible) or any function.
+        in_features: the width of the input.
+        out_features: the width of the output.
+        direction: which way messages travel, as in the table.
+        bias: whether each convolution has a bias.
+        activation: None, `"relu"` (fused into the aggregation where possible) or any function.
+        dropout: the probability of dropping an element of the convolution's input.
         residual: adds the input, through a linear map if the widths differ.
     """
 
@@ -90,19 +101,19 @@ class GCNLayer(nn.Module):
         in_features: int,
         out_features: int,
         *,
-        direction: str = "given",
+        direction: Direction = "given",
         bias: bool = True,
-        activation: Activation = None,
+        activation: Nonlinearity = None,
         dropout: float = 0.0,
         residual: bool = False,
     ) -> None:
         super().__init__()
-        check_choice("direction", direction, DIRECTIONS)
+        check_choice("direction", direction, get_args(Direction))
         if not callable(activation):
             check_choice("activation", activation, (None, "relu"))
         self.in_features, self.out_features, self.direction = in_features, out_features, direction
         self.activation, self.dropout = activation, nn.Dropout(dropout)
-        # The first of each list serves the edges as given, and the second the reversed ones.
+        # In each list, entry 0 is for the edges as given, and entry 1 for the reversed edges.
         directions = range(1 if direction == "given" else 2)
         self.weights = nn.ParameterList(
             nn.init.xavier_uniform_(torch.empty(in_features, out_features)) for _ in directions
@@ -117,7 +128,17 @@ class GCNLayer(nn.Module):
     def forward(
         self, x: Features, graph: Graph, edge_weight: Tensor | None = None, reverse_edge_weight: Tensor | None = None
     ) -> Tensor | list[Tensor]:
-        """The reversed edges take `reverse_edge_weight`, in the same order, or else `edge_weight`."""
+        """Applies the layer. Call the module itself for this.
+
+        Args:
+            x: the nodes' features [V, in_features]. With `direction="separate"` it may be a pair, one for each stream.
+            graph: the edges and their normalisation.
+            edge_weight: [E], in the order of the graph's `edge_index`.
+            reverse_edge_weight: [E] in the same order, for the reversed edges. By default they take `edge_weight`.
+
+        Returns:
+            The features [V, out_features], or a pair of them with `direction="separate"`.
+        """
         check_graph(graph)
         for stream in [x] if isinstance(x, Tensor) else x:
             if stream.shape[-1] != self.in_features:
@@ -132,24 +153,42 @@ class GCNLayer(nn.Module):
         residuals: Sequence[Function | None] = list(self.residuals) or [None] * len(directions)
         return propagate(x, convolutions, residuals, self.gate, self.dropout, self.activation)
 
+    if TYPE_CHECKING:  # torch declares that a module takes any arguments
+        __call__ = forward
+
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, direction={self.direction!r}, activation={self.activation!r}"
 
 
 class GCN(nn.Module):
-    """A `GCNLayer` between each two `widths`. `activation` follows all but the last, which has `final_activation`.
+    """A graph convolutional network: a stack of [`GCNLayer`][kgscore.GCNLayer].
 
-    With ``direction="separate"`` the two streams are joined at the end, so `out_features` is twice the last width.
+    Args:
+        widths: the input's width, followed by each layer's output width.
+        direction: as in `GCNLayer`. With `"separate"` the two streams are concatenated at the end.
+        bias: whether each convolution has a bias.
+        activation: None, `"relu"` or any function. It follows every layer but the last.
+        final_activation: follows the last layer.
+        dropout: the probability of dropping an element of each convolution's input.
+        residual: adds each layer's input to its output.
+
+    Attributes:
+        out_features (int): the output's width: the last of `widths`, or twice that with `direction="separate"`.
+
+    Examples:
+        >>> graph = kgscore.Graph(torch.tensor([[0, 1], [1, 2]]), num_nodes=3, self_loops=True)
+        >>> kgscore.GCN([8, 16, 4], direction="separate")(torch.randn(3, 8), graph).shape
+        torch.Size([3, 8])
     """
 
     def __init__(
         self,
         widths: Sequence[int],
         *,
-        direction: str = "given",
+        direction: Direction = "given",
         bias: bool = True,
-        activation: Activation = "relu",
-        final_activation: Activation = None,
+        activation: Nonlinearity = "relu",
+        final_activation: Nonlinearity = None,
         dropout: float = 0.0,
         residual: bool = False,
     ) -> None:
@@ -166,6 +205,20 @@ class GCN(nn.Module):
     def forward(
         self, x: Tensor, graph: Graph, edge_weight: Tensor | None = None, reverse_edge_weight: Tensor | None = None
     ) -> Tensor:
+        """Applies the layers in turn. Call the module itself for this.
+
+        Args:
+            x: the nodes' features [V, widths[0]].
+            graph: the edges and their normalisation.
+            edge_weight: [E], in the order of the graph's `edge_index`. It acts in every layer.
+            reverse_edge_weight: [E] in the same order, for the reversed edges. By default they take `edge_weight`.
+
+        Returns:
+            The features [V, out_features].
+        """
         for layer in self.layers:
             x = layer(x, graph, edge_weight, reverse_edge_weight)
         return x if isinstance(x, Tensor) else torch.cat(x, -1)
+
+    if TYPE_CHECKING:
+        __call__ = forward
