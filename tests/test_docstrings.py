@@ -1,8 +1,10 @@
-"""The API reference is generated from docstrings, so their examples must run."""
+"""The API reference is generated from docstrings, so every public name needs one, and their examples must run."""
 
 import doctest
 import importlib
+from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 import torch
@@ -24,3 +26,42 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
     results = doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch, "kgscore": kgscore})
     assert results.attempted > 0
     assert results.failed == 0
+
+
+def public_names(module):
+    if hasattr(module, "__all__"):
+        return module.__all__
+    return [
+        name
+        for name, value in vars(module).items()
+        if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__
+    ]
+
+
+def has_docstring(value):
+    """Dataclasses and named tuples make one up from their signature, which does not count."""
+    text = (value.__doc__ or "").strip()
+    return bool(text) and not text.startswith(f"{getattr(value, '__name__', '')}(")
+
+
+def undocumented_members(cls):
+    """An override needs no docstring if the method that it overrides has one. `Module.forward`'s says nothing."""
+    kinds = (FunctionType, property, cached_property, staticmethod, classmethod)
+    for base in cls.__mro__:
+        for name, member in vars(base).items() if base.__module__.startswith("kgscore.") else ():
+            if isinstance(member, kinds) and not name.startswith("_"):
+                owners = [owner for owner in base.__mro__ if (owner, name) != (torch.nn.Module, "forward")]
+                if not any(has_docstring(vars(owner)[name]) for owner in owners if name in vars(owner)):
+                    yield f"{base.__module__}.{base.__name__}.{name}"
+
+
+@pytest.mark.parametrize(
+    "path", ["", ".distributed", ".workflow", ".compat.graph4nlp", ".compat.pyg", ".compat.pykeen", ".compat.ultra"]
+)
+def test_every_public_name_has_a_docstring(path):
+    module = importlib.import_module(f"kgscore{path}")
+    values = {name: getattr(module, name) for name in public_names(module)}
+    missing = {name for name, value in values.items() if not has_docstring(value)}
+    missing.update(*(undocumented_members(value) for value in values.values() if isinstance(value, type)))
+    assert values
+    assert not missing, "no docstring: " + ", ".join(sorted(missing))
