@@ -1,6 +1,6 @@
 """The figures of docs/pykeen.md: KGSCORE_DATA=folder python -m bench.pykeen_figures PART [MODEL...]
 
-evaluation  each row of the adapter's table, on FB15k-237
+evaluation  each interaction that has a formula, on FB15k-237
 pipelines   whole runs, both ways
 steps       training steps on FB15k-237
 small       jobs near the sizes below which the adapter leaves the work to PyKEEN
@@ -26,7 +26,7 @@ from pykeen.triples import CoreTriplesFactory
 from pykeen.utils import load_configuration
 
 from kgscore.compat import pykeen as fused
-from kgscore.compat.pykeen.rows import ROWS
+from kgscore.compat.pykeen.interactions import FORMULAS
 
 from .harness.data import dataset
 
@@ -67,7 +67,7 @@ class TimedEvaluator(evaluation.RankBasedEvaluator):
 def evaluation_lines(names: list[str]) -> Iterator[Line]:
     """Each model with its defaults, untrained. PyKEEN ranks a sample, which is its default batch of 32 triples."""
     yield "Model", "PyKEEN, s (scaled up)", "Fused, s", "Gain", "Largest difference of a rank"
-    for name in names or [row.removesuffix("Interaction") for row in ROWS if row != "ClampedInteraction"]:
+    for name in names or [interaction.removesuffix("Interaction") for interaction in FORMULAS]:
         parts = splits("FB15k-237", inverse=name in ("ConvE", "ERMLPE"))
         model, triples = getattr(models, name)(triples_factory=parts[0], random_seed=1), parts[2].mapped_triples
         # For CP, a batch of 32 would need 7.6 GB.
@@ -198,7 +198,7 @@ def config_lines(names: list[str]) -> Iterator[Line]:
         options["training_kwargs"].pop("sampler", None)  # R-GCN's needs a connected graph
         options["training_kwargs"].pop("gradient_clipping_max_norm", None)  # on which PyKEEN 1.11.1 raises
         options["training_loop_kwargs"] = {"automatic_memory_optimization": False}
-        fused.fallback._say_once.cache_clear()
+        fused.guards._log_once.cache_clear()
         reasons.clear()
         fused.pipeline(**options)
         said = [[text for text in reasons if text.startswith("Evaluation") == wanted] for wanted in (True, False)]

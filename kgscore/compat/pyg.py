@@ -20,7 +20,7 @@ from ..answer_index import AnswerIndex
 from ..graph import Graph
 from ..runtime.modes import without_autocast
 from .edge_memory import EdgeMemory, Form
-from .stock import agree, are_ids, is_dense, is_lookup, is_stock
+from .unmodified import agree, are_ids, is_dense, is_lookup, is_unmodified
 
 _QUERIES_AT_ONCE = 4096
 # With fewer edges times columns than this, PyG's gather and scatter finish before a kernel call has been checked.
@@ -51,8 +51,8 @@ class _Embeddings:
         tables = [module.weight[:rows] if is_lookup(module) else module(ids) for module in modules]
         return torch.cat(tables, 1) if len(tables) > 1 else tables[0]
 
-    def _is_stock(self: Any) -> bool:
-        if not is_stock(self, DistMult, ComplEx, TransE, RotatE, apart_from=_NOT_SCORING):
+    def _is_unmodified(self: Any) -> bool:
+        if not is_unmodified(self, DistMult, ComplEx, TransE, RotatE, apart_from=_NOT_SCORING):
             return False
         nodes, relations = (
             [getattr(self, name) for name in names] for names in (self._node_tables, self._relation_tables)
@@ -81,7 +81,7 @@ class _Embeddings:
         decoder, columns = self._decoder(), (head_index, rel_type, tail_index)
         valid = all(map(are_ids, columns, (self.num_nodes, self.num_relations, self.num_nodes)))
         valid = valid and len(head_index) == len(rel_type) == len(tail_index) and batch_size > 0
-        if decoder is None or not (valid and self._is_stock()):
+        if decoder is None or not (valid and self._is_unmodified()):
             return super().test(*columns, batch_size, k, log)  # type: ignore[misc]
         entities, relations = self._entities(), self._relations()
         batches = tqdm(list(zip(*(ids.split(_QUERIES_AT_ONCE) for ids in columns), strict=True)), disable=not log)
@@ -116,7 +116,7 @@ class _Embeddings:
         triples = torch.stack([head_index, rel_type, tail_index], 1)
         metrics = models.evaluate(decoder, entities, relations, triples, known=known, **options)
         # PyG has no such method to fall back on, so a customised model is held to its own scores instead.
-        if not self._is_stock() and entities.element_size() >= 4:
+        if not self._is_unmodified() and entities.element_size() >= 4:
             h, r, t = triples[:_QUERIES_AT_ONCE].long().to(entities.device).T
             if not agree(decoder.score_triples(entities[h], relations[r], entities[t]), self(h, r, t)):
                 raise ValueError(
@@ -198,7 +198,7 @@ class GCNConv(host.GCNConv):
             edges, weights = self._cached_edge_index
         if not self._takes(x, edges, weights):
             return None
-        if self.normalize and self.cached and not frozen and self._is_stock():
+        if self.normalize and self.cached and not frozen and self._is_unmodified():
             frozen, (edges, weights) = True, self._normalised(x, edges, weights)
             self._cached_edge_index = edges, weights
         # With weights or 16-bit degrees, PyG's own normalisation decides on loops, gradients, NaN and rounding.
@@ -209,7 +209,9 @@ class GCNConv(host.GCNConv):
         memory = _MEMORIES.get(self) or _MEMORIES.setdefault(self, EdgeMemory())
         graph = memory.recall(edges, form)
         sort = graph is None and (frozen or memory.sort_pays(edges, form, self.out_channels))
-        if not ((graph or sort or counted) and self._is_stock() and (graph or are_ids(edges, form.num_nodes, axes=2))):
+        if not (
+            (graph or sort or counted) and self._is_unmodified() and (graph or are_ids(edges, form.num_nodes, axes=2))
+        ):
             return None
         if sort:  # without added loops, PyG's cache holds the caller's own tensor
             graph = memory.sort(edges, form, frozen and self.add_self_loops)
@@ -250,10 +252,10 @@ class GCNConv(host.GCNConv):
         concrete = all(torch.func.debug_unwrap(tensor) is tensor and tensor.device == x.device for tensor in tensors)
         return concrete and get_proxy_mode() is None
 
-    def _is_stock(self) -> bool:
+    def _is_unmodified(self) -> bool:
         return (
-            is_stock(self, GCNConv, apart_from=("reset_parameters",))
-            and is_stock(self.aggr_module, host.SumAggregation)
+            is_unmodified(self, GCNConv, apart_from=("reset_parameters",))
+            and is_unmodified(self.aggr_module, host.SumAggregation)
             and self.flow in ("source_to_target", "target_to_source")
             and self.node_dim in (-2, 0)
             and not self.explain
@@ -263,7 +265,7 @@ class GCNConv(host.GCNConv):
         """Whether `lin` is a bare product that widens the features, so that it is cheaper to sum over edges first."""
         if x.shape[1] >= self.out_channels or torch.is_autocast_enabled(x.device.type):
             return False
-        if not (is_stock(self.lin, host.Linear) and self.lin.bias is None):
+        if not (is_unmodified(self.lin, host.Linear) and self.lin.bias is None):
             return False
         vectors = all(vector is None or is_dense(vector, 1, [x.dtype]) for vector in (weights, self.bias))
         return vectors and is_dense(self.lin.weight, 2, [x.dtype])

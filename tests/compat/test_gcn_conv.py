@@ -15,7 +15,7 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from kgscore.compat import edge_memory, pyg
 
 from ..support import assert_near
-from .test_pyg import doubled, seeded, twins
+from .test_pyg import doubled, fused_and_host, seeded
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ OPTIONS = [
 @pytest.mark.parametrize("widths", [(6, 4), (4, 6)])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_values_and_gradients_on_sorted_and_on_new_edges(options, widths, weighted, calls):
-    layers, x, weights = twins("GCNConv", *widths, **options), torch.randn(13, widths[0]), torch.rand(43)
+    layers, x, weights = fused_and_host("GCNConv", *widths, **options), torch.randn(13, widths[0]), torch.rand(43)
     assert_alike(layers, x, some_edges(), weights if weighted else None)
     assert calls == (set() if "aggr" in options else {"aggregate"})
     calls.clear()
@@ -65,7 +65,7 @@ def test_values_and_gradients_on_sorted_and_on_new_edges(options, widths, weight
 
 
 def test_edges_are_sorted_only_where_that_pays(sorts, monkeypatch):
-    layers, x, first, second = twins("GCNConv", 4, 4), torch.randn(13, 4), some_edges(), some_edges()
+    layers, x, first, second = fused_and_host("GCNConv", 4, 4), torch.randn(13, 4), some_edges(), some_edges()
     counts = []
     for edges in (first, first.clone(), some_edges(), some_edges(), second, first, second, second, second, second):
         assert_alike(layers, x, edges)
@@ -79,7 +79,7 @@ def test_edges_are_sorted_only_where_that_pays(sorts, monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"cached": True}, {"cached": True, "add_self_loops": False}], ids=str)
 def test_edges_changed_in_place(options, calls):
-    layers, x, edges = twins("GCNConv", 4, 4, **options), torch.randn(13, 4), some_edges()
+    layers, x, edges = fused_and_host("GCNConv", 4, 4, **options), torch.randn(13, 4), some_edges()
     assert_alike(layers, x, edges)
     edges.data[0] = edges[0].flip(0)
     assert_alike(layers, x, edges)
@@ -100,7 +100,7 @@ def test_edges_changed_in_place(options, calls):
     ids=str,
 )
 def test_options_changed_after_a_call(change, cached, calls):
-    layers, x, edges = twins("GCNConv", 4, 4, cached=cached), torch.randn(13, 4), some_edges()
+    layers, x, edges = fused_and_host("GCNConv", 4, 4, cached=cached), torch.randn(13, 4), some_edges()
     assert_alike(layers, x, edges)
     for layer in layers:
         vars(layer).update(change)
@@ -134,7 +134,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_changed_layer(name, calls):
-    (change, is_fused), layers = CHANGES[name], twins("GCNConv", 4, 6)
+    (change, is_fused), layers = CHANGES[name], fused_and_host("GCNConv", 4, 6)
     for layer in layers:
         change(layer)
     assert_alike(layers, torch.randn(13, 4), some_edges())
@@ -155,10 +155,10 @@ def test_a_subclass_with_its_own_propagate():
 
 def test_a_hook_on_every_module(cleanup):
     cleanup(nn.modules.module.register_module_forward_hook(doubled))
-    assert_alike(twins("GCNConv", 4, 6), torch.randn(13, 4), some_edges())
+    assert_alike(fused_and_host("GCNConv", 4, 6), torch.randn(13, 4), some_edges())
 
 
-def test_edge_masks_act_when_a_stock_layer_was_built_first(calls):
+def test_edge_masks_act_when_a_pyg_layer_was_built_first(calls):
     host.GCNConv(4, 4)
     # PyG prepares a class when it builds its first layer, which earlier tests have done. So the class is made anew.
     spec = find_spec(pyg.__name__)
@@ -185,14 +185,14 @@ TRACERS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_traced_layer_follows_other_edges(tracer):
-    (ours, theirs), x, edges = twins("GCNConv", 4, 4, add_self_loops=False), torch.randn(13, 4), some_edges()
+    (ours, theirs), x, edges = fused_and_host("GCNConv", 4, 4, add_self_loops=False), torch.randn(13, 4), some_edges()
     ours(x, edges)
     traced, edges = TRACERS[tracer](ours, (x, edges)), some_edges()
     assert_near(traced(x, edges), theirs(x, edges))
 
 
 def test_function_transforms():
-    layers, x, edges = twins("GCNConv", 4, 4, add_self_loops=False), torch.randn(13, 4), some_edges()
+    layers, x, edges = fused_and_host("GCNConv", 4, 4, add_self_loops=False), torch.randn(13, 4), some_edges()
     for transform in (
         lambda layer: torch.func.grad(lambda x: layer(x, edges).sin().sum())(x),
         lambda layer: torch.vmap(lambda weights: layer(x, edges, weights))(x.flatten()[:43].abs().expand(2, -1)),
@@ -202,7 +202,7 @@ def test_function_transforms():
 
 
 def test_checkpointing_on_edges_that_change():
-    layers, x = twins("GCNConv", 4, 4), torch.randn(13, 4, requires_grad=True)
+    layers, x = fused_and_host("GCNConv", 4, 4), torch.randn(13, 4, requires_grad=True)
     for edges in [some_edges()] + [some_edges()] * 3:
         outputs = [checkpoint(layer, x, edges, use_reentrant=False) for layer in layers]
         layers[0](x, edges)
@@ -213,7 +213,7 @@ def test_checkpointing_on_edges_that_change():
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"bias": False, "normalize": False}], ids=str)
 @pytest.mark.parametrize("widths", [(6, 4), (4, 6)])
 def test_autocast(widths, options, dtype, calls):
-    layers, x = twins("GCNConv", *widths, **options), torch.randn(13, widths[0], dtype=dtype)
+    layers, x = fused_and_host("GCNConv", *widths, **options), torch.randn(13, widths[0], dtype=dtype)
     for edges in (some_edges(), some_edges()):
         with torch.autocast("cpu"):
             actual, expected = (layer(x, edges) for layer in layers)
@@ -223,7 +223,7 @@ def test_autocast(widths, options, dtype, calls):
 
 
 def test_float64_keeps_its_precision():
-    layers, x, edges = twins("GCNConv", 4, 4), torch.randn(13, 4, dtype=torch.float64), some_edges()
+    layers, x, edges = fused_and_host("GCNConv", 4, 4), torch.randn(13, 4, dtype=torch.float64), some_edges()
     assert_near(*(layer.double()(x, edges) for layer in layers), 1e-14)
 
 
@@ -239,7 +239,7 @@ def test_the_sorted_graph_is_neither_saved_nor_copied(sorts):
 
 
 def test_a_graph_sorted_in_inference_mode_can_be_trained_on(sorts):
-    layers, x, edges = twins("GCNConv", 4, 4), torch.randn(13, 4), some_edges()
+    layers, x, edges = fused_and_host("GCNConv", 4, 4), torch.randn(13, 4), some_edges()
     with torch.inference_mode():
         layers[0](x, edges)
     assert_alike(layers, x, edges)
@@ -247,7 +247,7 @@ def test_a_graph_sorted_in_inference_mode_can_be_trained_on(sorts):
 
 
 def test_a_negative_degree_gives_pygs_nan(calls):
-    layers, x, edges = twins("GCNConv", 4, 4), torch.randn(13, 4), some_edges()
+    layers, x, edges = fused_and_host("GCNConv", 4, 4), torch.randn(13, 4), some_edges()
     actual, expected = (layer(x, edges, torch.where(edges[0] == 0, -99.0, 1.0)) for layer in layers)
     assert calls and expected.isnan().any()
     assert_near(actual, expected)
@@ -256,7 +256,7 @@ def test_a_negative_degree_gives_pygs_nan(calls):
 @pytest.mark.parametrize("edges", [[[0], [13]], [[-1], [0]], [[0], [1], [2]]])
 def test_bad_edges_raise_what_pyg_does(edges):
     errors = []
-    for layer in twins("GCNConv", 4, 4, normalize=False):
+    for layer in fused_and_host("GCNConv", 4, 4, normalize=False):
         with pytest.raises((IndexError, ValueError, RuntimeError)) as caught:
             layer(torch.randn(13, 4), torch.tensor(edges))
         errors.append(repr(caught.value))

@@ -12,7 +12,7 @@ import kgscore
 from kgscore.compat import pyg
 
 
-def twins(name, *arguments, **options):
+def fused_and_host(name, *arguments, **options):
     ours, theirs = getattr(pyg, name)(*arguments, **options), getattr(host, name)(*arguments, **options)
     for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter)
@@ -34,7 +34,7 @@ MODELS = [
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(("name", "options"), MODELS)
 def test_test_gives_pygs_own_numbers(name, options, tied, calls):
-    ours, theirs = twins(name, 48, 4, 8, **options)
+    ours, theirs = fused_and_host(name, 48, 4, 8, **options)
     if tied:
         for model in (ours, theirs):
             for label, parameter in model.named_parameters():
@@ -46,12 +46,12 @@ def test_test_gives_pygs_own_numbers(name, options, tied, calls):
 
 @pytest.mark.parametrize(("name", "options"), MODELS[:5])
 def test_evaluate_gives_filtered_metrics(name, options, calls):
-    model, _ = twins(name, 20, 2, 8, **options)
+    model, _ = fused_and_host(name, 20, 2, 8, **options)
     triples = torch.stack([torch.randint(size, (80,)) for size in (20, 2, 20)], 1)
     true, ranks = set(map(tuple, triples.tolist())), []
     for h, r, t in triples.tolist():
-        for rivals in ([(e, r, t) for e in range(20)], [(h, r, e) for e in range(20)]):
-            scores = model(*torch.tensor([(h, r, t), *(triple for triple in rivals if triple not in true)]).T)
+        for candidates in ([(e, r, t) for e in range(20)], [(h, r, e) for e in range(20)]):
+            scores = model(*torch.tensor([(h, r, t), *(triple for triple in candidates if triple not in true)]).T)
             ranks.append((scores >= scores[0]).sum())
     metrics = model.evaluate(*triples.T, known=kgscore.AnswerIndex(triples))
     assert metrics.mrr == pytest.approx(torch.stack(ranks).reciprocal().mean().item())
@@ -60,7 +60,7 @@ def test_evaluate_gives_filtered_metrics(name, options, calls):
 
 def test_training_follows_the_same_curve():
     triples, curves = (torch.randint(30, (50,)), torch.randint(3, (50,)), torch.randint(30, (50,))), []
-    for model in twins("TransE", 30, 3, 8):
+    for model in fused_and_host("TransE", 30, 3, 8):
         torch.manual_seed(1)
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
         for _ in range(3):
@@ -103,7 +103,7 @@ def some_triples():
 @pytest.mark.parametrize("name", ["DistMult", "ComplEx", "TransE", "RotatE"])
 def test_test_on_a_changed_model_is_pygs(name, change, calls):
     triples, results = some_triples(), []
-    for model in twins(name, 48, 4, 8):
+    for model in fused_and_host(name, 48, 4, 8):
         CHANGES[change](model)
         results.append(model.test(*triples, 48, log=False))
     assert results[0] == results[1]
@@ -111,7 +111,7 @@ def test_test_on_a_changed_model_is_pygs(name, change, calls):
 
 
 def test_test_sees_a_patched_class_and_a_hook_on_every_module(calls, monkeypatch, cleanup):
-    (ours, theirs), triples, forward = twins("DistMult", 48, 4, 8), some_triples(), host.DistMult.forward
+    (ours, theirs), triples, forward = fused_and_host("DistMult", 48, 4, 8), some_triples(), host.DistMult.forward
     with monkeypatch.context() as patch:
         patch.setattr(host.DistMult, "forward", wraps(forward)(lambda *arguments: -forward(*arguments)))
         assert ours.test(*triples, 48, log=False) == theirs.test(*triples, 48, log=False)
@@ -134,7 +134,7 @@ def test_test_stays_fused_under_autocast_and_with_another_loss(calls):
 
 @pytest.mark.parametrize("triple", [(48, 0, 0), (0, -1, 0), (0, 0, 48)])
 def test_test_raises_what_pyg_does(triple):
-    (ours, theirs), columns = twins("DistMult", 48, 4, 8), torch.tensor([triple]).T
+    (ours, theirs), columns = fused_and_host("DistMult", 48, 4, 8), torch.tensor([triple]).T
     with pytest.raises((IndexError, ValueError, RuntimeError)) as expected:
         theirs.test(*columns, 48, log=False)
     with pytest.raises(expected.type, match=re.escape(str(expected.value))):
@@ -143,7 +143,7 @@ def test_test_raises_what_pyg_does(triple):
 
 @pytest.mark.parametrize("change", [*TABLES, "hook_on_table"])
 def test_evaluate_reads_the_vectors_that_forward_does(change):
-    (ours, theirs), triples = twins("DistMult", 48, 4, 8), some_triples()
+    (ours, theirs), triples = fused_and_host("DistMult", 48, 4, 8), some_triples()
     for model in (ours, theirs):
         CHANGES[change](model)
     metrics = ours.evaluate(*triples, known=None, sides=("tail",))

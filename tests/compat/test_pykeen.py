@@ -17,13 +17,13 @@ QUIET = {"use_tqdm": False}
 
 @pytest.fixture(autouse=True)
 def _fuse_at_any_size(monkeypatch):
-    monkeypatch.setattr(fused.fallback, "_LEAST_WORK", 0)
+    monkeypatch.setattr(fused.guards, "_MIN_WORK", 0)
     # PyKEEN collects several times an epoch, which would take most of these tests' time.
     monkeypatch.setattr("gc.collect", lambda: 0)
-    fused.fallback._say_once.cache_clear()
+    fused.guards._log_once.cache_clear()
 
 
-def twins(name, data, **options):
+def fused_and_host(name, data, **options):
     options = {"triples_factory": data.training, "embedding_dim": 8, "random_seed": 1, **options}
     return getattr(fused, name)(**options), getattr(models, name)(**options)
 
@@ -41,7 +41,7 @@ def twins(name, data, **options):
     ],
 )
 def test_scores_and_gradients(name, options, is_fused, calls):
-    ours, theirs = twins(name, Nations(), **options)
+    ours, theirs = fused_and_host(name, Nations(), **options)
     batch, ids = torch.randint(14, (6, 3)), torch.randint(14, (6, 5))
     for score in (
         lambda model: model.score_hrt(batch),
@@ -66,7 +66,7 @@ def test_scores_and_gradients(name, options, is_fused, calls):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_checkpoints_load_strictly_both_ways(name):
-    ours, theirs = twins(name, Nations())
+    ours, theirs = fused_and_host(name, Nations())
     assert str(ours) == str(theirs)
     for source, target in ((ours, theirs), (theirs, ours)):
         source.reset_parameters_()
@@ -88,7 +88,7 @@ def test_checkpoints_load_strictly_both_ways(name):
 def test_loss_curves(name, loss, loop_options, op, calls):
     data, curves = Nations(create_inverse_triples=True), []
     for model, loop in zip(
-        twins(name, data, loss=loss), (fused.LCWATrainingLoop, training.LCWATrainingLoop), strict=True
+        fused_and_host(name, data, loss=loss), (fused.LCWATrainingLoop, training.LCWATrainingLoop), strict=True
     ):
         torch.manual_seed(2)
         options = {"model": model, "triples_factory": data.training, "optimizer_kwargs": {"lr": 0.02}, **loop_options}
@@ -104,7 +104,7 @@ def test_loss_curves(name, loss, loop_options, op, calls):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_metric(name, variant, calls):
     data = UMLS(create_inverse_triples=variant == "inverse")
-    _, model = twins(name, data)
+    _, model = fused_and_host(name, data)
     # Eighths are exact in any order of summation, so both sides see the same ties.
     for parameter in model.parameters():
         parameter.data = torch.randint(-4, 5, parameter.shape) / 8

@@ -15,7 +15,7 @@ from torch import nn
 from kgscore.compat import pykeen as fused
 
 from ..support import assert_near
-from .test_pykeen import NAMES, QUIET, _fuse_at_any_size, twins  # noqa: F401
+from .test_pykeen import NAMES, QUIET, _fuse_at_any_size, fused_and_host  # noqa: F401
 
 DATA = Nations()
 LOOPS = (fused.LCWATrainingLoop, training.LCWATrainingLoop)
@@ -101,14 +101,14 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_that_is_not_stock(name, calls):
+def test_a_modified_model(name, calls):
     assert_trained_alike(MODELS[name]())
     assert_evaluated_alike(MODELS[name]())
     assert not calls
 
 
 @pytest.mark.parametrize("embedding", [{}, {"dropout": 0.3, "regularizer": "lp"}, {"normalizer": "normalize"}], ids=str)
-def test_stock_parts_stay_fused_and_the_check_leaves_no_trace(embedding, calls):
+def test_unmodified_parts_stay_fused_and_the_check_leaves_no_trace(embedding, calls):
     with torch.autocast("cpu"):
         assert_trained_alike(generic(**embedding))
         assert_evaluated_alike(generic(**embedding))
@@ -213,13 +213,15 @@ def test_a_pykeen_without_the_evaluators_private_method_gets_the_whole_filter(mo
 
     monkeypatch.delattr(evaluation.Evaluator, "_evaluate_on_device")
     monkeypatch.setattr(evaluation.Evaluator, "evaluate", evaluate)
-    monkeypatch.setattr(fused.evaluator, "is_stock", lambda *arguments: True)  # as it would be in that version
+    monkeypatch.setattr(
+        fused.guards, "is_unmodified", lambda *arguments, **options: True
+    )  # as it would be in that version
     triples = DATA.training.mapped_triples
     assert fused.RankBasedEvaluator().evaluate(generic(), triples, triples) is triples
 
 
 def test_a_pykeen_that_calls_only_the_loops_loader_gets_dense_labels(monkeypatch, calls):
-    monkeypatch.delattr(fused.loops.CheckedLoop, "_process_batch")
+    monkeypatch.delattr(fused.training.FusedLoop, "_process_batch")
     assert_trained_alike(generic())
     assert not calls
 
@@ -237,7 +239,7 @@ def test_scores_under_autocast(name, calls):
     pairs, ids = torch.randint(14, (6, 2)), torch.randint(14, (6, 5))
     with torch.autocast("cpu"):
         for options in ({}, {"heads": ids}):
-            actual, expected = (model.eval().score_h(pairs, **options) for model in twins(name, DATA))
+            actual, expected = (model.eval().score_h(pairs, **options) for model in fused_and_host(name, DATA))
             assert actual.dtype == expected.dtype
             assert_near(actual, expected)
     assert calls == {"score", "score_candidates"}
@@ -254,7 +256,7 @@ def test_scores_under_autocast(name, calls):
 )
 def test_candidates_of_a_changed_model(change):
     pairs, results = torch.randint(14, (6, 2)), []
-    for model in twins("TransE", DATA):
+    for model in fused_and_host("TransE", DATA):
         change(model)
         scores = model.score_t(pairs, tails=torch.arange(12).view(6, 2))
         results.append((scores, *torch.autograd.grad(scores.sin().sum(), list(model.parameters()))))

@@ -16,7 +16,7 @@ from kgscore.compat import pykeen as fused
 
 from ..support import assert_near
 from .test_pykeen import _fuse_at_any_size  # noqa: F401
-from .test_pykeen_rows import (
+from .test_pykeen_interactions import (
     ENTITIES,
     RELATIONS,
     SQUARED,
@@ -217,7 +217,7 @@ def test_the_check_changes_nothing(name):
     model.interaction.eval()
     state, seed, tensors = copy.deepcopy(model.state_dict()), torch.get_rng_state(), model.state_dict(keep_vars=True)
     attributes = [dict(vars(module)) for module in model.modules()]
-    loop._check_scores(loop._row(), TEST[:, :2])
+    loop._check_scores(loop._formula(), TEST[:, :2])
     assert torch.equal(torch.get_rng_state(), seed)
     for key, tensor in model.state_dict(keep_vars=True).items():
         assert tensor is tensors[key] and torch.equal(tensor, state[key])

@@ -6,7 +6,15 @@ from pykeen import models, regularizers
 from pykeen.triples import CoreTriplesFactory
 
 from .test_pykeen import _fuse_at_any_size  # noqa: F401
-from .test_pykeen_rows import ENTITIES, RELATIONS, TRAIN, assert_ranked_alike, assert_stepped_alike, build, factory
+from .test_pykeen_interactions import (
+    ENTITIES,
+    RELATIONS,
+    TRAIN,
+    assert_ranked_alike,
+    assert_stepped_alike,
+    build,
+    factory,
+)
 
 
 @pytest.mark.parametrize(

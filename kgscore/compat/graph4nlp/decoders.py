@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ... import models
 from ...answers import Answers
-from ..stock import CALL_HOOKS
+from ..unmodified import CALL_HOOKS
 
 # An embedding module, or its weight or an encoder's output as a plain tensor.
 Table = Any

@@ -1,6 +1,6 @@
 """PyKEEN's pipelines, training loops and rank-based evaluator, and three of its models, on kgscore's kernels.
 
-Only what is shown to be stock is fused. All else runs PyKEEN's own code, as docs/pykeen.md describes.
+Only what is shown to be unmodified is fused. All else runs PyKEEN's code, as docs/pykeen.md describes.
 """
 
 from .evaluator import RankBasedEvaluator

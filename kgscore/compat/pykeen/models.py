@@ -10,104 +10,124 @@ from pykeen import regularizers, utils
 from pykeen.nn import modules
 from torch import Tensor
 
-from ..stock import are_ids, is_dense, is_stock
-from .fallback import NotFused, repays
-from .parts import has_plain_gradient, model_row, only_looks_up
-from .queries import anchors_and_relations, fetch
-from .rows import row_of
+from ...options import Side
+from ..unmodified import are_ids, is_dense, is_unmodified
+from .guards import NotFused, has_plain_gradient, kernel_is_faster, only_looks_up, require_unmodified
+from .interactions import formula_of, model_formula
 
 
 class _FusedInteraction:
-    is_complex: bool
+    _tail_gain = 1.0  # the share of PyKEEN's work for tails that the kernel saves
 
     def forward(self, h: Tensor, r: Tensor, t: Tensor) -> Tensor:
+        """PyKEEN's broadcast scores. They are fused if one end is [1, N, d] and the other vectors are [B, 1, d]."""
         if all(is_dense(vectors, 3, [h.dtype]) for vectors in (h, r, t)) and h.shape[2] == r.shape[2] == t.shape[2]:
-            for side, anchor, table in (("tail", h, t), ("head", t, h)):
-                work = max(len(anchor), len(r)) * table.numel()
-                if anchor.shape[1] == r.shape[1] == len(table) == 1 and repays(work * self._share_saved(side)):
+            for is_tail, anchor, table in ((True, h, t), (False, t, h)):
+                work = max(len(anchor), len(r)) * table.numel() * (self._tail_gain if is_tail else 1)
+                if anchor.shape[1] == r.shape[1] == len(table) == 1 and kernel_is_faster(work):
                     with suppress(NotFused):
-                        row = row_of(self, side)
-                        row.check_dtypes(h, r, t)
-                        return row.form(anchor, r, table.transpose(0, 1)).scores()
+                        require_unmodified(self)
+                        formula = formula_of(self, "tail" if is_tail else "head")
+                        formula.require_dtypes(h, r, t)
+                        return formula.scores(anchor, r, table.transpose(0, 1)).compute()
         return super().forward(h, r, t)  # type: ignore[misc]
-
-    def _share_saved(self, side: str) -> float:
-        return 1.0
 
 
 class DistMultInteraction(_FusedInteraction, modules.DistMultInteraction):
-    pass
+    """PyKEEN's interaction, with fused 1-N scores."""
 
 
 class ComplExInteraction(_FusedInteraction, modules.ComplExInteraction):
-    def _share_saved(self, side: str) -> float:
-        return 0.1 if side == "tail" else 1.0  # for tails PyKEEN has a matrix product too
+    """PyKEEN's interaction, with fused 1-N scores."""
+
+    _tail_gain = 0.1  # for tails PyKEEN has a matrix product too
 
 
 class TransEInteraction(_FusedInteraction, modules.TransEInteraction):
-    pass
+    """PyKEEN's interaction, with fused 1-N scores."""
 
 
 class LpRegularizer(regularizers.LpRegularizer):
-    """ComplEx's default penalty reads the whole table every step, and torch's complex norm is far slower than
-    the same norm of the real view."""
+    """PyKEEN's regulariser, on the real view of complex vectors.
+
+    ComplEx's default penalty reads the whole table at every step, and torch's complex norm is far slower than the real.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (x.is_complex() and self.p == 2 and self.dim == -1 and is_stock(self, LpRegularizer)):
+        """The mean norm of the vectors `x` [..., d]."""
+        if not (x.is_complex() and self.p == 2 and self.dim == -1 and is_unmodified(self, LpRegularizer)):
             return super().forward(x)
         norms = torch.linalg.vector_norm(torch.view_as_real(x.resolve_conj()).flatten(-2), dim=-1)
         return (norms / utils.get_expected_norm(p=self.p, d=x.shape[-1]) if self.normalize else norms).mean()
 
 
 class _FusedModel:
-    """Scores a query's own candidates, ids [B, K], without gathering their rows."""
+    """Scores each query's candidates, ids [B, K], without gathering their rows."""
 
     def score_t(self: Any, hr_batch: Tensor, *, tails: Tensor | None = None, **options: Any) -> Tensor:
+        """Scores tails.
+
+        Args:
+            hr_batch: (head, relation) pairs [B, 2].
+            tails: the ids [K] or [B, K] of the candidates; by default all entities.
+            **options: PyKEEN's `slice_size` and `mode`.
+
+        Returns:
+            The scores [B, N] or [B, K].
+        """
         scores = self._score_candidates(hr_batch, tails, "tail", **options)
         return super().score_t(hr_batch, tails=tails, **options) if scores is None else scores  # type: ignore[misc]
 
     def score_h(self: Any, rt_batch: Tensor, *, heads: Tensor | None = None, **options: Any) -> Tensor:
+        """Scores heads.
+
+        Args:
+            rt_batch: (relation, tail) pairs [B, 2].
+            heads: the ids [K] or [B, K] of the candidates; by default all entities.
+            **options: PyKEEN's `slice_size` and `mode`.
+
+        Returns:
+            The scores [B, N] or [B, K].
+        """
         scores = self._score_candidates(rt_batch, heads, "head", **options)
         return super().score_h(rt_batch, heads=heads, **options) if scores is None else scores  # type: ignore[misc]
 
-    def _score_candidates(
-        self: Any, pairs: Tensor, ids: Any, side: str, slice_size: int | None = None, mode: Any = None, **others: Any
-    ) -> Tensor | None:
-        if others or ids is None or ids.ndim != 2 or pairs.shape != (len(ids), 2):
-            return None
-        with suppress(NotFused):
-            row = model_row(self, side)
-            if self._reads_its_table(ids, slice_size):
-                anchor, relation, table = fetch(self, row, *anchors_and_relations(pairs, row), None, mode)
-                return row.form(anchor, relation, table).scores(ids.to(table.device))
+    def _score_candidates(self: Any, pairs: Tensor, ids: Any, side: Side, **options: Any) -> Tensor | None:
+        if options.keys() <= {"slice_size", "mode"} and ids is not None and pairs.shape == (*ids.shape[:-1], 2):
+            with suppress(NotFused):
+                formula = model_formula(self, side)
+                if self._can_read_table(ids, options.get("slice_size")):
+                    anchor, relation, table = formula.fetch(self, *formula.split(pairs), None, options.get("mode"))
+                    return formula.scores(anchor, relation, table).compute(ids.to(table.device))
         return None
 
-    def _reads_its_table(self: Any, ids: Tensor, slice_size: int | None) -> bool:
+    def _can_read_table(self: Any, ids: Tensor, slice_size: int | None) -> bool:
         """The kernel reads the table itself, so nothing may act on the gathered rows or on their gradient."""
         if not len(self.entity_representations) == len(self.relation_representations) == 1:
             return False
         entities, relations = self.entity_representations[0], self.relation_representations[0]
         if not (isinstance(self.interaction, _FusedInteraction) and isinstance(relations, type(entities))):
             return False
-        return (
-            only_looks_up(entities)
-            and has_plain_gradient(entities)
-            and (not slice_size or only_looks_up(relations))
-            and entities.is_complex == relations.is_complex == self.interaction.is_complex
-            and len(entities.shape) == 1
-            and entities.shape == relations.shape
-            and repays(ids.numel() * entities.shape[0])
-            and are_ids(ids, entities.max_id, axes=2)
-        )
+        if not (only_looks_up(entities) and has_plain_gradient(entities)) or (
+            slice_size and not only_looks_up(relations)
+        ):
+            return False
+        alike = entities.is_complex == relations.is_complex == self.interaction.is_complex  # type: ignore[attr-defined]
+        alike = alike and len(entities.shape) == 1 and entities.shape == relations.shape
+        return alike and kernel_is_faster(ids.numel() * entities.shape[0]) and are_ids(ids, entities.max_id, axes=2)
 
 
 class DistMult(_FusedModel, host.DistMult):
+    """PyKEEN's DistMult, with its arguments and state, and with fused `score_t` and `score_h`."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.interaction = DistMultInteraction()
 
 
 class ComplEx(_FusedModel, host.ComplEx):
+    """PyKEEN's ComplEx, with its arguments and state, and with fused `score_t` and `score_h`."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.interaction = ComplExInteraction()
@@ -117,10 +137,11 @@ class ComplEx(_FusedModel, host.ComplEx):
 
 
 class TransE(_FusedModel, host.TransE):
+    """PyKEEN's TransE, with its arguments and state, and with fused `score_t` and `score_h`."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        stock = self.get_submodule("interaction")
-        self.interaction = TransEInteraction(p=stock.p, power_norm=stock.power_norm)
+        self.interaction: Any = TransEInteraction(p=self.interaction.p, power_norm=self.interaction.power_norm)
 
 
 # PyKEEN's pipeline, search and command line read a model's options from the signature and annotations of `__init__`.

@@ -1,4 +1,4 @@
-"""PyKEEN's entry points, with the fused loops and evaluator in place of its own. What they return is all PyKEEN's."""
+"""PyKEEN's entry points, with the fused loops and evaluator in place of its own. Their results are all PyKEEN's."""
 
 from collections.abc import Callable
 from functools import update_wrapper, wraps
@@ -10,7 +10,7 @@ from pykeen.hpo import hpo
 from pykeen.pipeline import api
 
 from .evaluator import RankBasedEvaluator
-from .fallback import NotFused, OtherVersion
+from .guards import NotFused, OtherVersion
 from .sampled import SLCWATrainingLoop
 from .training import LCWATrainingLoop
 
@@ -21,14 +21,24 @@ _FUSED = {
 }
 
 
-def _fused_class(kind: type, part: str) -> type:
+def _fused_class(kind: type, job: str) -> type:
     if kind not in _FUSED and not issubclass(kind, tuple(_FUSED.values())):
-        NotFused(f"the adapter has no counterpart of {kind.__module__}.{kind.__name__}").say(part)
+        NotFused(f"the adapter has no counterpart of {kind.__module__}.{kind.__name__}").log(job)
     return _FUSED.get(kind, kind)
 
 
 @wraps(api.pipeline, assigned=("__doc__", "__annotations__"))
 def pipeline(*, training_loop: Any = None, evaluator: Any = None, **options: Any) -> Any:
+    """Trains and evaluates a model, as `pykeen.pipeline.pipeline` does. `help` shows that function's arguments.
+
+    Args:
+        training_loop: as in PyKEEN. Its LCWA and sLCWA loops are fused.
+        evaluator: as in PyKEEN. Its `RankBasedEvaluator` is fused.
+        **options: PyKEEN's other arguments.
+
+    Returns:
+        PyKEEN's `PipelineResult`, which holds none of kgscore's classes.
+    """
     loop_class = training.training_loop_resolver.lookup(training_loop)
     given = isinstance(evaluator, evaluation.Evaluator)
     evaluator_class = type(evaluator) if given else evaluation.evaluator_resolver.lookup(evaluator)
@@ -47,8 +57,8 @@ def pipeline(*, training_loop: Any = None, evaluator: Any = None, **options: Any
     return result
 
 
-def _calling(function: Any, name: str, ours: Any) -> Callable[..., Any]:
-    """A copy of one of PyKEEN's functions, in which the global `name` means `ours`. PyKEEN itself is not changed.
+def _calling(function: Any, name: str, replacement: Any) -> Callable[..., Any]:
+    """A copy of one of PyKEEN's functions, in which the global `name` means `replacement`. PyKEEN is not changed.
 
     Its search cannot simply be given the fused loop: for any class but its own sLCWA loop, even a subclass, it ignores
     the negative sampler and its ranges. And whatever it is given ends up in the configurations that it saves.
@@ -58,11 +68,11 @@ def _calling(function: Any, name: str, ours: Any) -> Callable[..., Any]:
 
         @wraps(function)
         def unfused(*arguments: Any, **options: Any) -> Any:
-            OtherVersion(f"a call of {name} in {function.__qualname__}").say("The pipeline")
+            OtherVersion(f"a call of {name} in {function.__qualname__}").log("The pipeline")
             return function(*arguments, **options)
 
         return unfused
-    scope = {**function.__globals__, name: ours}
+    scope = {**function.__globals__, name: replacement}
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     update_wrapper(copy, function, assigned=("__doc__", "__annotations__", "__qualname__"))
@@ -89,6 +99,14 @@ _search = _calling(hpo.hpo_pipeline, "Objective", _Objective)
 
 @wraps(hpo.hpo_pipeline, assigned=("__doc__", "__annotations__"))
 def hpo_pipeline(**options: Any) -> Any:
+    """Searches hyper-parameters, as `pykeen.hpo.hpo_pipeline` does, with a fused `pipeline` for each trial.
+
+    Args:
+        **options: PyKEEN's arguments, which `help` shows.
+
+    Returns:
+        PyKEEN's `HpoPipelineResult`.
+    """
     if options.get("training_loop") is SLCWATrainingLoop:
         options["training_loop"] = training.SLCWATrainingLoop
     result = _search(**options)

@@ -1,11 +1,12 @@
-"""PyKEEN's LCWA loop, with sparse labels and the loss fused into the scoring.
+"""PyKEEN's LCWA loop, with sparse labels and the loss fused into the scoring, and the base of both fused loops.
 
 PyKEEN has no public way to change its batches or its loss step, so two private methods are overridden. Neither depends
-on the other: if PyKEEN stops calling one, its own code meets the dense labels that it expects.
+on the other: if PyKEEN stops calling one, its code meets the dense labels that it expects.
 """
 
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,15 +17,67 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ...answers import Answers
-from ..stock import is_stock
-from .fallback import WORK_PER_QUERY, NotFused, TooSmall, repays
-from .form import Form, Row
-from .loops import CheckedLoop
+from ..unmodified import is_unmodified
+from . import guards
+from .guards import NotFused
+from .interactions import model_formula
+from .interactions.formula import Formula, LazyScores
 from .losses import fused_loss, loss_agrees, saturates
-from .parts import depends_on_batch, model_row, only_looks_up, representations, width
-from .queries import CHECKED_ENTITIES, anchors_and_relations, check_scores, fetch, spread, trial, varied_sample
 
-_SIDES = {0: "head", 2: "tail"}
+_STEP_PARAMETERS = ("batch", "start", "stop", "label_smoothing", "slice_size")
+
+
+@contextmanager
+def _leaving_to_pykeen(loop: "FusedLoop") -> Iterator[None]:
+    """`NotFused` leaves the rest of the run to PyKEEN, so that the loop does not pay for the guards at every step."""
+    try:
+        yield
+    except NotFused as reason:
+        reason.log("Training")
+        loop._fusing = False
+
+
+class FusedLoop(training.TrainingLoop):
+    """Chooses at each step between a subclass's `_fused_step` and PyKEEN's step.
+
+    A callback may change the model at any time, so every step runs the guards again. `_fused_step` returns the loss
+    with its penalties, and may raise `NotFused` only before it has had any effect.
+    """
+
+    _batch_keys: frozenset[str]
+    # None until the run's first step has compared a few scores, and False once the rest of the run is left to PyKEEN.
+    _fusing: bool | None = None
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        """Trains the model, with the batches, negatives and dropout masks that PyKEEN's loop would draw.
+
+        Args:
+            *arguments: PyKEEN's: the triples factory, the number of epochs and so on.
+            **options: PyKEEN's.
+
+        Returns:
+            The loss of each epoch.
+        """
+        with _leaving_to_pykeen(self):
+            guards.require_method(training.TrainingLoop, "_process_batch", *_STEP_PARAMETERS, exactly=True)
+            guards.require_method(training.TrainingLoop, "_create_training_data_loader", "triples_factory")
+        try:
+            return super().train(*arguments, **options)
+        finally:
+            for name in ("_fusing", "_checked_loss"):
+                vars(self).pop(name, None)
+
+    def _process_batch(self, *arguments: Any, **options: Any) -> Tensor:
+        if self._fusing is not False:
+            with _leaving_to_pykeen(self):
+                return self._fused_step(*arguments, **options)
+        return super()._process_batch(*arguments, **options)
+
+    def _require_known_keys(self, batch: Any) -> None:
+        if not isinstance(batch, Mapping):
+            raise guards.OtherVersion("batches that are mappings")
+        if unknown := set(batch) - self._batch_keys:
+            raise NotFused(f"a batch has the keys {sorted(unknown)}, which the adapter does not know")
 
 
 class _Batch(UserDict[str, Any]):
@@ -61,99 +114,105 @@ class _SparseLoader(DataLoader[Any]):
         return batch
 
 
-class LCWATrainingLoop(CheckedLoop, training.LCWATrainingLoop):
-    """Fuses the scores of every model with a shared table, and with them the losses that docs/pykeen.md lists."""
+class LCWATrainingLoop(FusedLoop, training.LCWATrainingLoop):
+    """PyKEEN's 1-N loop, with its arguments. It fuses the scores and the losses that docs/pykeen.md lists.
+
+    Examples:
+        >>> from pykeen.models import DistMult
+        >>> from pykeen.triples import CoreTriplesFactory
+        >>> data = CoreTriplesFactory.create(torch.tensor([[0, 0, 1], [1, 0, 2], [2, 0, 3]]))
+        >>> model = DistMult(triples_factory=data, loss="crossentropy", random_seed=1)
+        >>> loop = LCWATrainingLoop(model=model, triples_factory=data, automatic_memory_optimization=False)
+        >>> len(loop.train(data, num_epochs=1, batch_size=64, use_tqdm=False, pin_memory=False))
+        1
+    """
 
     _batch_keys = frozenset({"pairs", "target", "weights"})
+    _checked_loss: tuple[Any, bool] = (None, False)  # this run's loss, and whether its fused form agrees with it
 
     def _create_training_data_loader(self, *arguments: Any, **options: Any) -> DataLoader[Any]:
         loader: Any = super()._create_training_data_loader(*arguments, **options)
         instances = loader.dataset
-        if self._fusing is False:
-            return loader
-        try:
-            self._row(loader.batch_size or 1)
-            if not is_stock(instances, LCWAInstances) or "collate_fn" in options:
-                return loader
-            if not len(instances) or instances.compressed.shape[1] != self.num_targets:
-                return loader
-            self._check_batch(instances[0])
-        except NotFused as reason:
-            self._decline(reason)
-            return loader
-        # A repeated triple gives PyKEEN a label of 2, which a set of answers cannot express.
-        if "weights" in instances[0] or (instances.compressed.data != 1).any():
-            return loader
-        # The same length and options, so the same seed gives the same batches.
-        rows: Any = range(len(instances))
-        options = {name: value for name, value in options.items() if name not in ("triples_factory", "sampler")}
-        return _SparseLoader(rows, collate_fn=_SparseBatches(instances), **options)
+        if self._fusing is not False:
+            with _leaving_to_pykeen(self):
+                self._formula(loader.batch_size or 1)
+                if "collate_fn" not in options and self._has_answer_sets(instances):
+                    # The same length and options, so the same seed gives the same batches.
+                    rows: Any = range(len(instances))
+                    options = {key: options[key] for key in options.keys() - {"triples_factory", "sampler"}}
+                    return _SparseLoader(rows, collate_fn=_SparseBatches(instances), **options)
+        return loader
 
-    def _fused_step(
-        self, batch: Mapping[str, Any], rows: slice, label_smoothing: float, slice_size: int | None
-    ) -> Tensor:
-        model = self.model
+    def _has_answer_sets(self, instances: Any) -> bool:
+        """Whether `Answers` can hold the labels. It has no weights, nor the label 2 that a repeated triple gets."""
+        if not (is_unmodified(instances, LCWAInstances) and len(instances)):
+            return False
+        self._require_known_keys(instances[0])
+        labels = instances.compressed
+        return labels.shape[1] == self.num_targets and "weights" not in instances[0] and (labels.data == 1).all()
+
+    def _fused_step(self, batch: Any, start: int, stop: int, label_smoothing: Any = 0.0, slice_size: Any = None) -> Any:
+        self._require_known_keys(batch)
+        model, formula, rows = self.model, self._formula(), slice(start, stop)
         pairs = batch["pairs"][rows].to(model.device)
-        row = self._row()
         # PyKEEN fetches the vectors anew for each slice, so a regulariser counts, and dropout draws, once a slice.
-        sliced = 0 < (slice_size or 0) < self.num_targets
-        if sliced and (depends_on_batch(model) or not all(map(only_looks_up, representations(model)))):
+        if 0 < (slice_size or 0) < self.num_targets and (
+            guards.uses_dropout_or_batch_norm(model)
+            or not all(map(guards.only_looks_up, guards.representations(model)))
+        ):
             raise NotFused("with a slice_size, this model's normalisers, regularisers or dropout act once a slice")
-        self._check_once(lambda: self._check_scores(row, pairs))
+        if self._fusing is None:
+            self._check_scores(formula, pairs)
+            self._fusing = True
 
         # Dropout has drawn and the regularisers have counted after this, so the step cannot be left to PyKEEN any more.
-        form = row.form(*fetch(model, row, *anchors_and_relations(pairs, row), None, self.mode))
-        return self._loss(form, batch, rows, label_smoothing) + model.collect_regularization_term()
+        scores = formula.scores(*formula.fetch(model, *formula.split(pairs), None, self.mode))
+        return self._loss(scores, batch, rows, label_smoothing) + model.collect_regularization_term()
 
-    def _loss(self, form: Form, batch: Mapping[str, Any], rows: slice, label_smoothing: float) -> Tensor:
-        device, scores = form.table.device, None
-        # They stay sparse until someone reads them, who may also have changed them.
+    def _loss(self, scores: LazyScores, batch: Mapping[str, Any], rows: slice, smoothing: float | None) -> Tensor:
+        loss, device, count, stored = self.loss, scores.table.device, self.num_targets, None
+        # The labels stay sparse until a callback reads them, which may also have changed them.
         labels = (batch.data if isinstance(batch, _Batch) else batch)["target"][rows].to(device)
         weights = {} if batch.get("weights") is None else {"weights": batch["weights"][rows].to(device)}
         try:
-            if weights or not (isinstance(labels, Answers) and len(form.table) == self.num_targets):
+            if weights or not (isinstance(labels, Answers) and len(scores.table) == count):
                 raise NotFused("the labels have weights or repeats, or a callback has read them")
-            if isinstance(self.loss, BCEAfterSigmoidLoss) and saturates(scores := form.scores()):
+            if isinstance(loss, BCEAfterSigmoidLoss) and saturates(stored := scores.compute()):
                 raise NotFused("in some batches the sigmoid of BCEAfterSigmoidLoss saturates, and so changes the loss")
-            if self._checked_loss[0] is not self.loss:
-                self._checked_loss = self.loss, loss_agrees(self.loss, label_smoothing or 0.0, self.num_targets, device)
+            if self._checked_loss[0] is not loss:
+                self._checked_loss = loss, loss_agrees(loss, smoothing or 0.0, count, device)
             if not self._checked_loss[1]:
-                raise NotFused(f"on a few scores, the fused loss differs from {type(self.loss).__name__}")
-            return fused_loss(self.loss, form, labels, label_smoothing or 0.0)
+                raise NotFused(f"on a few scores, the fused loss differs from {type(loss).__name__}")
+            return fused_loss(loss, scores, labels, smoothing or 0.0)
         except NotFused as reason:
-            reason.say("The scores are fused, but their loss")
-        return self.loss.process_lcwa_scores(
-            predictions=form.scores() if scores is None else scores,
-            labels=labels.to_dense(self.num_targets).float() if isinstance(labels, Answers) else labels,
-            label_smoothing=label_smoothing,
-            num_entities=self.num_targets,
-            **weights,
-        )
+            reason.log("The scores are fused, but their loss")
+        labels = labels.to_dense(count).float() if isinstance(labels, Answers) else labels
+        options = {"labels": labels, "label_smoothing": smoothing, "num_entities": count, **weights}
+        return loss.process_lcwa_scores(predictions=scores.compute() if stored is None else stored, **options)
 
-    def _row(self, batch_size: int | None = None) -> Row:
-        self._check_loop(LCWATrainingLoop)
-        if self.target not in _SIDES:
+    def _formula(self, batch_size: int | None = None) -> Formula:
+        guards.require_unmodified(self)
+        if self.target not in (0, 2):
             raise NotFused("the targets are relations")
-        model, side = self.model, _SIDES[self.target]
-        row = model_row(model, side)
-        if self.score_method != (model.score_t if row.tail else model.score_h):
+        model, formula = self.model, model_formula(self.model, "tail" if self.target else "head")
+        if self.score_method != (model.score_t if formula.tail else model.score_h):
             raise NotFused("the loop's score_method is not its model's")
         if not self.num_targets == model._get_entity_len(mode=self.mode) > 1:
             raise NotFused("the loop's num_targets is not its model's number of entities")
-        if row.projected and not row.scaled:
-            raise NotFused(f"to score {side}s, {type(row.interaction).__name__} needs a table for each relation")
-        work = self.num_targets * width(model.entity_representations) + WORK_PER_QUERY
-        if batch_size and not repays(batch_size * work):
-            raise TooSmall("a batch has too little work for a kernel")
-        return row
+        if not formula.trainable:
+            raise NotFused(f"for these targets, {type(formula.interaction).__name__} needs a table for each relation")
+        work = self.num_targets * guards.width(model.entity_representations) + guards.WORK_PER_QUERY
+        if batch_size and not guards.kernel_is_faster(batch_size * work):
+            raise guards.TooSmall("a batch has too little work for a kernel")
+        return formula
 
-    def _check_scores(self, row: Row, pairs: Tensor) -> None:
-        pairs = pairs[varied_sample(anchors_and_relations(pairs, row)[1])]
-        ids = spread(self.num_targets, CHECKED_ENTITIES, pairs.device)
-        # Without gradients the regularisers are not called, and a user's regulariser may count its calls.
-        with torch.no_grad(), trial(self.model):
-            vectors = fetch(self.model, row, *anchors_and_relations(pairs, row), ids, self.mode)
-            row.check_dtypes(*vectors)
-            ours = row.form(*vectors).scores()
-        with torch.no_grad(), trial(self.model):
-            check_scores(ours, self.score_method(pairs, mode=self.mode, **{"tails" if row.tail else "heads": ids}))
+    @torch.no_grad()  # so that the regularisers are not called: a user's regulariser may count its calls
+    def _check_scores(self, formula: Formula, pairs: Tensor) -> None:
+        pairs, ids = pairs[guards.varied_sample(formula.split(pairs)[1])], guards.spread(self.num_targets, pairs.device)
+        with guards.without_side_effects(self.model):
+            vectors = formula.fetch(self.model, *formula.split(pairs), ids, self.mode)
+            formula.require_dtypes(*vectors)
+            fused = formula.scores(*vectors).compute()
+        with guards.without_side_effects(self.model):
+            expected = self.score_method(pairs, mode=self.mode, **{"tails" if formula.tail else "heads": ids})
+            guards.require_agreement(fused, expected)

@@ -1,4 +1,4 @@
-"""Every row of the table, against PyKEEN's own scores, ranks and training steps."""
+"""Every formula, against PyKEEN's own scores, ranks and training steps."""
 
 import copy
 from functools import cache
@@ -10,9 +10,7 @@ from pykeen import evaluation, models, training
 from pykeen.triples import CoreTriplesFactory, TriplesNumericLiteralsFactory
 
 from kgscore.compat import pykeen as fused
-from kgscore.compat.pykeen.parts import model_row
-from kgscore.compat.pykeen.queries import fetch
-from kgscore.compat.pykeen.rows import ROWS
+from kgscore.compat.pykeen.interactions import FORMULAS, model_formula
 
 from ..support import assert_near
 from .test_pykeen import QUIET, _fuse_at_any_size  # noqa: F401
@@ -125,24 +123,28 @@ def assert_stepped_alike(model, data, loop="LCWATrainingLoop", loop_options=(), 
     results = []
     for package in (fused, training):
         torch.manual_seed(2)
-        twin, gradients = copy.deepcopy(model), []
-        optimizer = torch.optim.SGD(twin.parameters(), lr=0.01)
+        copied, gradients = copy.deepcopy(model), []
+        optimizer = torch.optim.SGD(copied.parameters(), lr=0.01)
         optimizer.state["started"] = {}  # so that PyKEEN keeps the weights
         optimizer.register_step_pre_hook(
-            lambda *_, twin=twin, seen=gradients: seen.append(
-                torch.cat([weight.grad.to_dense().flatten() for weight in twin.parameters() if weight.grad is not None])
+            lambda *_, copied=copied, seen=gradients: seen.append(
+                torch.cat(
+                    [weight.grad.to_dense().flatten() for weight in copied.parameters() if weight.grad is not None]
+                )
             )
         )
-        run = getattr(package, loop)(model=twin, triples_factory=data, optimizer=optimizer, **dict(loop_options)).train
+        run = getattr(package, loop)(
+            model=copied, triples_factory=data, optimizer=optimizer, **dict(loop_options)
+        ).train
         losses = run(data, continue_training=True, pin_memory=False, **{"batch_size": 32, **QUIET, **options})
-        statistics = [buffer for key, buffer in twin.named_buffers() if "running_" in key or "_val" in key]
+        statistics = [buffer for key, buffer in copied.named_buffers() if "running_" in key or "_val" in key]
         results.append((torch.tensor(losses), *gradients, *statistics, torch.rand(3)))
     for actual, expected in zip(*results, strict=True):
         assert_near(actual, expected, 1e-4)
 
 
-def test_every_row_has_a_case():
-    assert {f"{name}Interaction" for name in (*SHARED, *SHARED_FOR_TAILS, *PROJECTED, "Clamped")} == set(ROWS)
+def test_every_formula_has_a_case():
+    assert {f"{name}Interaction" for name in (*SHARED, *SHARED_FOR_TAILS, *PROJECTED)} == set(FORMULAS)
 
 
 @pytest.mark.parametrize(("name", "options"), cases(SHARED, SHARED_FOR_TAILS, PROJECTED, ENCODED))
@@ -157,8 +159,8 @@ def test_scores_and_ranks(name, options, calls, caplog):
     tails = model.eval().score_t(torch.stack([anchors, relations], 1))
     heads = model.score_h(torch.stack([relations, anchors], 1))
     for side, expected in (("tail", tails), ("head", heads)):
-        row = model_row(model, side)
-        assert_near(row.form(*fetch(model, row, anchors, relations[:1], None, None)).scores(), expected)
+        formula = model_formula(model, side)
+        assert_near(formula.scores(*formula.fetch(model, anchors, relations[:1], None, None)).compute(), expected)
 
 
 @pytest.mark.parametrize(("name", "options"), cases(SHARED, SHARED_FOR_TAILS, ENCODED))
@@ -191,8 +193,8 @@ def test_slcwa_steps(name, options, calls, caplog):
 
 @pytest.mark.parametrize("name", ["TransH", "SimplE", "DistMA", "NodePiece"])
 def test_ranks_in_several_pieces_among_some_entities(name, monkeypatch, caplog):
-    monkeypatch.setattr(fused.ranking, "_QUERIES_AT_ONCE", 4)
-    monkeypatch.setattr(fused.ranking, "_ENCODED_AT_ONCE", 10)
+    monkeypatch.setattr(fused.evaluator, "_QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr(fused.evaluator, "_ENCODED_AT_ONCE", 10)
     model, _ = build(name, **({"clamp_score": 0.3} if name == "SimplE" else {}))
     assert_ranked_alike(model)
     assert_ranked_alike(model.double(), restrict_entities_to=list(range(2, 20)), pre_filtered_triples=False)

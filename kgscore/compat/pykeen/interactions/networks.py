@@ -1,4 +1,4 @@
-"""The rows whose query is the output of a network, with its dropout and batch norm. rows.py lists them."""
+"""The interactions whose query is the output of a network, with its dropout and batch norm."""
 
 from typing import Any
 
@@ -6,37 +6,38 @@ import torch
 from pykeen import utils
 from torch import Tensor, nn
 
-from .fallback import NotFused
-from .form import Row, Vectors, blocks
+from ....options import Side
+from ..guards import NotFused
+from .formula import Formula, Vectors, as_list
 
 
-class Network(Row):
+class _Network(Formula):
     """Scores as ``network(head, relation) . tail``. For heads, the network's outputs are the relation's table.
 
-    `network` calls the interaction's own layers, in PyKEEN's order and on its shapes, so that dropout draws the same
+    `network` calls the interaction's layers, in PyKEEN's order and on its shapes, so that dropout draws the same
     masks and batch norm sees the same batch.
     """
 
     heads_at_once = 512  # ConvE's feature maps take 41 kB for each
 
-    def __init__(self, interaction: Any, side: str) -> None:
+    def __init__(self, interaction: Any, side: Side) -> None:
         super().__init__(interaction, side)
-        self.projected = not self.tail
+        self.per_relation, self.trainable = not self.tail, self.tail
 
     def network(self, head: Tensor, relation: Vectors) -> Tensor:
         raise NotImplementedError
 
     def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
-        return self.network(anchor, relation) if self.tail else blocks(anchor)[0]
+        return self.network(anchor, relation) if self.tail else as_list(anchor)[0]
 
     def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
         if self.tail:
-            return blocks(candidates)[0]
+            return as_list(candidates)[0]
         return torch.cat([self.network(heads, relation) for heads in candidates.split(self.heads_at_once)])
 
 
-class ConvE(Network):
-    """A tail is (vector, bias)."""
+class ConvE(_Network):
+    """A convolution over h and r as one image. A tail is (vector, bias)."""
 
     def network(self, head: Tensor, relation: Tensor) -> Tensor:
         shape = self.interaction.shape_info
@@ -51,44 +52,52 @@ class ConvE(Network):
         return candidates[1] if self.tail else None
 
 
-class TuckER(Network):
-    matrices, heads_at_once = True, 16384  # each call contracts the core anew
+class TuckER(_Network):
+    """The core tensor, contracted with r and then with h."""
+
+    has_matrices, heads_at_once = True, 16384  # each call contracts the core anew
 
     def network(self, head: Tensor, relation: Tensor) -> Tensor:
-        of = self.interaction
-        head = of.head_dropout(_normed(of.head_batch_norm, head))
-        # PyKEEN's own einsum, since a dropout mask follows the strides of its input.
-        matrix = of.relation_dropout(utils.einsum("ijk,...j->...ik", of.core_tensor, relation))
+        layers = self.interaction
+        head = layers.head_dropout(_normed(layers.head_batch_norm, head))
+        # PyKEEN's einsum, since a dropout mask follows the strides of its input.
+        matrix = layers.relation_dropout(utils.einsum("ijk,...j->...ik", layers.core_tensor, relation))
         mapped = utils.einsum("...ik,...i->...k", matrix, head)
-        return of.head_relation_dropout(_normed(of.head_relation_batch_norm, mapped))
+        return layers.head_relation_dropout(_normed(layers.head_relation_batch_norm, mapped))
 
 
-class ERMLPE(Network):
+class ERMLPE(_Network):
+    """A perceptron on h and r side by side."""
+
     def network(self, head: Tensor, relation: Tensor) -> Tensor:
         return self.interaction.mlp(torch.cat(torch.broadcast_tensors(head, relation), -1).flatten(1))
 
 
-class ProjE(Network):
-    def __init__(self, interaction: Any, side: str) -> None:
+class ProjE(_Network):
+    """An activation of a weighted sum of h and r. The score has a bias and an activation too."""
+
+    def __init__(self, interaction: Any, side: Side) -> None:
         super().__init__(interaction, side)
         if not isinstance(interaction.outer_activation, (nn.Identity, nn.Sigmoid, nn.Tanh)):
             raise NotFused("ProjEInteraction has an outer activation other than a sigmoid or tanh")
         if not isinstance(interaction.outer_activation, nn.Identity):
-            self.squashes.append(interaction.outer_activation)
+            self.activations.append(interaction.outer_activation)
 
     def network(self, head: Tensor, relation: Tensor) -> Tensor:
-        of = self.interaction
-        return of.inner_activation(head * of.d_e + (relation * of.d_r + of.b_c))
+        layers = self.interaction
+        return layers.inner_activation(head * layers.d_e + (relation * layers.d_r + layers.b_c))
 
     def bias(self, candidates: Tensor) -> Tensor:
         return self.interaction.b_p.expand(len(candidates))
 
 
-class CrossE(Network):
+class CrossE(_Network):
+    """An activation of c h + c h r + b. A relation is (r, c)."""
+
     def network(self, head: Tensor, relation: Vectors) -> Tensor:
-        of, crossed = self.interaction, relation[1] * head
-        combined = of.activation(of.bias + crossed + crossed * relation[0])
-        return combined if of.dropout is None else of.dropout(combined)
+        layers, crossed = self.interaction, relation[1] * head
+        combined = layers.activation(layers.bias + crossed + crossed * relation[0])
+        return combined if layers.dropout is None else layers.dropout(combined)
 
 
 def _normed(batch_norm: nn.Module | None, vectors: Tensor) -> Tensor:

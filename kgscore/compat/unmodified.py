@@ -1,7 +1,7 @@
 """What an adapter must show before it skips any of its host's code.
 
-A fused path computes what the host's own classes compute. It is right only if nobody has changed them, and there are
-too many ways of doing so to list. So these functions look for proof that a thing is as its makers wrote it.
+A fused path computes what the host's classes compute. It is right only if nobody has changed them, and there are too
+many ways of doing so to list. So these functions look for proof that an object runs only its library's code.
 """
 
 import inspect
@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MAKERS = ("torch", "pykeen", "torch_geometric", "kgscore")
-_UNCHECKED_BASES = ("builtins", "abc", "typing", nn.Module.__module__)  # torch's own tools patch Module, harmlessly
+_LIBRARIES = ("torch", "pykeen", "torch_geometric", "kgscore")
+_UNCHECKED_BASES = ("builtins", "abc", "typing", nn.Module.__module__)  # torch's tools patch Module, harmlessly
 CALL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 # Torch has no public way to list the hooks that apply to every module. If these move, assume that there are some.
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global_{name}", True) for name in CALL_HOOKS]
 
 
-def is_stock(thing: Any, *kinds: type, apart_from: tuple[str, ...] = ()) -> bool:
-    """Whether `thing` runs only the code of one of `kinds`, which list a subclass before its base.
+def is_unmodified(instance: Any, *kinds: type, apart_from: tuple[str, ...] = ()) -> bool:
+    """Whether `instance` runs only the code of one of `kinds`, which list a subclass before its base.
 
     No method may be overridden by a subclass, patched on a class or replaced on the instance, and a module may have
     no hook or parametrisation. `apart_from` names methods that play no part in what is fused.
@@ -28,52 +28,52 @@ def is_stock(thing: Any, *kinds: type, apart_from: tuple[str, ...] = ()) -> bool
     # A tracer would record this call's choice of path, and whatever was cached for it, for all later inputs.
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    kind = next((kind for kind in kinds if isinstance(thing, kind)), None)
-    if kind is None or (isinstance(thing, nn.Module) and _is_hooked(thing)):
+    kind = next((kind for kind in kinds if isinstance(instance, kind)), None)
+    if kind is None or (isinstance(instance, nn.Module) and _is_hooked(instance)):
         return False
     methods = _methods(kind, apart_from)
-    for name in methods.intersection(vars(thing)):
-        # PyG binds the class's own method to the instance when an explainer has finished with it.
-        bound = vars(thing)[name]
-        if not (inspect.ismethod(bound) and bound.__self__ is thing and bound.__func__ is getattr(type(thing), name)):
+    for name in methods.intersection(vars(instance)):
+        # PyG binds the class's method to the instance when an explainer has finished with it.
+        bound, method = vars(instance)[name], getattr(type(instance), name)
+        if not (inspect.ismethod(bound) and bound.__self__ is instance and bound.__func__ is method):
             return False
-    for base in type(thing).__mro__:
+    for base in type(instance).__mro__:
         if base.__module__ not in _UNCHECKED_BASES:
             defined = list(filter(methods.__contains__, vars(base)))
-            if defined and not (base in kind.__mro__ and are_stock_functions(*map(vars(base).get, defined))):
+            if defined and not (base in kind.__mro__ and are_library_functions(*map(vars(base).get, defined))):
                 return False
     return True
 
 
-def library_class(thing: Any) -> type:
-    """The first of its classes that torch, a host or kgscore defines, for `is_stock` to compare it with."""
-    return next((base for base in type(thing).__mro__ if base.__module__.partition(".")[0] in _MAKERS), object)
+def library_class(instance: Any) -> type:
+    """The first of an object's classes that torch, a host or kgscore defines, to compare it with."""
+    return next((base for base in type(instance).__mro__ if base.__module__.partition(".")[0] in _LIBRARIES), object)
 
 
 @lru_cache(maxsize=256)
-def are_stock_functions(*functions: Any) -> bool:
-    """Whether each runs code from torch or a host. It goes by their globals, which `functools.wraps` leaves alone."""
+def are_library_functions(*functions: Any) -> bool:
+    """Whether each function runs code from torch or a host."""
+    # This goes by a function's globals, which `functools.wraps` leaves alone.
     for function in functions:
         if isinstance(function, (partial, property)):
             function = function.func if isinstance(function, partial) else function.fget
         function = getattr(function, "__func__", function)
-        home = (
-            function.__module__ if inspect.isbuiltin(function) else getattr(function, "__globals__", {}).get("__name__")
-        )
-        if (home or "").partition(".")[0] not in _MAKERS:
+        scope = getattr(function, "__globals__", {})
+        home = function.__module__ if inspect.isbuiltin(function) else scope.get("__name__")
+        if (home or "").partition(".")[0] not in _LIBRARIES:
             return False
-        if hasattr(function, "__wrapped__") and not are_stock_functions(function.__wrapped__):
+        if hasattr(function, "__wrapped__") and not are_library_functions(function.__wrapped__):
             return False
     return True
 
 
 def is_lookup(embedding: Any) -> bool:
     """Whether calling this module gives rows of its `weight` as they are."""
-    return is_stock(embedding, nn.Embedding) and embedding.max_norm is None
+    return is_unmodified(embedding, nn.Embedding) and embedding.max_norm is None
 
 
 def is_dense(tensor: Any, axes: int, dtypes: Collection[torch.dtype]) -> bool:
-    """Whether this is an ordinary tensor of that form. A tensor subclass may redefine any operation."""
+    """Whether this is a strided tensor with these axes and dtypes, and no subclass, which may redefine any op."""
     ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return ordinary and tensor.dim() == axes and tensor.dtype in dtypes
 
@@ -86,17 +86,17 @@ def are_ids(ids: Any, limit: int, axes: int = 1) -> bool:
     return least >= 0 and most < limit
 
 
-def agree(ours: Tensor, theirs: Tensor) -> bool:
+def agree(fused: Tensor, expected: Tensor) -> bool:
     """Whether two sets of scores are the same up to float32 rounding, at the scale of the largest."""
-    scale = float(theirs.nan_to_num(0, 0, 0).abs().max())
-    same_form = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    return same_form and torch.allclose(ours, theirs, rtol=0, atol=1e-4 * scale, equal_nan=True)
+    tolerance = 1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max())
+    alike = (fused.shape, fused.dtype) == (expected.shape, expected.dtype)
+    return alike and torch.allclose(fused, expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
 def _is_hooked(module: nn.Module) -> bool:
     # By suffix, because PyG keeps further hooks, for each stage of message passing, under names of the same form.
-    own = any(map(vars(module).get, _hook_names(*vars(module))))
-    return own or any(_GLOBAL_HOOKS) or "parametrizations" in module._modules
+    hooked = any(map(vars(module).get, _hook_names(*vars(module))))
+    return hooked or any(_GLOBAL_HOOKS) or "parametrizations" in module._modules
 
 
 @lru_cache(maxsize=256)
