@@ -1,11 +1,11 @@
 """Subclasses of PyTorch Geometric's embedding models and `GCNConv`, on kgscore's kernels.
 
-Only what is shown to be stock is fused. All else runs PyG's own code, as docs/pyg.md describes.
+Only what is shown to be unmodified is fused. All else runs PyG's code, as docs/pyg.md describes.
 """
 
+from collections import namedtuple
 from types import FunctionType
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,24 +19,24 @@ from .. import aggregate, models
 from ..answer_index import AnswerIndex
 from ..graph import Graph
 from ..runtime.modes import without_autocast
-from .edge_memory import EdgeMemory, Form
+from .gcn_edges import GraphOptions, should_sort
+from .graph_cache import cache_of
 from .unmodified import agree, are_ids, is_dense, is_lookup, is_unmodified
 
 _QUERIES_AT_ONCE = 4096
 # With fewer edges times columns than this, PyG's gather and scatter finish before a kernel call has been checked.
-_LEAST_WORK = 500_000
+_MIN_WORK = 500_000
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NOT_SCORING = ("loss", "loader", "random_sample", "reset_parameters", "test", "evaluate")
+_HOST_FORWARDS = [kind.forward for kind in (host.DistMult, host.ComplEx, host.TransE, host.RotatE)]
 
 
 class _Embeddings:
+    """What the four embedding models add to PyG's. `_decoder` gives None if no decoder has the model's options."""
+
     # The names of the model's tables, whose columns stand side by side in a vector.
     _node_tables: tuple[str, ...] = ("node_emb",)
     _relation_tables: tuple[str, ...] = ("rel_emb",)
-
-    def _decoder(self) -> models.Decoder | None:
-        """None if there is no decoder for the model's options."""
-        raise NotImplementedError
 
     def _entities(self: Any) -> Tensor:
         return self._table(self._node_tables, self.num_nodes)
@@ -54,18 +54,15 @@ class _Embeddings:
     def _is_unmodified(self: Any) -> bool:
         if not is_unmodified(self, DistMult, ComplEx, TransE, RotatE, apart_from=_NOT_SCORING):
             return False
-        nodes, relations = (
-            [getattr(self, name) for name in names] for names in (self._node_tables, self._relation_tables)
+        sizes = dict.fromkeys(self._node_tables, self.num_nodes) | dict.fromkeys(
+            self._relation_tables, self.num_relations
         )
-        if not all(map(is_lookup, nodes + relations)):
+        tables = [(getattr(self, name), (rows, self.hidden_channels)) for name, rows in sizes.items()]
+        if not all(is_lookup(table) and table.weight.shape == shape for table, shape in tables):
             return False
         # PyG rounds 16-bit scores into ties that the kernels, which keep float32, would not see.
-        dtype = {nodes[0].weight.dtype} & {torch.float32, torch.float64}
-        return all(
-            is_dense(module.weight, 2, dtype) and module.weight.shape == (rows, self.hidden_channels)
-            for modules, rows in ((nodes, self.num_nodes), (relations, self.num_relations))
-            for module in modules
-        )
+        dtypes = {self.node_emb.weight.dtype} & {torch.float32, torch.float64}
+        return all(is_dense(table.weight, 2, dtypes) for table, _ in tables)
 
     @torch.no_grad()
     def test(
@@ -77,7 +74,19 @@ class _Embeddings:
         k: int = 10,
         log: bool = True,
     ) -> tuple[float, float, float]:
-        """PyG's own figures: unfiltered, for tails only, and with a mean rank that starts at 0."""
+        """PyG's figures: unfiltered, for tails only, and with a mean rank that starts at 0.
+
+        Args:
+            head_index: the heads [T].
+            rel_type: the relations [T].
+            tail_index: the tails [T].
+            batch_size: the candidates that PyG's code scores at once. The fused path ignores it.
+            k: the rank up to which a tail is a hit.
+            log: whether to show a progress bar.
+
+        Returns:
+            The mean rank, the mean reciprocal rank and the share of hits.
+        """
         decoder, columns = self._decoder(), (head_index, rel_type, tail_index)
         valid = all(map(are_ids, columns, (self.num_nodes, self.num_relations, self.num_nodes)))
         valid = valid and len(head_index) == len(rel_type) == len(tail_index) and batch_size > 0
@@ -86,8 +95,8 @@ class _Embeddings:
         entities, relations = self._entities(), self._relations()
         batches = tqdm(list(zip(*(ids.split(_QUERIES_AT_ONCE) for ids in columns), strict=True)), disable=not log)
         with without_autocast(entities.device):
-            places = [_places(decoder, entities[h], relations[r], entities, t) for h, r, t in batches]
-        metrics = models.Metrics.from_ranks(torch.cat(places))
+            ranks = [_ranks(decoder, entities[h], relations[r], entities, t) for h, r, t in batches]
+        metrics = models.Metrics.from_ranks(torch.cat(ranks))
         return metrics.mean_rank - 1, metrics.mrr, metrics.hits(k)
 
     @torch.no_grad()
@@ -100,47 +109,58 @@ class _Embeddings:
         known: AnswerIndex | None,
         **options: Any,
     ) -> models.Metrics:
-        """The standard metrics of `kgscore.evaluate`: filtered by `known`, for heads and tails, with ranks from 1."""
-        decoder, forward = self._decoder(), getattr(self.forward, "__func__", None)
-        if decoder is None or forward not in (
-            host.DistMult.forward,
-            host.ComplEx.forward,
-            host.TransE.forward,
-            host.RotatE.forward,
-        ):
-            raise ValueError(
-                "evaluate needs PyG's own forward and, for TransE, a p_norm of 1 or 2, "
-                "or for RotatE a plain number as its margin"
-            )
+        """The standard metrics: filtered, for heads and tails, and with ranks from 1.
+
+        Args:
+            head_index: the heads [T].
+            rel_type: the relations [T].
+            tail_index: the tails [T].
+            known: an index of all true triples, or None for unfiltered ranks.
+            **options: the other keywords of `kgscore.evaluate`.
+
+        Returns:
+            The ranks and their summaries.
+
+        Examples:
+            >>> triples = torch.tensor([[0, 0, 1], [1, 0, 2]])
+            >>> DistMult(3, 1, 8).evaluate(*triples.T, known=AnswerIndex(triples)).hits(3)
+            1.0
+        """
+        decoder = self._decoder()
+        if decoder is None or getattr(self.forward, "__func__", None) not in _HOST_FORWARDS:
+            needs = "PyG's own forward and, for TransE, a p_norm of 1 or 2, or for RotatE a plain number as its margin"
+            raise ValueError(f"evaluate needs {needs}")
         entities, relations = self._entities(), self._relations()
         triples = torch.stack([head_index, rel_type, tail_index], 1)
         metrics = models.evaluate(decoder, entities, relations, triples, known=known, **options)
-        # PyG has no such method to fall back on, so a customised model is held to its own scores instead.
+        # PyG has no such method to fall back on, so a customised model is checked against its `forward` instead.
         if not self._is_unmodified() and entities.element_size() >= 4:
             h, r, t = triples[:_QUERIES_AT_ONCE].long().to(entities.device).T
             if not agree(decoder.score_triples(entities[h], relations[r], entities[t]), self(h, r, t)):
-                raise ValueError(
-                    "evaluate needs scores that follow from the embeddings alone, but a hook, a patch or dropout "
-                    "changes this model's"
-                )
+                cause = "a hook, a patch or dropout changes this model's"
+                raise ValueError(f"evaluate needs scores that follow from the embeddings alone, but {cause}")
         return metrics
 
 
-def _places(decoder: models.Decoder, heads: Tensor, relations: Tensor, entities: Tensor, tails: Tensor) -> Tensor:
-    """Each tail's place, from 1. PyG leaves ties and NaN to the order of `argsort`, so those queries are sorted too."""
-    places, last = decoder.rank(heads, relations, entities, tails, ties="bounds")
-    for rows in (places != last).nonzero()[:, 0].split(max(2**22 // len(entities), 1)):
+def _ranks(decoder: models.Decoder, heads: Tensor, relations: Tensor, entities: Tensor, tails: Tensor) -> Tensor:
+    """Each tail's rank, from 1. PyG leaves ties and NaN to the order of `argsort`, so those queries are sorted too."""
+    ranks, pessimistic = decoder.rank(heads, relations, entities, tails, ties="bounds")
+    for rows in (ranks != pessimistic).nonzero()[:, 0].split(max(2**22 // len(entities), 1)):
         for row, scores in zip(rows, decoder(heads[rows], relations[rows], entities), strict=True):
-            places[row] = (scores.argsort(descending=True) == tails[row]).byte().argmax() + 1
-    return places
+            ranks[row] = (scores.argsort(descending=True) == tails[row]).byte().argmax() + 1
+    return ranks
 
 
 class DistMult(_Embeddings, host.DistMult):
+    """PyG's DistMult, with its arguments and state, a fused `test` and the added `evaluate`."""
+
     def _decoder(self) -> models.Decoder | None:
         return models.DistMult()
 
 
 class ComplEx(_Embeddings, host.ComplEx):
+    """PyG's ComplEx, with its arguments and state, a fused `test` and the added `evaluate`."""
+
     _node_tables, _relation_tables = ("node_emb", "node_emb_im"), ("rel_emb", "rel_emb_im")
 
     def _decoder(self) -> models.Decoder | None:
@@ -148,6 +168,8 @@ class ComplEx(_Embeddings, host.ComplEx):
 
 
 class TransE(_Embeddings, host.TransE):
+    """PyG's TransE, with its arguments and state, a fused `test` and the added `evaluate`."""
+
     def _decoder(self) -> models.Decoder | None:
         return models.TransE(int(self.p_norm)) if self.p_norm in (1, 2) else None
 
@@ -156,24 +178,27 @@ class TransE(_Embeddings, host.TransE):
 
 
 class RotatE(_Embeddings, host.RotatE):
+    """PyG's RotatE, with its arguments and state, a fused `test` and the added `evaluate`."""
+
     _node_tables = ("node_emb", "node_emb_im")
 
     def _decoder(self) -> models.Decoder | None:
         return models.RotatE(2, self.margin, "halves") if isinstance(self.margin, (int, float)) else None
 
 
-# Beside the layers and not in them, so that saving, copying or scripting a layer leaves its sorted graph behind.
-_MEMORIES: WeakKeyDictionary["GCNConv", EdgeMemory] = WeakKeyDictionary()
-
-
 def _renamed(function: Any, name: str) -> FunctionType:
-    twin = FunctionType(function.__code__, function.__globals__, name, function.__defaults__, function.__closure__)
-    twin.__annotations__ = function.__annotations__
-    return twin
+    copy = FunctionType(function.__code__, function.__globals__, name, function.__defaults__, function.__closure__)
+    copy.__annotations__ = function.__annotations__
+    return copy
 
 
 class GCNConv(host.GCNConv):
-    """Edges that come again are sorted once, and summed over by `kgscore.aggregate`."""
+    """PyG's layer, with its arguments and state. Edges that come again are sorted once for `kgscore.aggregate`.
+
+    Examples:
+        >>> GCNConv(4, 2)(torch.ones(3, 4), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([3, 2])
+    """
 
     # PyG generates `propagate` from this comment. It looks classes up by name, so it cannot find the base class's.
     # propagate_type: (x: Tensor, edge_weight: OptTensor)
@@ -185,6 +210,16 @@ class GCNConv(host.GCNConv):
     _host_forward = _renamed(host.GCNConv.forward, "_host_forward")
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: OptTensor = None) -> Tensor:
+        """Convolves the nodes' features.
+
+        Args:
+            x: the features [V, in_channels].
+            edge_index: the edges [2, E], or any other adjacency that PyG takes.
+            edge_weight: each edge's weight [E].
+
+        Returns:
+            The new features [V, out_channels].
+        """
         if not torch.jit.is_scripting():
             out = self._fused(x, edge_index, edge_weight)
             return super().forward(x, edge_index, edge_weight) if out is None else out
@@ -192,7 +227,7 @@ class GCNConv(host.GCNConv):
 
     def _fused(self: Any, x: Any, edges: Any, weights: Any) -> Tensor | None:
         """The layer's output, or None, before any module has been called, if PyG is to compute it."""
-        # PyG's own cache is the only record of what `cached=True` has frozen, so clearing it works as it does there.
+        # PyG's cache is the only record of what `cached=True` has frozen, so clearing it works as it does there.
         frozen = self.normalize and self._cached_edge_index is not None and isinstance(edges, Tensor)
         if frozen:
             edges, weights = self._cached_edge_index
@@ -201,36 +236,36 @@ class GCNConv(host.GCNConv):
         if self.normalize and self.cached and not frozen and self._is_unmodified():
             frozen, (edges, weights) = True, self._normalised(x, edges, weights)
             self._cached_edge_index = edges, weights
-        # With weights or 16-bit degrees, PyG's own normalisation decides on loops, gradients, NaN and rounding.
+        # With weights or 16-bit degrees, PyG's normalisation decides on loops, gradients, NaN and rounding.
         raw = self.normalize and not frozen
         counted = raw and weights is None and x.dtype == torch.float32
-        form = Form(x.shape[0], x.device, self.flow == "target_to_source", counted, raw and self.add_self_loops)
+        options = GraphOptions(len(x), x.device, self.flow == "target_to_source", counted, raw and self.add_self_loops)
 
-        memory = _MEMORIES.get(self) or _MEMORIES.setdefault(self, EdgeMemory())
-        graph = memory.recall(edges, form)
-        sort = graph is None and (frozen or memory.sort_pays(edges, form, self.out_channels))
-        if not (
-            (graph or sort or counted) and self._is_unmodified() and (graph or are_ids(edges, form.num_nodes, axes=2))
-        ):
+        cache = cache_of(self)
+        graph = cache.find(options, edges)
+        sort = graph is None and (frozen or should_sort(cache, edges, options, self.out_channels))
+        if not ((graph or sort or counted) and self._is_unmodified() and (graph or are_ids(edges, len(x), axes=2))):
             return None
-        if sort:  # without added loops, PyG's cache holds the caller's own tensor
-            graph = memory.sort(edges, form, frozen and self.add_self_loops)
+        if sort:  # without added loops, PyG's cache holds the caller's tensor
+            graph = cache.add(options.graph, options, edges, frozen=frozen and self.add_self_loops)
         if raw and not counted:
             edges, weights = self._normalised(x, edges, weights)
-        return self._convolve(x, edges, weights, form, graph)
+        return self._convolve(x, edges, weights, options, graph)
 
-    def _convolve(self, x: Tensor, edges: Tensor, weights: OptTensor, form: Form, graph: Graph | None) -> Tensor:
+    def _convolve(
+        self, x: Tensor, edges: Tensor, weights: OptTensor, options: GraphOptions, graph: Graph | None
+    ) -> Any:
         if graph is not None and self._widens(x, weights):
             return torch.nn.functional.linear(aggregate(graph, x, edge_weight=weights), self.lin.weight, self.bias)
         features, bias = self.lin(x), self.bias
-        if not (is_dense(features, 2, _KERNEL_DTYPES) and features.shape[0] == form.num_nodes):  # a replaced `lin`
-            edges, weights = self._normalised(x, edges, None) if form.counted else (edges, weights)
+        if not (is_dense(features, 2, _KERNEL_DTYPES) and len(features) == len(x)):  # a replaced `lin`
+            edges, weights = self._normalised(x, edges, None) if options.counted else (edges, weights)
             out = self.propagate(edges, x=features, edge_weight=weights)
         elif graph is None:
-            out = form.unsorted_sum(edges, features)
+            out = options.unsorted_sum(edges, features)
         else:
             # Under autocast `lin` narrows the features, and PyG's float32 normalisation widens them again.
-            features = features.float() if form.counted else features
+            features = features.float() if options.counted else features
             if is_dense(bias, 1, _KERNEL_DTYPES) and bias.shape == features.shape[1:]:
                 return aggregate(graph, features, edge_weight=weights, bias=bias)
             out = aggregate(graph, features, edge_weight=weights)
@@ -241,7 +276,7 @@ class GCNConv(host.GCNConv):
             return False
         if not (type(edges) is Tensor and isinstance(x, Tensor) and edges.dim() == x.dim() == 2):
             return False
-        if (edges.shape[1] + x.shape[0]) * self.out_channels < _LEAST_WORK or edges.shape[0] != 2:
+        if (edges.shape[1] + x.shape[0]) * self.out_channels < _MIN_WORK or edges.shape[0] != 2:
             return False
         if not (is_dense(x, 2, _KERNEL_DTYPES) and is_dense(edges, 2, (torch.int64, torch.int32))):
             return False
@@ -253,13 +288,9 @@ class GCNConv(host.GCNConv):
         return concrete and get_proxy_mode() is None
 
     def _is_unmodified(self) -> bool:
-        return (
-            is_unmodified(self, GCNConv, apart_from=("reset_parameters",))
-            and is_unmodified(self.aggr_module, host.SumAggregation)
-            and self.flow in ("source_to_target", "target_to_source")
-            and self.node_dim in (-2, 0)
-            and not self.explain
-        )
+        plain = self.flow in ("source_to_target", "target_to_source") and self.node_dim in (-2, 0) and not self.explain
+        sums = plain and is_unmodified(self.aggr_module, host.SumAggregation)
+        return sums and is_unmodified(self, GCNConv, apart_from=("reset_parameters",))
 
     def _widens(self, x: Tensor, weights: OptTensor) -> bool:
         """Whether `lin` is a bare product that widens the features, so that it is cheaper to sum over edges first."""
@@ -279,16 +310,10 @@ class GCNConv(host.GCNConv):
         graph, weights = state.pop("_cached", None) or (None, None)
         super().__setstate__(state)
         if graph is not None:
-            edges = torch.stack([graph.sources, graph.targets]).long()
-            edges, weights = gcn_norm(
-                edges, weights, graph.num_nodes, add_self_loops=False, dtype=self.lin.weight.dtype
-            )
+            edges, dtype = torch.stack([graph.sources, graph.targets]).long(), self.lin.weight.dtype
+            edges, weights = gcn_norm(edges, weights, graph.num_nodes, add_self_loops=False, dtype=dtype)
             self._cached_edge_index = edges if self.flow == "source_to_target" else edges.flip(0), weights
 
 
-class _Sorted(NamedTuple):
-    """Only so that layers saved by version 0.1.0 can be read."""
-
-    edge_index: Any
-    graph: Any
-    origins: Any
+# Layers that version 0.1.0 saved name this class.
+_Sorted = namedtuple("_Sorted", ["edge_index", "graph", "origins"])

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as host
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
-from kgscore.compat import edge_memory, pyg
+from kgscore.compat import gcn_edges, pyg
 
 from ..support import assert_near
 from .test_pyg import doubled, fused_and_host, seeded
@@ -20,7 +20,7 @@ from .test_pyg import doubled, fused_and_host, seeded
 
 @pytest.fixture(autouse=True)
 def _fuse_at_any_size(monkeypatch):
-    monkeypatch.setattr(pyg, "_LEAST_WORK", 0)
+    monkeypatch.setattr(pyg, "_MIN_WORK", 0)
 
 
 def some_edges():
@@ -71,8 +71,8 @@ def test_edges_are_sorted_only_where_that_pays(sorts, monkeypatch):
         assert_alike(layers, x, edges)
         counts.append(len(sorts))
     assert counts == [1] * 8 + [2, 2]
-    monkeypatch.setattr(edge_memory, "_WIDE", 4)
-    monkeypatch.setattr(edge_memory, "_MANY_EDGES", 40)
+    monkeypatch.setattr(gcn_edges, "_WIDE", 4)
+    monkeypatch.setattr(gcn_edges, "_MANY_EDGES", 40)
     assert_alike(layers, x, some_edges())
     assert len(sorts) == 3
 
@@ -163,7 +163,7 @@ def test_edge_masks_act_when_a_pyg_layer_was_built_first(calls):
     # PyG prepares a class when it builds its first layer, which earlier tests have done. So the class is made anew.
     spec = find_spec(pyg.__name__)
     spec.loader.exec_module(fresh := module_from_spec(spec))
-    fresh._LEAST_WORK, x, edges, mask = 0, torch.randn(13, 4), some_edges(), torch.randn(43)
+    fresh._MIN_WORK, x, edges, mask = 0, torch.randn(13, 4), some_edges(), torch.randn(43)
     layers = [seeded(lambda package=package: package.GCNConv(4, 4)) for package in (fresh, host)]
     for layer in layers:
         set_masks(layer, mask, edges)

@@ -25,7 +25,7 @@ FOLDER = Path(os.environ.get("KGSCORE_GOLDEN", Path(__file__).parent / "graph4nl
 def route(request, monkeypatch):
     """Both sides of the size below which the decoders use a plain product."""
     if request.param == "kernels":
-        monkeypatch.setattr(graph4nlp.decoders, "_LEAST_WORK", 0)
+        monkeypatch.setattr(graph4nlp.decoders, "_MIN_WORK", 0)
     return request.param
 
 

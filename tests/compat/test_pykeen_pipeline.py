@@ -150,5 +150,5 @@ def test_a_pykeen_whose_interaction_has_other_attributes(monkeypatch, caplog):
 
 
 def test_a_pykeen_whose_entry_points_call_each_other_differently(caplog):
-    assert fused.pipelines._calling(lambda x: x + 1, "pipeline", fused.pipeline)(1) == 2
+    assert fused.pipelines._calling(lambda x: x + 1, fused.pipeline)(1) == 2
     assert "lacks a call of pipeline" in said(caplog)[0]

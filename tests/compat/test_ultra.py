@@ -85,7 +85,7 @@ def test_a_graph_sorted_under_a_transform_is_not_kept():
     edges, types, rows = torch.randint(5, (2, 20)), torch.randint(5, (20,)), torch.randn(5, 2)
     hessian = torch.func.hessian(lambda x: generalized_rspmm(edges, types, torch.ones(20), rows, x).square().sum())
     ultra.forget_graphs()
-    assert torch.equal(hessian(rows), hessian(rows)) and not ultra._recent
+    assert torch.equal(hessian(rows), hessian(rows)) and not ultra._CACHE.entries
 
 
 def test_errors():

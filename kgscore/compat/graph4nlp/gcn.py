@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from ...graph import Graph
 from ...models.gcn import Convolution, Features, Function, activate, propagate
+from ..graph_cache import cache_of
 
 # What follows "weight" and "bias", and "res_fc", in each option's state keys.
 _SUFFIXES = {"undirected": ([""], [""]), "bi_sep": (["_fw", "_bw"], ["_fw", "_bw"]), "bi_fuse": (["_fw", "_bw"], [""])}
-
-# Each encoder's last graph, after all that it was built from. Kept here, it is neither saved nor copied with a model.
-_GRAPHS: WeakKeyDictionary["GCN", tuple[Any, Graph]] = WeakKeyDictionary()
 
 
 class _Convolution(Convolution):
@@ -28,6 +25,8 @@ class _Convolution(Convolution):
 
 
 class _Conv(nn.Module):
+    """One layer's weights, under the original's names."""
+
     def __init__(
         self,
         widths: tuple[int, int],
@@ -35,7 +34,7 @@ class _Conv(nn.Module):
         dropout: float,
         weight: bool,
         bias: bool,
-        activation: Function | None,
+        activation: Any,
         residual: bool,
     ) -> None:
         super().__init__()
@@ -69,16 +68,11 @@ class _Conv(nn.Module):
     def forward(self, graph: Graph, x: Features, edge_weights: Sequence[Tensor | None]) -> Features:
         directions, streams = _SUFFIXES[self.option]
         if self.option == "bi_sep" and self.widths[0] <= self.widths[1]:
-            edge_weights = [edge_weights[0]] * 2  # the original's slip, which its checkpoints were trained under
-        convolutions = [
-            _Convolution(
-                graph.reversed() if i else graph,
-                edge_weights[i],
-                getattr(self, f"weight{suffix}"),
-                getattr(self, f"bias{suffix}"),
-            )
-            for i, suffix in enumerate(directions)
-        ]
+            edge_weights = [edge_weights[0]] * 2  # the original's mistake, which its checkpoints were trained under
+        convolutions = []
+        for i, suffix in enumerate(directions):
+            weight, bias = getattr(self, f"weight{suffix}"), getattr(self, f"bias{suffix}")
+            convolutions.append(_Convolution(graph.reversed() if i else graph, edge_weights[i], weight, bias))
         residuals = [getattr(self, f"res_fc{suffix}") for suffix in streams]
         return propagate(x, convolutions, residuals, self.fuse_linear, self._feat_drop, self._activation)
 
@@ -95,7 +89,23 @@ class _Layer(nn.Module):
 
 
 class GCN(nn.Module):
-    """Reads ``node_features["node_feat"]`` and writes ``node_features["node_emb"]``."""
+    """graph4nlp's graph convolutional encoder.
+
+    Args:
+        num_layers: the number of layers.
+        input_size: the width of the input features.
+        hidden_size: the width between layers, or a list of ``num_layers - 1`` widths.
+        output_size: the width of the last layer. Under ``"bi_sep"`` the output is twice as wide.
+        direction_option: whether edges are followed as given, in two separate streams, or both ways through a gate.
+        feat_drop: the dropout on each layer's input.
+        gcn_norm: the factor on each edge, as in `kgscore.Graph`.
+        weight: whether the layers have weight matrices.
+        bias: whether the layers have biases.
+        activation: a function for each layer's output.
+        allow_zero_in_degree: ignored, since a node may always lack edges.
+        use_edge_weight: whether to read ``edge_features["edge_weight"]`` and ``"reverse_edge_weight"``.
+        residual: whether a layer adds its input, projected if the widths differ.
+    """
 
     def __init__(
         self,
@@ -103,9 +113,9 @@ class GCN(nn.Module):
         input_size: int,
         hidden_size: int | Sequence[int] | None,
         output_size: int,
-        direction_option: str = "bi_sep",
+        direction_option: Literal["undirected", "bi_sep", "bi_fuse"] = "bi_sep",
         feat_drop: float = 0.0,
-        gcn_norm: str = "both",
+        gcn_norm: Literal["both", "right", "none"] = "both",
         weight: bool = True,
         bias: bool = True,
         activation: Function | None = None,
@@ -131,6 +141,14 @@ class GCN(nn.Module):
         )
 
     def forward(self, graph: Any) -> Any:
+        """Encodes a graph's nodes.
+
+        Args:
+            graph: a `GraphData` with ``node_features["node_feat"]`` [V, input_size].
+
+        Returns:
+            The same graph, with the result in ``node_features["node_emb"]``.
+        """
         x = graph.node_features["node_feat"]
         sorted_graph = self._sorted(graph, x.device)
         edge_weights: list[Tensor | None] = [None, None]
@@ -146,11 +164,14 @@ class GCN(nn.Module):
     def _sorted(self, graph: Any, device: torch.device) -> Graph:
         """The last `Graph` again if the edges are equal. They are compared by value, so no change is missed."""
         edges, num_nodes = list(map(tuple, graph.get_all_edges())), graph.get_node_num()
-        key, last = (num_nodes, device, self.gcn_norm, edges), _GRAPHS.get(self)
-        if last is None or last[0] != key:
-            edge_index = torch.tensor(edges, dtype=torch.int64, device=device).view(-1, 2).T
-            last = _GRAPHS[self] = key, Graph(edge_index, num_nodes, norm=self.gcn_norm)
-        return last[1]
+
+        def build() -> Graph:
+            return Graph(
+                torch.tensor(edges, dtype=torch.int64, device=device).view(-1, 2).T, num_nodes, norm=self.gcn_norm
+            )
+
+        cache, key = cache_of(self), (num_nodes, device, self.gcn_norm, edges)
+        return cache.find(key) or cache.add(build, key)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Version 0.1.0 saved its last graph, and held each layer in a `ModuleDict`.

@@ -1,8 +1,14 @@
 """`KGLoss`. It receives finished scores, which is too late to fuse; the layers' `loss` method is the fused way."""
 
+from typing import Literal, get_args
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
+
+from ...options import Reduction
+
+LossType = Literal["BCELoss", "MSELoss", "SoftMarginLoss", "SoftplusLoss", "SigmoidLoss"]
 
 
 class _PairLoss(nn.Module):
@@ -10,11 +16,8 @@ class _PairLoss(nn.Module):
 
     def __init__(self, adv_temperature: float | None) -> None:
         super().__init__()
-        self.adv_temperature = (
-            None
-            if adv_temperature is None
-            else nn.Parameter(torch.tensor([float(adv_temperature)]), requires_grad=False)
-        )
+        value = None if adv_temperature is None else torch.tensor([float(adv_temperature)])
+        self.adv_temperature = None if value is None else nn.Parameter(value, requires_grad=False)
 
     def forward(self, p_score: Tensor, n_score: Tensor) -> Tensor:
         negative = softplus(n_score)
@@ -24,14 +27,23 @@ class _PairLoss(nn.Module):
 
 
 class KGLoss(nn.Module):
-    """BCELoss, MSELoss and SoftMarginLoss read `input` and `target`; SoftplusLoss and SigmoidLoss read the scores."""
+    """graph4nlp's choice of five losses.
+
+    Args:
+        loss_type: one of three losses of torch, or SoftplusLoss or SigmoidLoss, which are the same pairwise loss.
+        size_average: torch's deprecated option.
+        reduce: torch's deprecated option.
+        reduction: for the losses of torch. The pairwise loss ignores it.
+        adv_temperature: for the pairwise loss, the temperature of a softmax that weights the negatives.
+        weight: for BCELoss, each element's weight.
+    """
 
     def __init__(
         self,
-        loss_type: str,
+        loss_type: LossType,
         size_average: bool | None = None,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         adv_temperature: float | None = None,
         weight: Tensor | None = None,
     ) -> None:
@@ -45,9 +57,7 @@ class KGLoss(nn.Module):
         elif loss_type in ("SoftplusLoss", "SigmoidLoss"):
             self.loss_function = _PairLoss(adv_temperature)
         else:
-            raise NotImplementedError(
-                f"loss_type must be BCELoss, MSELoss, SoftMarginLoss, SoftplusLoss or SigmoidLoss, got {loss_type!r}"
-            )
+            raise NotImplementedError(f"loss_type must be one of {', '.join(get_args(LossType))}, got {loss_type!r}")
 
     def forward(
         self,
@@ -56,6 +66,17 @@ class KGLoss(nn.Module):
         p_score: Tensor | None = None,
         n_score: Tensor | None = None,
     ) -> Tensor:
+        """Computes the loss.
+
+        Args:
+            input: the predictions, for the losses of torch.
+            target: their labels, in the same shape.
+            p_score: the scores of true triples, for the pairwise loss.
+            n_score: the scores of false triples.
+
+        Returns:
+            The loss, which is a scalar unless `reduction` is ``"none"``.
+        """
         pairwise = isinstance(self.loss_function, _PairLoss)
         first, second = (p_score, n_score) if pairwise else (input, target)
         if first is None or second is None:

@@ -57,13 +57,13 @@ def pipeline(*, training_loop: Any = None, evaluator: Any = None, **options: Any
     return result
 
 
-def _calling(function: Any, name: str, replacement: Any) -> Callable[..., Any]:
-    """A copy of one of PyKEEN's functions, in which the global `name` means `replacement`. PyKEEN is not changed.
+def _calling(function: Any, replacement: Any) -> Callable[..., Any]:
+    """A copy of one of PyKEEN's functions, that calls `replacement` in place of its namesake. PyKEEN is not changed.
 
     Its search cannot simply be given the fused loop: for any class but its own sLCWA loop, even a subclass, it ignores
     the negative sampler and its ranges. And whatever it is given ends up in the configurations that it saves.
     """
-    codes = (function.__code__, *function.__code__.co_consts)
+    name, codes = replacement.__name__.lstrip("_"), (function.__code__, *function.__code__.co_consts)
     if not any(name in getattr(code, "co_names", ()) for code in codes):
 
         @wraps(function)
@@ -80,21 +80,17 @@ def _calling(function: Any, name: str, replacement: Any) -> Callable[..., Any]:
     return copy
 
 
-pipeline_from_config = _calling(api.pipeline_from_config, "pipeline", pipeline)
-pipeline_from_path = _calling(api.pipeline_from_path, "pipeline_from_config", pipeline_from_config)
-replicate_pipeline_from_config = _calling(
-    api.replicate_pipeline_from_config, "pipeline_from_config", pipeline_from_config
-)
-replicate_pipeline_from_path = _calling(
-    api.replicate_pipeline_from_path, "replicate_pipeline_from_config", replicate_pipeline_from_config
-)
+pipeline_from_config = _calling(api.pipeline_from_config, pipeline)
+pipeline_from_path = _calling(api.pipeline_from_path, pipeline_from_config)
+replicate_pipeline_from_config = _calling(api.replicate_pipeline_from_config, pipeline_from_config)
+replicate_pipeline_from_path = _calling(api.replicate_pipeline_from_path, replicate_pipeline_from_config)
 
 
 class _Objective(hpo.Objective):
-    __call__ = _calling(hpo.Objective.__call__, "pipeline", pipeline)
+    __call__ = _calling(hpo.Objective.__call__, pipeline)
 
 
-_search = _calling(hpo.hpo_pipeline, "Objective", _Objective)
+_search = _calling(hpo.hpo_pipeline, _Objective)
 
 
 @wraps(hpo.hpo_pipeline, assigned=("__doc__", "__annotations__"))
@@ -114,5 +110,5 @@ def hpo_pipeline(**options: Any) -> Any:
     return result
 
 
-hpo_pipeline_from_config = _calling(hpo.hpo_pipeline_from_config, "hpo_pipeline", hpo_pipeline)
-hpo_pipeline_from_path = _calling(hpo.hpo_pipeline_from_path, "hpo_pipeline_from_config", hpo_pipeline_from_config)
+hpo_pipeline_from_config = _calling(hpo.hpo_pipeline_from_config, hpo_pipeline)
+hpo_pipeline_from_path = _calling(hpo.hpo_pipeline_from_path, hpo_pipeline_from_config)
