@@ -18,6 +18,7 @@ from .interactions.formula import MAX_CANCELLATION, LazyScores
 # Below about -27.6, torch's `binary_cross_entropy` clamps a divisor and the gradient fades. Above about 16.6, a
 # float32 sigmoid is exactly 1, where the loss jumps to 100 and the gradient is 0.
 _UNSATURATED = (-27.0, 16.0)
+_REDUCTIONS: dict[Any, str] = {torch.mean: "mean", torch.sum: "sum"}
 
 
 def saturates(scores: Tensor) -> bool:
@@ -83,7 +84,7 @@ def _reduction(loss: Any, smoothing: float) -> Any:
         if smoothing or not plain or isinstance(loss.margin, Tensor) or loss.margin != 0:
             raise NotFused("with label smoothing or a margin, SoftplusLoss is no cross-entropy")
         # This loss chooses its reduction when it is built, and ignores a later change of the attribute.
-        reduction = {torch.mean: "mean", torch.sum: "sum"}.get(getattr(loss, "_reduction_method", None))
+        reduction = _REDUCTIONS.get(getattr(loss, "_reduction_method", None))
     if not (reduction in ("mean", "sum") and 0 <= smoothing <= 1):
         raise NotFused(f"{type(loss).__name__}, as it is set up, is no cross-entropy")
     return reduction

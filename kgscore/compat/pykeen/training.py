@@ -65,7 +65,7 @@ class FusedLoop(training.TrainingLoop):
             return super().train(*arguments, **options)
         finally:
             for name in ("_fusing", "_checked_loss"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
 
     def _process_batch(self, *arguments: Any, **options: Any) -> Tensor:
         if self._fusing is not False:
