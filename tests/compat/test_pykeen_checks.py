@@ -191,6 +191,21 @@ def test_vectors_that_depend_on_the_batch_or_on_past_calls(name, position, calls
     assert "bce_loss" in calls
 
 
+@pytest.mark.parametrize("restricted", [False, True])
+def test_message_passing_on_a_batchs_neighbourhood_counts_other_degrees(restricted, calls):
+    def encoder(count):
+        options = {"layers": "gcn", "layers_kwargs": {"in_channels": 8, "out_channels": 8}, "base": embedding(count)}
+        return parts.SimpleMessagePassingRepresentation(triples_factory=factory(), restrict_k_hop=restricted, **options)
+
+    model = model_of(encoder, "entities")
+    if restricted:
+        with pytest.raises(fused.guards.NotFused, match="may depend on its batch"):
+            fused.guards.require_rowwise(model)
+    else:
+        assert_ranked_alike(model)
+        assert "rank" in calls
+
+
 @pytest.mark.parametrize("layer", [nn.Tanh, lambda: nn.Softmax(-1), lambda: nn.LayerNorm(8)])
 def test_layers_that_treat_each_row_alone_stay_fused(layer, calls):
     assert_ranked_alike(model_of(transformed(layer), "entities"))
