@@ -14,10 +14,12 @@ from torch_geometric import nn as host
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import Adj, OptTensor
 from tqdm import tqdm
+from typing_extensions import Unpack
 
 from .. import aggregate, models
 from ..answer_index import AnswerIndex
 from ..graph import Graph
+from ..models.evaluation import EvaluateOptions
 from ..runtime.modes import without_autocast
 from .gcn_edges import GraphOptions, should_sort
 from .graph_cache import cache_of
@@ -107,7 +109,7 @@ class _Embeddings:
         tail_index: Tensor,
         *,
         known: AnswerIndex | None,
-        **options: Any,
+        **options: Unpack[EvaluateOptions],
     ) -> models.Metrics:
         """The standard metrics: filtered, for heads and tails, and with ranks from 1.
 
@@ -171,7 +173,7 @@ class TransE(_Embeddings, host.TransE):
     """PyG's TransE, with its arguments and state, a fused `test` and the added `evaluate`."""
 
     def _decoder(self) -> models.Decoder | None:
-        return models.TransE(int(self.p_norm)) if self.p_norm in (1, 2) else None
+        return models.TransE(1 if self.p_norm == 1 else 2) if self.p_norm in (1, 2) else None
 
     def _entities(self) -> Tensor:
         return torch.nn.functional.normalize(super()._entities(), p=self.p_norm, dim=-1)

@@ -38,7 +38,7 @@ class _Layer(nn.Module):
 
     def _predict(self, vectors: tuple[Any, Any, Any], multi_label: Tensor | None) -> Prediction:
         vectors = (*vectors[:2], self.decoder.as_real(vectors[2]))
-        activation = "tanh" if self.loss_name == "SoftMarginLoss" else "sigmoid"
+        activation: Literal["sigmoid", "tanh"] = "tanh" if self.loss_name == "SoftMarginLoss" else "sigmoid"
         logits = self._plain_logits(*vectors, follow_autocast=True)
         pred = self.decoder(*vectors, activation=activation) if logits is None else getattr(torch, activation)(logits)
         return pred if multi_label is None else (pred, pred[multi_label == 1], pred[multi_label == 0])

@@ -19,7 +19,6 @@ from tqdm.auto import tqdm
 from ...answer_index import AnswerIndex
 from ...answers import Answers
 from ...formulas.ranking import count_candidates, rank_from_counts
-from ...models.evaluation import answers_for
 from ...ops import prepare, rank
 from ...options import Side
 from ...runtime.workspace import workspace_limit
@@ -108,7 +107,9 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
             self.num_entities, done = num_entities if among is None else len(among), 0
             with tqdm(**{**style, **options["tqdm_kwargs"]}) as progress:
                 for side, ranker in zip(targets, rankers, strict=True):
-                    known = answers_for(index, triples, side)
+                    (heads, relations, tails), known = triples.unbind(1), None
+                    if index is not None:
+                        known = index.tails(heads, relations) if side == "tail" else index.heads(relations, tails)
                     bounds = triples.new_empty((2, len(triples)), dtype=torch.float64)
                     for positions, values in ranker.bounds(known, among):
                         bounds[:, positions], done = values, done + len(positions)
