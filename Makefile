@@ -12,7 +12,7 @@ SOURCES := $(shell find csrc -type f)
 BUILT := $(VENV)/.built
 
 .PHONY: build demo test test-sanitize build-cuda-host test-cuda-host test-cuda-faults cuda-costs gpu-check \
-	bench bench-kernels figures wheels test-matrix lint format clean
+	bench bench-kernels figures wheels test-matrix docs lint format clean
 
 build: $(BUILT)
 
@@ -94,6 +94,9 @@ wheels: $(VENV)/.release
 
 test-matrix: $(VENV)/.installed
 	$(RUN) release.matrix $(WHEEL)
+
+docs: $(VENV)/.installed
+	$(RUN) mkdocs build --strict
 
 CXX_FILES = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 

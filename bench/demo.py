@@ -8,37 +8,29 @@ import copy
 import time
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 import kgscore
 from kgscore.workflow import Recipe, Trainer, load_dataset
 
 from .harness.data import generated_graph
+from .harness.plain_trainer import PlainTrainer
 
 SAMPLED_STEPS = 20
 
 
-class EagerTrainer(Trainer):
-    """The same loop, optimiser and penalty, with the scores and the loss in plain PyTorch."""
-
-    def data_loss(self, heads: Tensor, relations: Tensor, rivals: Tensor, truth: Tensor, bias: Tensor | None) -> Tensor:
-        scores = self.model.decoder.tail_query(heads, relations) @ rivals.T
-        return torch.nn.functional.cross_entropy(scores if bias is None else scores + bias, truth)
-
-
-def step_seconds(trainer: Trainer, rivals: list[Trainer]) -> list[float]:
-    """The median step of each rival, on the same batches from the trainer's present weights."""
-    for rival in rivals:
-        rival.model.load_state_dict(trainer.model.state_dict())
-        rival.restore(copy.deepcopy(trainer.state_dict()), {})
+def step_seconds(trainer: Trainer, contenders: list[Trainer]) -> list[float]:
+    """The median step of each contender, on the same batches from the trainer's present weights."""
+    for contender in contenders:
+        contender.model.load_state_dict(trainer.model.state_dict())
+        contender.restore(copy.deepcopy(trainer.state_dict()), {})
     medians = []
     batches = trainer.batches()[:SAMPLED_STEPS]
-    for rival in rivals:
+    for contender in contenders:
         seconds = []
         for batch in batches:
             start = time.perf_counter()
-            rival.step(batch)
+            contender.step(batch)
             seconds.append(time.perf_counter() - start)
         medians.append(sorted(seconds)[len(seconds) // 2])
     return medians
@@ -63,12 +55,12 @@ def main() -> None:
     print(f"{len(dataset.entities):,} entities, {len(dataset.train):,} training triples; ComplEx of width {recipe.dim}")
     print(f"backend {kgscore.backend()}, {torch.get_num_threads()} threads")
 
-    trainer, rivals = Trainer(dataset, recipe), [Trainer(dataset, recipe), EagerTrainer(dataset, recipe)]
+    trainer, contenders = Trainer(dataset, recipe), [Trainer(dataset, recipe), PlainTrainer(dataset, recipe)]
     for epoch in range(1, options.epochs + 1):
         start = time.perf_counter()
         loss = trainer.run_epoch(lambda batches: tqdm(batches, leave=False, disable=None))
         seconds = time.perf_counter() - start
-        fused, eager = step_seconds(trainer, rivals)
+        fused, eager = step_seconds(trainer, contenders)
         print(
             f"epoch {epoch}: loss {loss:.3f} in {seconds:.1f} s; a step takes {fused * 1e3:.1f} ms, "
             f"and {eager * 1e3:.1f} ms in plain PyTorch ({eager / fused:.2f}x)",

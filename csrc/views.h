@@ -181,4 +181,50 @@ struct EdgeScores {
   float* out;  // in the user's order
 };
 
+// How a table stores its rows. The kernels compute on `plain` rows, in which a complex number is the pair (re, im).
+// `halves` has all the real parts and then all the imaginary parts. `phases` has an angle for each complex number.
+enum class Layout { plain, halves, phases };
+constexpr const char* kLayoutNames = "plain halves phases";
+
+// Some rows of a table, by id. Ids may repeat.
+struct Lookup {
+  Matrix table;
+  Layout layout;
+  const int64_t* ids;
+  int64_t count;
+  Matrix gradient;  // optional output of a backward pass: a row for each id, in the table's layout
+};
+
+// queries[i] = message(entities' row i, relations' row i).
+struct QueryMap {
+  Lookup entities, relations;
+  MessageKind message;  // mul, add or complex
+  bool inverts;         // negate the relation of `add`, or conjugate that of `complex`
+  Layout layout;        // of `queries`
+  Matrix queries;       // the output or, if either lookup has a `gradient`, the gradient of the output
+};
+
+// The sum of a row's cubed moduli.
+struct N3 {
+  Lookup rows;
+  bool is_complex;
+  float* sums;            // a forward pass's output, one for each id
+  const float* upstream;  // a backward pass's one factor
+};
+
+enum class Optimizer { adagrad, adam };
+constexpr const char* kOptimizerNames = "adagrad adam";
+
+// One optimiser step on some rows. Every array is contiguous float32, and the state has the shape of the table.
+struct RowUpdate {
+  Matrix table;
+  const int64_t* ids;    // may repeat. The CPU takes null for a dense gradient, and CUDA needs them sorted.
+  const int64_t* order;  // CUDA: the row of `gradient` that each sorted id has
+  Matrix gradient;       // a row for each id
+  Optimizer optimizer;
+  float *squares, *means;        // Adagrad's sums of squares; or Adam's two moving averages
+  float sign, step, eps;         // the gradient is multiplied by `sign`, and the update by `step`
+  float mean_rate, square_rate;  // Adam's 1 - beta
+};
+
 }  // namespace kgscore

@@ -1,4 +1,4 @@
-"""ComplEx with its entity table sharded across processes:
+"""ComplEx with its entity table sharded across processes, trained on shared negatives:
 
     torchrun --standalone --nproc-per-node 2 examples/sharded_training.py FOLDER CHECKPOINT [EPOCHS]
 
@@ -16,12 +16,13 @@ import torch.distributed.checkpoint as checkpoint
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.nn.functional import embedding
 
 import kgscore
 from kgscore.distributed import ShardedEntities, cross_entropy, rank
 from kgscore.workflow import Dataset, load_dataset
 
-DIM, BATCH = 128, 512
+DIM, BATCH, NEGATIVES, N3_WEIGHT = 128, 512, 500, 0.01
 
 
 class Model(nn.Module):
@@ -34,14 +35,29 @@ class Model(nn.Module):
         self.rows = nn.Parameter(0.01 * torch.randn(rows, DIM))
         # Every process gets the whole gradient of the relations, so copies that start equal stay equal.
         torch.manual_seed(0)
-        self.relations = nn.Parameter(0.01 * torch.randn(2, num_relations, DIM))
+        self.relations = nn.Parameter(0.01 * torch.randn(2 * num_relations, DIM))  # the inverses come second
         self.decoder, self.table = kgscore.ComplEx(), ShardedEntities(self.rows)
 
     def queries(self, triples: Tensor) -> tuple[Tensor, Tensor]:
         """The tail queries, then the head queries through inverse relations; and the targets of both."""
         heads, kinds, tails = triples.unbind(1)
         anchors = self.table.lookup(torch.cat([heads, tails]), sparse=True)
-        return self.decoder.query(anchors, self.relations[:, kinds].flatten(0, 1)), torch.cat([tails, heads])
+        relations = embedding(self.both_ways(kinds), self.relations, sparse=True)
+        return self.decoder.query(anchors, relations), torch.cat([tails, heads])
+
+    def both_ways(self, kinds: Tensor) -> Tensor:
+        return torch.cat([kinds, kinds + len(self.relations) // 2])
+
+    def loss(self, triples: Tensor, negatives: kgscore.SharedNegatives, generator: torch.Generator) -> Tensor:
+        """Each process scores the candidates that its shard holds, and penalises its own rows."""
+        (queries, targets), first, count = self.queries(triples), self.table.first_id, len(self.rows)
+        ids, bias = negatives.draw(targets, generator)[0], negatives.corrections[first : first + count]
+        loss = cross_entropy(queries, self.table, targets, among=ids, bias=bias, sparse_grad=True)
+        local = targets[(targets >= first) & (targets < first + count)] - first
+        # Each entity of a triple is both an anchor and a target.
+        penalty = 2 * kgscore.n3(self.rows, local, complex="interleaved", sparse_grad=True)
+        penalty += kgscore.n3(self.relations, self.both_ways(triples[:, 1]), complex="interleaved", sparse_grad=True)
+        return loss + N3_WEIGHT / len(targets) * penalty
 
 
 def state_of(model: Model, optimizer: torch.optim.Optimizer, epochs: Tensor) -> dict[str, Any]:
@@ -79,18 +95,20 @@ def main(folder: str, checkpoints: str, epochs: str = "10") -> None:
     data = load_dataset(folder)
     with device:
         model = Model(len(data.entities), len(data.relations))
-    optimizer, done = torch.optim.Adagrad(model.parameters(), lr=0.1), torch.tensor(0)
+    shares = data.train[:, ::2].flatten().bincount(minlength=len(data.entities)) / (2 * len(data.train))
+    negatives = kgscore.SharedNegatives(shares.to(device), NEGATIVES, 2 * BATCH)
+    optimizer, done = kgscore.optim.Adagrad(model.parameters(), lr=0.1), torch.tensor(0)
     state = state_of(model, optimizer, done)
     # A save writes its .metadata last, and each has its own folder, so a crash cannot spoil the one before.
     if finished := sorted(Path(checkpoints).glob("epoch-*/.metadata")):
         checkpoint.load(state, checkpoint_id=finished[-1].parent)
     for epoch in range(int(done), int(epochs)):
-        # Every process takes the same batches.
-        order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(epoch))
-        for batch in data.train[order].split(BATCH):
-            queries, targets = model.queries(batch.to(device))
+        # Every process takes the same batches and the same negatives.
+        generator = torch.Generator(device).manual_seed(epoch)
+        order = torch.randperm(len(data.train), generator=generator, device=device)
+        for batch in data.train.to(device)[order].split(BATCH):
             optimizer.zero_grad()
-            cross_entropy(queries, model.table, targets, label_smoothing=0.1).backward()
+            model.loss(batch, negatives, generator).backward()
             optimizer.step()
         done += 1
         checkpoint.save(state, checkpoint_id=Path(checkpoints, f"epoch-{epoch + 1:05}"))

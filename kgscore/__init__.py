@@ -1,6 +1,6 @@
 """Fused PyTorch kernels for knowledge-graph completion."""
 
-from . import distributed, reference
+from . import distributed, optim, reference
 from .answer_index import AnswerIndex
 from .answers import Answers
 from .graph import Graph
@@ -14,11 +14,12 @@ from .models import (
     LinkPredictor,
     Metrics,
     RotatE,
+    SharedNegatives,
     TransE,
     evaluate,
     self_adversarial_loss,
 )
-from .ops import aggregate, bce_loss, cross_entropy, prepare, rank, score, score_candidates, topk
+from .ops import aggregate, bce_loss, cross_entropy, n3, prepare, rank, score, score_candidates, topk
 from .prepared import Prepared
 from .runtime.backends import available_backends, backend, use_backend
 from .runtime.workspace import set_workspace_limit, workspace_limit
@@ -40,6 +41,7 @@ __all__ = [
     "Metrics",
     "Prepared",
     "RotatE",
+    "SharedNegatives",
     "TransE",
     "aggregate",
     "available_backends",
@@ -50,6 +52,8 @@ __all__ = [
     "evaluate",
     "load_model",
     "load_triples",
+    "n3",
+    "optim",
     "prepare",
     "rank",
     "reference",

@@ -14,9 +14,21 @@ from .runtime.workspace import workspace_limit
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """Query ``i`` has the ids ``ids[starts[i]:ends[i]]``, ascending and distinct.
+    """A set of entity ids for each query: the sparse labels of a loss, or the filter of a ranking.
 
-    Rows may share or skip parts of `ids`, so selecting rows costs O(B) and never changes the size of `ids`.
+    Query ``i`` has the ids ``ids[starts[i]:ends[i]]``, ascending and distinct. Queries may share or skip parts of
+    `ids`, so selecting some by ``answers[rows]`` costs O(B). Building `Answers` from pairs or labels waits for the
+    device. A lookup in an `AnswerIndex` does not.
+
+    Attributes:
+        starts: int64 [B].
+        ends: int64 [B].
+        ids: int64 [P].
+
+    Examples:
+        >>> answers = kgscore.Answers.from_pairs(torch.tensor([1, 0, 1]), torch.tensor([2, 0, 1]), num_queries=2)
+        >>> answers.to_dense(3).int().tolist()
+        [[1, 0, 0], [0, 1, 1]]
     """
 
     starts: Tensor
@@ -25,7 +37,16 @@ class Answers:
 
     @staticmethod
     def from_pairs(rows: Tensor, ids: Tensor, num_queries: int) -> "Answers":
-        """Query ``rows[j]`` has the answer ``ids[j]``. Order and repeats do not matter."""
+        """Gives query ``rows[j]`` the answer ``ids[j]``. Order and repeats do not matter.
+
+        Args:
+            rows: the queries' positions [P].
+            ids: entity ids [P].
+            num_queries: B. A query that `rows` does not name has no answer.
+
+        Returns:
+            The answers of the B queries.
+        """
         rows, ids = as_ids("rows", rows, ("P",)), as_ids("ids", ids, ("P",))
         check_length("ids", ids.shape[0], rows.shape[0], "element of rows")
         check_same_device("ids", ids, "rows", rows)
@@ -34,7 +55,14 @@ class Answers:
 
     @staticmethod
     def from_dense(labels: Tensor) -> "Answers":
-        """From a [B, N] matrix of zeros and ones."""
+        """Lists the ones in each row of a matrix.
+
+        Args:
+            labels: [B, N], of zeros and ones. Any other value raises.
+
+        Returns:
+            The answers of the B queries.
+        """
         check_tensor("labels", labels, ("B", "N"))
         return Answers(*_from_dense(labels.detach()))
 
@@ -47,20 +75,22 @@ class Answers:
 
     @property
     def device(self) -> torch.device:
+        """The device of the three tensors."""
         return self.ids.device
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Answers":
+        """Returns the answers on this device. `non_blocking` is that of `Tensor.to`."""
         return Answers(*(part.to(device, non_blocking=non_blocking) for part in (self.starts, self.ends, self.ids)))
 
     def pairs(self) -> tuple[Tensor, Tensor]:
-        """The rows and ids of all answers, sorted: the inverse of `from_pairs`."""
+        """Returns the rows [P] and the ids [P] of all answers, sorted: the inverse of `from_pairs`."""
         counts = self.ends - self.starts
         rows = torch.repeat_interleave(counts)
         positions = torch.arange(len(rows), device=self.device) + (self.ends - counts.cumsum(0))[rows]
         return rows, self.ids[positions]
 
     def to_dense(self, num_entities: int) -> Tensor:
-        """A boolean [B, N] matrix."""
+        """Returns a boolean [B, num_entities] matrix: the inverse of `from_dense`."""
         ends = checked_ends("answers", self.starts, self.ends, self.ids, num_entities)
         return answer_mask(self.starts, ends, self.ids, 0, num_entities)
 
@@ -73,7 +103,7 @@ class Answers:
             check_range(name, self.ids[places], num_entities)
             return self.ids[places] <= self.ids[places - 1]
 
-        # A row's first id need not exceed the one before it, which is another row's.
+        # A row's first id need not exceed the one before it, which belongs to another row.
         rows = self[self.ends > self.starts]
         before, after = rows.running_totals(fails_to_rise)
         if (after - before != fails_to_rise(rows.starts).long()).any():
@@ -88,7 +118,7 @@ class Answers:
         """
         if len(self) == 0:
             return self.starts.clone(), self.ends.clone()
-        # Taken in the order of their starts, each row adds the places from the furthest end so far to its own end.
+        # Taken in the order of their starts, each row adds the places from the furthest end so far to its end.
         starts, order = self.starts.sort()
         reach = self.ends[order].cummax(0).values
         counted = (reach - torch.maximum(starts, pad(reach[:-1], (1, 0)))).cumsum(0)

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 from . import ops
 from .runtime.backends import thread_choice
 
-__all__ = ["aggregate", "bce_loss", "cross_entropy", "rank", "score", "score_candidates", "topk"]
+__all__ = ["aggregate", "bce_loss", "cross_entropy", "n3", "rank", "score", "score_candidates", "topk"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,6 +31,7 @@ def _in_pytorch(op: Callable[P, R]) -> Callable[P, R]:
 aggregate = _in_pytorch(ops.aggregate)
 bce_loss = _in_pytorch(ops.bce_loss)
 cross_entropy = _in_pytorch(ops.cross_entropy)
+n3 = _in_pytorch(ops.n3)
 rank = _in_pytorch(ops.rank)
 score = _in_pytorch(ops.score)
 score_candidates = _in_pytorch(ops.score_candidates)

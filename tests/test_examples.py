@@ -13,7 +13,10 @@ def main_of(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
 
 
-@pytest.mark.parametrize(("name", "epochs"), [("gcn_link_prediction", "8"), ("conve_decoder", "20"), ("nbfnet", "100")])
+@pytest.mark.parametrize(
+    ("name", "epochs"),
+    [("gcn_link_prediction", "8"), ("conve_decoder", "20"), ("nbfnet", "100"), ("sampled_training", "5")],
+)
 def test_a_folder_example_learns(name, epochs, umls):
     assert main_of(name)(umls, epochs).mrr > 0.5
 

@@ -30,6 +30,15 @@ const std::string kAggregate =
     "int combination, float empty, Tensor? seconds, Tensor? second_ids, Tensor? sources, Tensor? source_ids, "
     "Tensor? extremes, Tensor? extreme_ids, ";
 const std::string kEdgeScores = "Tensor node_rows, Tensor neighbour_rows, int metric, Tensor(o!) out, ";
+const std::string kQueryMap =
+    "Tensor entities, int entity_layout, Tensor anchors, Tensor(e!)? d_entities, Tensor relations, "
+    "int relation_layout, Tensor relation_ids, Tensor(r!)? d_relations, int message, bool inverts, int layout, "
+    "Tensor(q!) queries, ";
+const std::string kN3 =
+    "Tensor table, int layout, Tensor ids, Tensor(g!)? gradient, bool is_complex, Tensor(s!)? sums, Tensor? upstream, ";
+const std::string kRowUpdate =
+    "Tensor(t!) table, Tensor? ids, Tensor? order, Tensor gradient, int optimizer, Tensor(s!) squares, "
+    "Tensor(m!)? means, float sign, float step, float eps, float mean_rate, float square_rate, ";
 
 // The schema of an op that returns a status. A comma after the last argument is dropped.
 inline std::string schema_of(const std::string& name, const std::string& arguments) {
@@ -130,6 +139,30 @@ class Arguments {
 
   EdgeScores edge_scores() { return {matrix(), matrix(), MetricKind(integer()), data<float>()}; }
 
+  Lookup lookup() {
+    const auto [table, layout, ids] = std::tuple{matrix(), Layout(integer()), tensor()};
+    return {table, layout, data_of<int64_t>(ids), ids->numel(), matrix_or_none()};
+  }
+
+  QueryMap query_map() { return {lookup(), lookup(), MessageKind(integer()), flag(), Layout(integer()), matrix()}; }
+  N3 n3() { return {lookup(), flag(), data_or_none<float>(), data_or_none<float>()}; }
+
+  RowUpdate row_update() {
+    auto number = [&] { return static_cast<float>(real()); };
+    return {matrix(),
+            data_or_none<int64_t>(),
+            data_or_none<int64_t>(),
+            matrix(),
+            Optimizer(integer()),
+            data<float>(),
+            data_or_none<float>(),
+            number(),
+            number(),
+            number(),
+            number(),
+            number()};
+  }
+
  private:
   template <class T> T take() {
     if (all_taken()) throw std::logic_error("a kgscore op reads more arguments than its schema has");
@@ -182,7 +215,8 @@ inline std::string shared_constants() {
   return constant("metrics", kMetricNames) + constant("activations", kActivationNames) +
          constant("screenings", kScreeningNames) + constant("codes_version", kCodesVersion) +
          constant("softmax_sums", kSoftmaxSums) + constant("messages", kMessageNames) +
-         constant("combinations", kCombinationNames);
+         constant("combinations", kCombinationNames) + constant("layouts", kLayoutNames) +
+         constant("optimizers", kOptimizerNames);
 }
 
 }  // namespace kgscore

@@ -4,6 +4,8 @@
 // returns a Status.
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+
 #include "../cpu/kernels.h"
 #include "arguments.h"
 
@@ -26,12 +28,22 @@ const IdSets& ids_to_check(const TargetScores& op) { return op.targets; }
 const IdSets& ids_to_check(const Rank& op) { return op.exclude; }
 const IdSets& ids_to_check(const TopK& op) { return op.exclude; }
 
+bool ids_fit(const int64_t* ids, int64_t count, const Matrix& table) {
+  return !ids || std::all_of(ids, ids + count, [&](int64_t id) { return 0 <= id && id < table.rows; });
+}
+bool ids_fit(const Lookup& rows) { return ids_fit(rows.ids, rows.count, rows.table); }
+bool ids_fit(const QueryMap& op) { return ids_fit(op.entities) && ids_fit(op.relations); }
+bool ids_fit(const N3& op) { return ids_fit(op.rows); }
+bool ids_fit(const RowUpdate& op) { return ids_fit(op.ids, op.gradient.rows, op.table); }
+
 template <class Kernel, class First, class... Rest>
 int64_t run(const Kernels& kernels, const Resources& resources, Kernel kernel, const First& first,
             const Rest&... rest) {
   try {
     if constexpr (requires { ids_to_check(rest...); }) {
       if (!kernels.ids_are_valid(ids_to_check(rest...), first.num_queries, resources)) return Status::bad_ids;
+    } else if constexpr (requires { ids_fit(first); }) {
+      if (!ids_fit(first)) return Status::bad_ids;
     }
     (kernels.*kernel)(first, rest..., resources);
     return Status::done;
@@ -106,6 +118,9 @@ template <class Op> void list_ops(Op op) {
          [](Arguments& in) { return tuple{&Kernels::aggregate, in.adjacency(), in.aggregate()}; });
   kernel("edge_scores", kAdjacency + kEdgeScores,
          [](Arguments& in) { return tuple{&Kernels::edge_scores, in.adjacency(), in.edge_scores()}; });
+  kernel("query_map", kQueryMap, [](Arguments& in) { return tuple{&Kernels::query_map, in.query_map()}; });
+  kernel("n3", kN3, [](Arguments& in) { return tuple{&Kernels::n3, in.n3()}; });
+  kernel("update_rows", kRowUpdate, [](Arguments& in) { return tuple{&Kernels::update_rows, in.row_update()}; });
 }
 
 }  // namespace

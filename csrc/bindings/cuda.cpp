@@ -161,6 +161,18 @@ template <class Op> void list_ops(Op op) {
            [](Arguments& in) { return tuple{&aggregate, in.adjacency(), in.aggregate(), in.data<float>()}; });
   launcher("edge_scores", kAdjacency + kEdgeScores,
            [](Arguments& in) { return tuple{&edge_scores, in.adjacency(), in.edge_scores()}; });
+  launcher("query_map", kQueryMap, [](Arguments& in) { return tuple{&query_map, in.query_map()}; });
+  launcher("n3", kN3, [](Arguments& in) { return tuple{&n3, in.n3()}; });
+  launcher("update_rows", kRowUpdate, [](Arguments& in) { return tuple{&update_rows, in.row_update()}; });
+  launcher("join_candidates",
+           "Tensor answers, Tensor drawn, Tensor corrections, Tensor(i!) ids, Tensor(p!) places, Tensor(b!) bias",
+           [](Arguments& in) {
+             const auto [answers, drawn, corrections] = tuple{in.tensor(), in.tensor(), in.tensor()};
+             return tuple{&join_candidates,
+                          Candidates{in.data_of<int64_t>(answers), in.data_of<int64_t>(drawn), answers->numel(),
+                                     drawn->numel(), in.data_of<float>(corrections), corrections->numel(),
+                                     in.data<int64_t>(), in.data<int64_t>(), in.data<float>()}};
+           });
 }
 
 }  // namespace

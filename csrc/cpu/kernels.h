@@ -51,6 +51,9 @@ struct Kernels {
   void (*prepare)(const Matrix& entities, MetricKind, float* codes, const Resources&);
   void (*aggregate)(const Adjacency&, const Aggregate&, const Resources&);
   void (*edge_scores)(const Adjacency&, const EdgeScores&, const Resources&);
+  void (*query_map)(const QueryMap&, const Resources&);
+  void (*n3)(const N3&, const Resources&);
+  void (*update_rows)(const RowUpdate&, const Resources&);
 };
 
 // How many queries have been answered by screening. The results are the same either way, so the tests read this

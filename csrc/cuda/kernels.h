@@ -140,6 +140,17 @@ struct Shortlists {
   int64_t* best;             // [rows, k], in no order, as signed integers that sort like the keys
 };
 
+// A batch's answers followed by its sampled negatives, as one list of candidates.
+struct Candidates {
+  const int64_t *answers, *drawn;
+  int64_t num_answers, num_drawn;
+  const float* corrections;  // one for each entity
+  int64_t num_entities;
+  int64_t* ids;     // the list
+  int64_t* places;  // for each answer, the first place of its id in the list
+  float* bias;      // each candidate's correction, or -inf if its id came earlier in the list
+};
+
 int use_device(int device);
 const char* error_text(int error);
 
@@ -178,5 +189,10 @@ int topk_decode(const int64_t* sorted_best, int64_t count, int64_t first_id, flo
 // `partials` is [items, edges / kSegmentEdges, width rounded up to 4]. The items of `out` follow one another.
 int aggregate(const Adjacency&, const Aggregate&, float* partials, Stream);
 int edge_scores(const Adjacency&, const EdgeScores&, Stream);
+
+int query_map(const QueryMap&, Stream);
+int n3(const N3&, Stream);
+int update_rows(const RowUpdate&, Stream);
+int join_candidates(const Candidates&, Stream);
 
 }  // namespace kgscore::cuda

@@ -1,6 +1,6 @@
 """The ops' arguments: checked once, and put in the record that the kernels and the formulas read."""
 
-from .calls import Call, CandidatesCall, LossCall, RankingCall, ScoreCall, Slice
+from .calls import Call, CandidatesCall, LossCall, N3Call, QueryCall, RankingCall, ScoreCall, Slice
 from .metrics import METRICS
 from .operands import check_operands, ids_per_query, set_answers
 
@@ -9,6 +9,8 @@ __all__ = [
     "Call",
     "CandidatesCall",
     "LossCall",
+    "N3Call",
+    "QueryCall",
     "RankingCall",
     "ScoreCall",
     "Slice",

@@ -1,4 +1,4 @@
-"""One record for each family of 1-N ops: the Python side of csrc/views.h.
+"""One record for each family of ops: the Python side of csrc/views.h.
 
 The public function builds the record once. Its fields are the op's schema, and the kernels and the formulas read it.
 """
@@ -149,3 +149,32 @@ class RankingCall(SliceWithIds):
     # The two parts of a prepared table's `Codes`.
     codes: Tensor | None = None
     codes_maker: str = ""
+
+
+@dataclass
+class QueryCall(Call):
+    """``queries[i] = message(entities[anchors[i]], relations[relation_ids[i]])``: a QueryMap of csrc/views.h."""
+
+    INPUTS = ("entities", "relations")
+
+    entities: Tensor
+    relations: Tensor
+    anchors: Tensor
+    relation_ids: Tensor
+    sparse_grad: bool
+    message: str
+    inverts: bool = False  # negate the relation of "add", or conjugate that of "complex"
+    # "plain" for reals; "interleaved" or "halves" for complex numbers; or, for the relations, "phases".
+    entity_layout: str = "plain"
+    relation_layout: str = "plain"
+    query_layout: str = "plain"
+
+
+@dataclass
+class N3Call(Call):
+    INPUTS = ("table",)
+
+    table: Tensor
+    ids: Tensor
+    complex: str | None
+    sparse_grad: bool

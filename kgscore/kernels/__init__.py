@@ -5,9 +5,9 @@ from typing import Any
 from ..runtime.backends import INSTRUCTION_SETS
 from . import cuda, fallback
 from .cpu import CpuKernels
-from .protocol import GraphKernels, Kernels
+from .protocol import Kernels, NativeKernels
 
-__all__ = ["KERNELS", "GraphKernels", "Kernels"]
+__all__ = ["KERNELS", "Kernels", "NativeKernels"]
 
 KERNELS: dict[str, Any] = {
     **{name: CpuKernels(name) for name in INSTRUCTION_SETS},

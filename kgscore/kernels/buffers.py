@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import LossCall, RankingCall, Slice
+from ..arguments import LossCall, N3Call, QueryCall, RankingCall, Slice
 from ..runtime.library import CPU, CUDA
 from ..runtime.workspace import workspace_limit
 
 _CONSTANTS = CPU if CPU.built else CUDA
 METRIC_CODES, ACTIVATION_CODES = _CONSTANTS.enum("metrics"), _CONSTANTS.enum("activations")
 _MESSAGE_CODES, _COMBINATION_CODES = _CONSTANTS.enum("messages"), _CONSTANTS.enum("combinations")
+_LAYOUT_CODES, _OPTIMIZER_CODES = _CONSTANTS.enum("layouts"), _CONSTANTS.enum("optimizers")
+_LAYOUT_CODES["interleaved"] = _LAYOUT_CODES.get("plain", 0)  # the kernels read real and interleaved rows alike
 SOFTMAX_SUMS = _CONSTANTS.number("softmax_sums") or 4  # the fallback keeps the same four
 _CODES_VERSION = _CONSTANTS.number("codes_version")
 _ROW_MAJOR = torch.contiguous_format
@@ -84,6 +86,23 @@ class EdgeStep(NamedTuple):
         ]
 
 
+class RowUpdate(NamedTuple):
+    """An optimiser's state and settings for one step, as in csrc/views.h."""
+
+    optimizer: str
+    squares: Tensor
+    means: Tensor | None
+    sign: float
+    step: float
+    eps: float
+    mean_rate: float = 0.0
+    square_rate: float = 0.0
+
+    def native(self) -> tuple[Any, ...]:
+        _, *rest = self
+        return _OPTIMIZER_CODES[self.optimizer], *rest
+
+
 def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=_ROW_MAJOR)
 
@@ -119,6 +138,26 @@ def native_loss(call: LossCall, value: Tensor | None) -> tuple[Tensor | float | 
     """The rest of a loss in the order of the native schemas."""
     ids = call.starts, call.ends, call.ids, call.whole_table or call.entities.shape[0]
     return *ids, *call.labels(), call.scale, call.upstream, call.sums, value
+
+
+def native_query(call: QueryCall, queries: Tensor, d_entities: Tensor | None, d_relations: Tensor | None) -> list[Any]:
+    """The arguments of the native `query_map`."""
+    entities = call.entities, _LAYOUT_CODES[call.entity_layout], call.anchors, d_entities
+    relations = call.relations, _LAYOUT_CODES[call.relation_layout], call.relation_ids, d_relations
+    return [
+        *entities,
+        *relations,
+        _MESSAGE_CODES[call.message],
+        call.inverts,
+        _LAYOUT_CODES[call.query_layout],
+        queries,
+    ]
+
+
+def native_n3(call: N3Call, sums: Tensor | None, gradient: Tensor | None) -> list[Any]:
+    """The arguments of the native `n3`."""
+    layout = _LAYOUT_CODES[call.complex or "plain"]
+    return [call.table, layout, call.ids, gradient, call.complex is not None, sums, call.upstream]
 
 
 def dense_rows(matrix: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..arguments import LossCall, RankingCall, ScoreCall, Slice
+from ..arguments import LossCall, N3Call, QueryCall, RankingCall, ScoreCall, Slice
 from ..arguments.calls import SliceWithIds
 from ..graph import Adjacency
 from ..prepared import Codes
@@ -22,10 +22,13 @@ from .buffers import (
     METRIC_CODES,
     EdgeStep,
     Gradients,
+    RowUpdate,
     codes_maker,
     dense_rows,
     float_copy_fits,
     native_loss,
+    native_n3,
+    native_query,
     native_slice,
     usable_codes,
 )
@@ -98,8 +101,7 @@ class CpuKernels:
     def target_scores(self, call: RankingCall, scores: Tensor) -> None:
         assert call.target is not None
         if self._launch(_native.target_scores, call, None, None, call.target, call.total_entities, scores):
-            check_range("target", call.target, call.total_entities)
-            _refuse_ids(call, "target")
+            _refuse_range("target", call.target, call.total_entities)
 
     def prepare(self, entities: Tensor, metric: str) -> Codes | None:
         size = _native.prepared_size(self.isa, entities, METRIC_CODES[metric])
@@ -146,6 +148,29 @@ class CpuKernels:
             out,
             work=_graph_work(adjacency, x),
         )
+
+    def query_map(
+        self, call: QueryCall, queries: Tensor, d_entities: Tensor | None, d_relations: Tensor | None
+    ) -> None:
+        arguments = native_query(call, queries, d_entities, d_relations)
+        if self._launch(_native.query_map, None, *arguments, work=_GATHER_COST * queries.numel()):
+            check_range("anchors", call.anchors, call.entities.shape[0])
+            _refuse_range("relation_ids", call.relation_ids, call.relations.shape[0])
+
+    def n3(self, call: N3Call, sums: Tensor | None, gradient: Tensor | None) -> None:
+        work = _GATHER_COST * call.ids.numel() * call.table.shape[1]
+        if self._launch(_native.n3, None, *native_n3(call, sums, gradient), work=work):
+            _refuse_range("ids", call.ids, call.table.shape[0])
+
+    def update_rows(self, table: Tensor, ids: Tensor | None, gradient: Tensor, update: RowUpdate) -> None:
+        """It is never cancelled, since that would leave some rows updated and others not."""
+        if self._launch(_native.update_rows, None, table, ids, None, gradient, *update.native()) and ids is not None:
+            _refuse_range("the sparse gradient", ids, table.shape[0])
+
+
+def _refuse_range(name: str, ids: Tensor, limit: int) -> NoReturn:
+    check_range(name, ids, limit)
+    raise RuntimeError(f"{name} was changed while a kernel read it")
 
 
 def _refuse_ids(call: SliceWithIds, name: str) -> NoReturn:

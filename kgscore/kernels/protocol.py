@@ -6,10 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..arguments import LossCall, RankingCall, ScoreCall
+from ..arguments import LossCall, N3Call, QueryCall, RankingCall, ScoreCall
 from ..graph import Adjacency
 from ..prepared import Codes
-from .buffers import EdgeStep, Gradients, Tensors
+from .buffers import EdgeStep, Gradients, RowUpdate, Tensors
 
 
 class Kernels(Protocol):
@@ -44,8 +44,8 @@ class Kernels(Protocol):
     def topk(self, call: RankingCall, scores: Tensor, ids: Tensor) -> None: ...
 
 
-class GraphKernels(Protocol):
-    """The native backends also have these. The fallback runs the graph ops by their formulas."""
+class NativeKernels(Protocol):
+    """The native backends also have these. The fallback runs their ops by the formulas."""
 
     def aggregate(self, adjacency: Adjacency, x: Tensor, weights: Tensor | None, step: EdgeStep, out: Tensor) -> None:
         """Combines, for each node, its neighbours' rows of `x`. Rows may have a batch axis. The weights' gradient is
@@ -53,3 +53,14 @@ class GraphKernels(Protocol):
 
     def edge_scores(self, adjacency: Adjacency, node_rows: Tensor, x: Tensor, metric: str, out: Tensor) -> None:
         """For each edge, in the user's order: its factor times the metric of its node's row and its neighbour's."""
+
+    def query_map(
+        self, call: QueryCall, queries: Tensor, d_entities: Tensor | None, d_relations: Tensor | None
+    ) -> None:
+        """Fills `queries` or, from their gradient given in their place, a row of each table's gradient for each id."""
+
+    def n3(self, call: N3Call, sums: Tensor | None, gradient: Tensor | None) -> None:
+        """Fills each id's sum, or its row of the gradient."""
+
+    def update_rows(self, table: Tensor, ids: Tensor | None, gradient: Tensor, update: RowUpdate) -> None:
+        """An optimiser's step on contiguous float32 matrices. Without `ids` the gradient is dense."""

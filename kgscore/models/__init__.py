@@ -7,6 +7,7 @@ from .evaluation import evaluate
 from .gcn import GCN, GCNLayer
 from .link_predictor import LinkPredictor
 from .metrics import Metrics
+from .negatives import SharedNegatives
 from .rotate import RotatE, self_adversarial_loss
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "LinkPredictor",
     "Metrics",
     "RotatE",
+    "SharedNegatives",
     "TransE",
     "evaluate",
     "self_adversarial_loss",

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 import torch
@@ -11,12 +10,13 @@ from typing_extensions import Unpack
 
 from .. import distributed, ops
 from ..answers import Answers
-from ..arguments import METRICS
+from ..arguments import METRICS, QueryCall
 from ..arguments.metrics import check_metric
 from ..arguments.subsets import ShiftedBias
 from ..distributed import ShardedEntities
 from ..formulas.piecewise import taking_sparse_gradients
 from ..formulas.scoring import pair_scores
+from ..ops.lookups import QUERY, checked_lookup
 from ..options import (
     BceLossOptions,
     CrossEntropyOptions,
@@ -28,10 +28,20 @@ from ..options import (
     TopkOptions,
 )
 from ..prepared import Prepared
-from ..runtime.checks import as_triples, check_choice, check_same_device, check_tensor, ids_in_range
-from .triple_scores import Vectors, gather, tensors_of, triple_scores
+from ..runtime.checks import (
+    as_ids,
+    as_triples,
+    check_choice,
+    check_length,
+    check_same_device,
+    check_tensor,
+    ids_in_range,
+)
+from ..runtime.rows import check_leaf
+from .triple_scores import Vectors, gather_vectors, tensors_of, triple_scores
 
 SIDES: tuple[Side, ...] = get_args(Side)
+_QUERY_METHODS = ("query", "tail_query", "head_query")
 
 Table = Vectors | ShardedEntities
 
@@ -157,6 +167,77 @@ class Decoder(nn.Module):
         taken = relation if isinstance(relation, Tensor) and not relation.is_complex() else self._relation(relation)
         return self.tail_query(anchor, taken) if side == "tail" else self.head_query(taken, anchor)
 
+    def query_ids(
+        self,
+        entities: Vectors,
+        relations: Vectors,
+        anchors: Tensor,
+        relation_ids: Tensor,
+        side: Side = "tail",
+        *,
+        sparse_grad: bool = False,
+    ) -> Tensor:
+        """`query` on rows that are given by id.
+
+        For a built-in decoder on real tables, the lookups and the query map are one kernel, forward and backward.
+
+        Args:
+            entities: the entity table [N, d].
+            relations: the relation table.
+            anchors: the known entities' ids [B].
+            relation_ids: [B].
+            side: the end of the triple that is asked for.
+            sparse_grad: gives both tables sparse gradients, so that no cost depends on N. They must be leaf tensors.
+
+        Returns:
+            The `queries` [B, d] for the ops. Give those the decoder's `metric`, and its `margin` as a bias.
+
+        Examples:
+            >>> entities, relations, decoder = torch.randn(100, 8), torch.randn(5, 8), kgscore.ComplEx()
+            >>> heads, kinds = torch.tensor([3, 7]), torch.tensor([0, 4])
+            >>> queries = decoder.query_ids(entities, relations, heads, kinds)
+            >>> torch.allclose(queries, decoder.query(entities[heads], relations[kinds]), atol=1e-6)
+            True
+        """
+        fields = self._fused_query(entities, relations, side)
+        if fields is None or not (isinstance(entities, Tensor) and isinstance(relations, Tensor)):
+            anchor = _rows_by_id("entities", entities, "anchors", anchors, sparse_grad)
+            relation = _rows_by_id("relations", relations, "relation_ids", relation_ids, sparse_grad)
+            check_length("relation_ids", relation_ids.shape[0], anchors.shape[0], "anchor")
+            return self.query(anchor, relation, side)
+        anchors = checked_lookup("entities", entities, "anchors", anchors, sparse_grad)
+        relation_ids = checked_lookup("relations", relations, "relation_ids", relation_ids, sparse_grad)
+        check_length("relation_ids", relation_ids.shape[0], anchors.shape[0], "anchor")
+        check_same_device("relations", relations, "entities", entities)
+        dtype = (
+            entities.dtype
+            if entities.dtype is relations.dtype
+            else torch.promote_types(entities.dtype, relations.dtype)
+        )
+        return QUERY(QueryCall(entities, relations, anchors, relation_ids, sparse_grad, **fields, dtype=dtype))
+
+    def _query_fields(self, side: Side) -> dict[str, Any] | None:
+        """A built-in decoder's query map, as fields of a `QueryCall`."""
+        return None
+
+    def _fused_query(self, entities: Vectors, relations: Vectors, side: Side) -> dict[str, Any] | None:
+        """`_query_fields`, if the kernel serves this decoder and these tables. `query` raises the errors of others."""
+        is_built_in = "_query_fields" in type(self).__dict__ and not any(
+            name in self.__dict__ for name in _QUERY_METHODS
+        )
+        if not (is_built_in and side in SIDES and isinstance(entities, Tensor) and isinstance(relations, Tensor)):
+            return None
+        if (
+            entities.ndim != 2
+            or relations.ndim != 2
+            or not (entities.is_floating_point() and relations.is_floating_point())
+        ):
+            return None
+        fields, width = self._query_fields(side), entities.shape[1]
+        if fields is None or (fields["message"] == "complex" and width % 2) or self.metric not in METRICS:
+            return None
+        return fields if relations.shape[1] == self.relation_width(width) else None
+
     def score_triples(self, head: Vectors, relation: Vectors, tail: Vectors, side: Side = "tail") -> Tensor:
         """Scores single triples, given as vectors. Their leading axes broadcast.
 
@@ -170,7 +251,10 @@ class Decoder(nn.Module):
             The scores [...].
         """
         anchor, answer = (head, tail) if side == "tail" else (tail, head)
-        queries, answer = self.query(anchor, relation, side), self._for_metric(answer)
+        return self._score_answers(self.query(anchor, relation, side), answer, side)
+
+    def _score_answers(self, queries: Tensor, answers: Vectors, side: Side) -> Tensor:
+        answer = self._for_metric(answers)
         check_metric(self.metric, answer.shape[-1])
         if queries.shape[-1] != answer.shape[-1]:
             raise ValueError(f"queries have width {queries.shape[-1]} but the {side}s have width {answer.shape[-1]}")
@@ -204,8 +288,13 @@ class Decoder(nn.Module):
         relations, kinds = _table_and_ids("relations", relations, "the relation column", triples[:, 1], sparse_grad)
         has_no_weights = type(self).__module__.startswith("kgscore.models.") and not isinstance(self.margin, Tensor)
         is_pure = has_no_weights or not (self.training or torch.is_grad_enabled())
-        triples = torch.stack([ends[:, 0], kinds, ends[:, 1]], 1)
-        return triple_scores(partial(self.score_triples, side=side), entities, relations, triples, is_pure)
+        anchors, answers = ends.unbind(1) if side == "tail" else ends.flip(1).unbind(1)
+
+        def scores(entities: Vectors, relations: Vectors, span: slice, sparse: bool) -> Tensor:
+            queries = self.query_ids(entities, relations, anchors[span], kinds[span], side, sparse_grad=sparse)
+            return self._score_answers(queries, gather_vectors(entities, answers[span], sparse), side)
+
+        return triple_scores(scores, entities, relations, kinds, is_pure)
 
     def forward(
         self, anchor: Vectors, relation: Vectors, entities: Table, side: Side = "tail", **options: Unpack[ScoreOptions]
@@ -380,7 +469,7 @@ class Decoder(nn.Module):
                     f"sparse_grad needs the table as one real tensor, which {self} reads without rearranging it; "
                     "torch cannot pass a sparse gradient back through that"
                 )
-            _check_leaf("entities", given)
+            check_leaf("entities", given)
         if isinstance(self.margin, Tensor) or self.margin:
             options = {**options, "bias": self._add_margin(options.get("bias"), table, sparse_grad)}
         module = distributed if isinstance(table, ShardedEntities) else ops  # their ops have the same signatures
@@ -427,32 +516,34 @@ class Decoder(nn.Module):
         return (bias.float() if bias.element_size() < 4 else bias) + margin
 
 
-def _check_leaf(name: str, table: object) -> None:
-    if isinstance(table, Tensor) and torch.is_grad_enabled() and not table.is_leaf:
-        raise ValueError(
-            f"sparse_grad needs {name} to be a leaf tensor, such as a Parameter, but they are computed from another "
-            "tensor (by an encoder, a view or a cast), and torch cannot pass a sparse gradient back through that; "
-            "leave sparse_grad off"
-        )
-
-
-def _table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_grad: bool) -> tuple[Any, Tensor]:
-    """Checks one table of `score_ids` and its ids. With `sparse_grad`, returns only the rows that the ids name, and
-    each id's position among those rows."""
+def _checked_ids(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Tensor:
+    """Checks a table in any of its forms, and ids of its rows."""
     tensors = tensors_of(table)
     for tensor in tensors:
-        check_tensor(name, tensor, ("N", "d"))
-        check_same_device(name, tensor, "triples", ids)
+        check_tensor(table_name, tensor, ("N", "d"))
+        check_same_device(table_name, tensor, name, ids)
         if sparse_grad:
-            _check_leaf(name, tensor)
+            check_leaf(table_name, tensor)
     if not isinstance(table, Tensor) and (len(tensors) != 2 or tensors[0].shape != tensors[1].shape):
-        raise ValueError(f"{name} as (real, imaginary) must have one shape, got {[list(t.shape) for t in tensors]}")
-    ids = ids_in_range(f"{column} of triples", ids, tensors[0].shape[0])
+        raise ValueError(
+            f"{table_name} as (real, imaginary) must have one shape, got {[list(t.shape) for t in tensors]}"
+        )
+    return ids_in_range(name, ids, tensors[0].shape[0])
+
+
+def _rows_by_id(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Vectors:
+    ids = _checked_ids(table_name, table, name, as_ids(name, ids, ("B",)), sparse_grad)
+    return gather_vectors(table, ids, sparse_grad)
+
+
+def _table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_grad: bool) -> tuple[Vectors, Tensor]:
+    """Checks one table of `score_ids` and its ids. With `sparse_grad`, returns only the rows that the ids name, and
+    each id's position among those rows."""
+    ids = _checked_ids(name, table, f"{column} of triples", ids, sparse_grad)
     if not sparse_grad:
         return table, ids
     if torch.compiler.is_compiling():  # a compiled graph needs the number of rows beforehand, so it keeps repeats
         named, positions = ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
     else:
         named, positions = ids.unique(return_inverse=True)
-    rows = tuple(gather(tensor, named, sparse_grad=True) for tensor in tensors)
-    return rows[0] if len(rows) == 1 else rows, positions
+    return gather_vectors(table, named, sparse_grad=True), positions

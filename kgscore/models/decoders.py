@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from ..options import Layout
+from ..options import Layout, Side
 from ..prepared import Prepared
 from ..runtime.checks import check_choice
 from .decoder import Decoder, Vectors
@@ -38,6 +38,9 @@ class DistMult(Decoder):
         """Returns `tail * relation`."""
         return self.tail_query(tail, relation)
 
+    def _query_fields(self, side: Side) -> dict[str, Any]:
+        return {"message": "mul"}
+
 
 class TransE(Decoder):
     """Scores a triple as `margin - ||head + relation - tail||_p`.
@@ -66,6 +69,9 @@ class TransE(Decoder):
         """Returns `tail - relation`."""
         _check_widths(tail, relation)
         return tail - relation
+
+    def _query_fields(self, side: Side) -> dict[str, Any]:
+        return {"message": "add", "inverts": side == "head"}
 
     def extra_repr(self) -> str:
         return f"p={self.p}, margin={self.margin}"
@@ -157,6 +163,10 @@ class ComplEx(ComplexDecoder):
     def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
         """Returns `tail * conj(relation)`, as reals."""
         return self._product(tail, relation, conjugate=True, layout=self.layout)
+
+    def _query_fields(self, side: Side) -> dict[str, Any]:
+        layouts = dict.fromkeys(("entity_layout", "relation_layout", "query_layout"), self.layout)
+        return {"message": "complex", "inverts": side == "head", **layouts}
 
     def _in_one_layout(self, queries: Tensor, entities: Vectors | Prepared) -> tuple[Tensor, Tensor | Prepared]:
         if isinstance(entities, PreparedComplex):

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from ..options import Layout
+from ..options import Layout, Side
 from ..prepared import Prepared
 from ..runtime.checks import check_choice, check_floats, check_length, check_same_device
 from .decoder import Vectors
@@ -66,6 +66,10 @@ class RotatE(ComplexDecoder):
     def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
         """Returns the tail rotated back by the relation, as reals."""
         return self._product(tail, self._rotation(relation, tail), conjugate=True, layout=self._query_layout)
+
+    def _query_fields(self, side: Side) -> dict[str, Any]:
+        layouts = {"entity_layout": self.layout, "relation_layout": "phases", "query_layout": self._query_layout}
+        return {"message": "complex", "inverts": side == "head", **layouts}
 
     def _relation(self, relation: Vectors) -> Vectors:
         return relation  # as a real tensor, a complex one would be mistaken for phases

@@ -1,14 +1,17 @@
 """Scores of single triples, given as ids. Rows are gathered, scored and dropped while they are in cache, forward and
 backward, so nothing of size [T, d] exists."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from ..formulas.piecewise import gradients_of
+from ..formulas.piecewise import WHOLE, gradients_of, spans
+from ..ops.dispatch import placed
 from ..runtime.modes import can_be_kept
 from ..runtime.registration import dense, savable
 from ..runtime.rows import add_rows
@@ -50,62 +53,58 @@ class _SparseComplexRows(torch.autograd.Function):
         return torch.sparse_coo_tensor(ctx.saved_tensors[0][None], upstream, ctx.shape, check_invariants=False), None
 
 
-def triple_scores(
-    formula: Callable[..., Tensor], entities: Vectors, relations: Vectors, triples: Tensor, is_pure: bool
-) -> Tensor:
-    """``formula(entities[heads], relations[kinds], entities[tails])`` for the columns of `triples` [T, 3].
-
-    `is_pure` says that the formula has no weights to train and gives a triple the same score in any batch, every
-    time. If not, it has to see all the rows at once.
-    """
-    entity_tensors, relation_tensors = tensors_of(entities), tensors_of(relations)
-    tables, count = entity_tensors + relation_tensors, len(entity_tensors)
-    ids = [triples[:, ::2].T] * count + [triples[:, 1]] * len(relation_tensors)  # [2, T] and [T]
-
-    def of_rows(*rows: Tensor) -> Tensor:
-        heads, tails = zip(*(ends.unbind() for ends in rows[:count]), strict=True)
-        return formula(*(parts[0] if len(parts) == 1 else parts for parts in (heads, rows[count:], tails)))
-
-    size = max(_REALS_AT_ONCE["cpu" if triples.is_cpu else "cuda"] // max(tables[0].shape[1], 1), 1)
-    if is_pure and all(can_be_kept(tensor) for tensor in (*tables, triples)) and len(triples) > size:
-        return _InChunks.apply(of_rows, size, *tables, *ids)
-    return of_rows(*_rows(tables, ids))
-
-
-def _rows(tables: Sequence[Tensor], ids: Sequence[Tensor], span: slice = slice(None)) -> list[Tensor]:
-    """Each table's rows for a span of the triples. A row's repeated gradients add up in float32 at least: in bfloat16,
-    a sum of ones stops growing at 256."""
+def gather_vectors(table: Vectors, ids: Tensor, sparse_grad: bool) -> Any:
+    """`gather` for a table in any form. A row's repeated gradients add up in float32 at least: in bfloat16, a sum of
+    ones stops growing at 256."""
     rows = []
-    for table, index in zip(tables, ids, strict=True):
-        widen = table.element_size() < 4 and table.requires_grad and torch.is_grad_enabled()
-        rows.append(gather(table.float() if widen else table, index[..., span]).to(table.dtype))
-    return rows
+    for tensor in tensors_of(table):
+        widens = tensor.element_size() < 4 and not sparse_grad and tensor.requires_grad and torch.is_grad_enabled()
+        rows.append(gather(tensor.float() if widens else tensor, ids, sparse_grad).to(tensor.dtype))
+    return rows[0] if isinstance(table, Tensor) else tuple(rows)
+
+
+def triple_scores(
+    scores: Callable[..., Tensor], entities: Vectors, relations: Vectors, ids: Tensor, is_pure: bool
+) -> Tensor:
+    """The scores of all the triples.
+
+    Args:
+        scores: takes the two tables, a slice of the triples, and whether the tables' gradients are to be sparse.
+        ids: one of the triples' columns.
+        is_pure: whether `scores` has no weights to train and gives a triple the same score in any batch, every time.
+            If not, it has to see all the triples at once.
+    """
+    tables, count = tensors_of(entities) + tensors_of(relations), len(tensors_of(entities))
+
+    def of_tensors(span: slice, sparse_grad: bool, *tensors: Tensor) -> Tensor:
+        parts = tensors[:count], tensors[count:]
+        return scores(*(part[0] if len(part) == 1 else part for part in parts), span, sparse_grad)
+
+    size = max(_REALS_AT_ONCE["cpu" if ids.is_cpu else "cuda"] // max(tables[0].shape[1], 1), 1)
+    if is_pure and all(can_be_kept(tensor) for tensor in (*tables, ids)) and len(ids) > size:
+        return _InChunks.apply(of_tensors, spans(len(ids), size), *tables)
+    return of_tensors(WHOLE, False, *tables)
 
 
 class _InChunks(torch.autograd.Function):
-    """Scores `size` triples at a time. The `inputs` are the tables, followed by each table's ids."""
+    """Scores one span of the triples at a time. The backward pass does so again, and adds up the sparse gradients."""
 
     @staticmethod
-    def forward(ctx: Any, formula: Callable[..., Tensor], size: int, *inputs: Tensor) -> Tensor:
-        ctx.formula, ctx.count = formula, len(inputs) // 2
-        ctx.spans = [slice(first, first + size) for first in range(0, len(inputs[-1]), size)]
-        ctx.save_for_backward(*savable(inputs))
-        return torch.cat([formula(*_rows(inputs[: ctx.count], inputs[ctx.count :], span)) for span in ctx.spans])
+    def forward(ctx: Any, scores: Callable[..., Tensor], chunks: list[slice], *tables: Tensor) -> Tensor:
+        ctx.scores, ctx.chunks, ctx.wanted = scores, chunks, [table.requires_grad for table in tables]
+        ctx.save_for_backward(*savable(tables))
+        return torch.cat([scores(span, False, *tables) for span in chunks])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, upstream, count = ctx.saved_tensors, dense(upstream), ctx.count
-        tables, ids, wanted = inputs[:count], inputs[count:], ctx.needs_input_grad[2 : 2 + count]
+        tables, upstream = ctx.saved_tensors, dense(upstream)
         if torch.is_grad_enabled() or not can_be_kept(upstream):  # a second derivative, or a batch of upstreams
-            found = iter(gradients_of(lambda *tables: ctx.formula(*_rows(tables, ids)), tables, wanted, upstream))
-            return None, None, *[next(found) if want else None for want in wanted], *[None] * count
-        sums = [
-            torch.zeros_like(table, dtype=torch.promote_types(table.dtype, torch.float32)) if want else None
-            for table, want in zip(tables, wanted, strict=True)
-        ]
-        for span in ctx.spans:
-            gradients = gradients_of(ctx.formula, _rows(tables, ids, span), [True] * count, upstream[span])
-            for total, index, gradient in zip(sums, ids, gradients, strict=True):
-                if total is not None:
-                    add_rows(total, index[..., span].flatten(), gradient.flatten(0, -2).to(total.dtype))
-        return None, None, *sums, *[None] * count
+            sums = gradients_of(partial(ctx.scores, WHOLE, False), tables, ctx.wanted, upstream)
+            return None, None, *placed(sums, ctx.wanted)
+        leaves = [table.detach().to(torch.promote_types(table.dtype, torch.float32)) for table in tables]
+        sums = [torch.zeros_like(leaf) for leaf in compress(leaves, ctx.wanted)]
+        for span in ctx.chunks:
+            gradients = gradients_of(partial(ctx.scores, span, True), leaves, ctx.wanted, upstream[span])
+            for total, gradient in zip(sums, gradients, strict=True):
+                add_rows(total, gradient._indices()[0], gradient._values())
+        return None, None, *placed(sums, ctx.wanted)

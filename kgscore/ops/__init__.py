@@ -5,9 +5,10 @@ A call goes from there through `dispatch.Op`, which picks its route, to a backen
 
 from . import self_check  # noqa: F401 (importing it installs the check)
 from .aggregate import aggregate
+from .lookups import n3
 from .losses import bce_loss, cross_entropy
 from .ranking import prepare, rank, topk
 from .score import score
 from .score_candidates import score_candidates
 
-__all__ = ["aggregate", "bce_loss", "cross_entropy", "prepare", "rank", "score", "score_candidates", "topk"]
+__all__ = ["aggregate", "bce_loss", "cross_entropy", "n3", "prepare", "rank", "score", "score_candidates", "topk"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..arguments.messages import MESSAGES, AggregateCall, aggregate_call, check_graph
 from ..formulas.aggregation import aggregation, with_bias_and_relu
 from ..graph import Adjacency, Graph, inverse_root
-from ..kernels import GraphKernels
+from ..kernels import NativeKernels
 from ..kernels.buffers import EdgeStep, Gathered, dense_rows, empty_like
 from ..options import Message, Reduce
 from ..runtime.checks import check_choice
@@ -108,7 +108,7 @@ def _check_degrees(degrees: Tensor) -> Tensor:
 
 
 def _over_edges(
-    kernels: GraphKernels, call: AggregateCall, adjacency: Adjacency, rows: Tensor, step: EdgeStep, out: Tensor
+    kernels: NativeKernels, call: AggregateCall, adjacency: Adjacency, rows: Tensor, step: EdgeStep, out: Tensor
 ) -> Tensor:
     if not (out.numel() and rows.numel()):
         return out.zero_()
@@ -120,7 +120,7 @@ def _empty_rows(call: AggregateCall) -> Tensor:
     return empty_like(call.x, call.dtype)
 
 
-def _forward(kernels: GraphKernels, call: AggregateCall) -> Tensor:
+def _forward(kernels: NativeKernels, call: AggregateCall) -> Tensor:
     x, bias = dense_rows(call.x), None if call.bias is None else call.bias.contiguous()
     if call.relations is not None:
         message, reads = call.message, [Gathered(dense_rows(call.relations), call.types)]
@@ -158,7 +158,7 @@ def _empty_gradients(call: AggregateCall) -> list[Tensor]:
     return [empty_like(tensor, tensor.dtype) for tensor, wanted in inputs if wanted and tensor is not None]
 
 
-def _edge_gradients(kernels: GraphKernels, call: AggregateCall) -> list[Tensor]:
+def _edge_gradients(kernels: NativeKernels, call: AggregateCall) -> list[Tensor]:
     assert call.upstream is not None and call.wanted is not None
     wants_x, wants_relations, wants_weights, _ = call.wanted
     x, upstream, extremes = (

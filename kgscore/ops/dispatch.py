@@ -88,8 +88,12 @@ class Op(Generic[C]):
         tensors = [name for name, kind in types.items() if kind.startswith("Tensor")]
         options = [name for name in types if name not in tensors]
         self.names = (*tensors, *options)
-        self.inputs_of, self.tensors_of = attrgetter(*record.INPUTS), attrgetter(*tensors)
-        self.options_of = attrgetter(*options)
+        self.tensors_of, self.options_of, inputs = (
+            attrgetter(*tensors),
+            attrgetter(*options),
+            attrgetter(*record.INPUTS),
+        )
+        self.inputs_of: Callable[[C], Any] = inputs if len(record.INPUTS) > 1 else lambda call: (inputs(call),)
         self.registered = register(
             name,
             f"({', '.join(f'{types[name]} {name}' for name in self.names)}) -> {returns}",

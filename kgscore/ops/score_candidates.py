@@ -10,7 +10,7 @@ from ..arguments import METRICS, CandidatesCall, Slice, check_operands
 from ..arguments.subsets import distinct_candidates
 from ..formulas.scoring import candidate_scores
 from ..graph import MOST_EDGES, Adjacency
-from ..kernels import GraphKernels
+from ..kernels import NativeKernels
 from ..kernels.buffers import EdgeStep, Gradients, dense_rows
 from ..options import Bias, Metric
 from ..runtime.checks import as_ids, check_length, check_same_device, ids_in_range
@@ -89,7 +89,7 @@ def _empty_scores(call: CandidatesCall) -> Tensor:
     return call.queries.new_empty(call.candidates.shape, dtype=torch.float32)
 
 
-def _forward(kernels: GraphKernels, call: CandidatesCall) -> Tensor:
+def _forward(kernels: NativeKernels, call: CandidatesCall) -> Tensor:
     scores, rows = _empty_scores(call), (dense_rows(call.queries), dense_rows(call.entities))
     if scores.numel():
         kernels.edge_scores(_by_query(call.candidates), *rows, call.metric, scores)
@@ -101,7 +101,7 @@ def _keep(call: CandidatesCall, scores: Tensor) -> None:
     call.result = scores.clone() if METRICS[call.metric].expands else None
 
 
-def _backward(kernels: GraphKernels, call: CandidatesCall) -> list[Tensor]:
+def _backward(kernels: NativeKernels, call: CandidatesCall) -> list[Tensor]:
     assert call.upstream is not None
     out, weights = Gradients.allocate(call), call.upstream.contiguous()
     if call.result is not None:

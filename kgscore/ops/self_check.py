@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from ..answers import Answers
+from ..arguments import QueryCall
 from ..graph import Graph
-from ..kernels.buffers import product_error
+from ..kernels import cuda
+from ..kernels.buffers import RowUpdate, product_error
 from ..runtime import backends, cards
 from .aggregate import aggregate
+from .lookups import QUERY, n3
 from .losses import bce_loss, cross_entropy
 from .ranking import rank, topk
 from .score import score
@@ -40,6 +43,28 @@ def _cases(device: torch.device) -> Iterator[_Case]:
     def softmax(metric: Any, q: Tensor, e: Tensor, b: Tensor) -> Tensor:
         return cross_entropy(q, e, target, metric=metric, bias=b, label_smoothing=0.125)
 
+    def rotated(q: Tensor, e: Tensor, b: Tensor) -> Tensor:
+        layouts = "halves", "phases", "plain"
+        return QUERY(
+            QueryCall(e, q[:, ::2], target, target % _QUERIES, False, "complex", True, *layouts, dtype=e.dtype)
+        )
+
+    def updated(q: Tensor, e: Tensor, b: Tensor) -> Tensor:
+        table, squares, rows = e.detach().clone(), torch.ones_like(e), target % 4
+        if e.dtype == torch.float64:
+            gradient = torch.zeros_like(table).index_add(0, rows, q.detach())
+            return table - gradient / (squares + gradient.square()).sqrt()
+        cuda.update_rows(table, rows, q.detach(), RowUpdate("adagrad", squares, None, 1.0, 1.0, 0.0))
+        return table
+
+    def joined(q: Tensor, e: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        both = torch.cat([target, candidates.flatten()])
+        if e.dtype == torch.float64:
+            firsts = (both[:, None] == both).int().argmax(1)
+            return firsts[:_QUERIES], b.detach()[both].exp() * (firsts == torch.arange(len(both)))
+        _, places, bias = cuda.join_candidates(target, candidates.flatten(), b.detach())
+        return places, bias.exp()
+
     yield _Case("score", lambda q, e, b: score(q, e, bias=b, activation="sigmoid"))
     yield _Case("bce_loss", lambda q, e, b: bce_loss(q, e, answers, bias=b))
     for metric in ("dot", "l1", "l2", "modulus"):
@@ -51,6 +76,10 @@ def _cases(device: torch.device) -> Iterator[_Case]:
     yield _Case("score_candidates", lambda q, e, b: score_candidates(q, e, candidates))
     yield _Case("aggregate with relations", lambda q, e, b: aggregate(graph, e, relations=q))
     yield _Case("aggregate with a maximum", lambda q, e, b: aggregate(graph, e, reduce="max"))
+    yield _Case("query_ids", rotated)
+    yield _Case("n3", lambda q, e, b: n3(e, candidates, complex="interleaved"))
+    yield _Case("the optimiser's step", updated)
+    yield _Case("SharedNegatives", joined)
 
 
 def _results(op: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:

@@ -74,3 +74,11 @@ def _sparse_gather_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
 
 
 torch.library.register_autograd("kgscore::sparse_gather", _sparse_gather_backward, setup_context=_keep_ids, lib=library)
+
+
+def check_leaf(name: str, table: object) -> None:
+    if isinstance(table, Tensor) and not table.is_leaf and torch.is_grad_enabled():
+        raise ValueError(
+            f"sparse_grad needs {name} to be a leaf tensor, such as a Parameter, and not the result of an encoder, a "
+            "view or a cast, since torch cannot pass a sparse gradient back through those; leave sparse_grad off"
+        )

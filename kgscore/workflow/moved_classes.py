@@ -4,14 +4,18 @@ import sys
 
 import torch
 
+from ..models import SharedNegatives
 from .data.dataset import Dataset
 from .data.triples import Triples
 from .trained.report import Report
 from .trained.trained_model import Scored, TrainedModel
-from .training.adagrad import Adagrad
-from .training.negatives import SharedNegatives
 from .training.recipe import Recipe
 from .training.trainer import Trainer
+
+
+class Adagrad:
+    """Holds the attributes of the optimiser in a Trainer of version 0.2.0, which `Trainer.__setstate__` replaces."""
+
 
 _OLD_MODULES: dict[str, list[type]] = {
     "kgscore.workflow.adagrad": [Adagrad],

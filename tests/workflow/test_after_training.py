@@ -157,7 +157,7 @@ def test_a_new_run_starts_from_a_models_vectors_and_never_tests_on_what_it_learn
     triples = [line.split() for line in lines]
     for side in ("head", "tail"):
         assert new.score(triples, side=side) == old.score(triples, side=side)
-    assert torch.equal(trainer.optimizer.state[0]["sum"][new.entity_ids["e4"]], sums[old.entity_ids["e4"]])
+    assert torch.equal(trainer.optimizer_state[0]["sum"][new.entity_ids["e4"]], sums[old.entity_ids["e4"]])
 
     def named(model, ids):
         return {(model.entities[h], model.relations[r], model.entities[t]) for h, r, t in ids.tolist()}

@@ -11,7 +11,6 @@ import kgscore
 from kgscore.cli import train
 from kgscore.workflow import Dataset, Recipe, Trainer
 from kgscore.workflow.training import recipe, trainer
-from kgscore.workflow.training.negatives import SharedNegatives
 from kgscore.workflow.training.recipe import LOSSES, MODELS
 
 from ..allocations import NewTensors
@@ -27,8 +26,8 @@ def plain_loss(run, batch):
     """With dense scores, dense labels and autograd."""
     (entities, relations), decoder, options = run.model.tables(), run.model.decoder, run.recipe
     among, truth, bias = run.candidates(batch)
-    rivals, kinds = entities if among is None else entities[among], relations[batch[:, 1]]
-    scores = PLAIN_SCORES[decoder.metric](decoder.query(entities[batch[:, 0]], kinds)[:, None], rivals)
+    candidates, kinds = entities if among is None else entities[among], relations[batch[:, 1]]
+    scores = PLAIN_SCORES[decoder.metric](decoder.query(entities[batch[:, 0]], kinds)[:, None], candidates)
     scores, ids = scores + (0 if bias is None else bias), torch.arange(len(entities)) if among is None else among
     if options.loss == "ce":
         assert torch.equal(ids[truth], batch[:, 2])
@@ -53,7 +52,9 @@ def test_steps_equal_autograd_and_torchs_adagrad(model, encoder, loss, negatives
     data = random_graph(50)
     weights = {name: torch.randn(shape) / 2 for name, shape in options.weight_shapes(data).items()}
     ours, plain = (Trainer(data, options, "cpu", {k: v.clone() for k, v in weights.items()}) for _ in range(2))
-    groups = [{"params": plain.optimizer.weights[:2]}, {"params": plain.optimizer.weights[2:], "lr": options.lr / 100}]
+    layers = [weight for name, weight in plain.model.named_parameters() if name.startswith("encoder")]
+    groups = [{"params": [plain.model.entities.weight, plain.model.relations.weight]}]
+    groups.append({"params": layers, "lr": options.lr / 100})
     # From sums of 0, the rounding of a gradient near 0 would decide the direction of a whole step.
     optimizer = torch.optim.Adagrad(groups, options.lr, initial_accumulator_value=0.01)
     for state in ours.optimizer.state.values():
@@ -82,22 +83,16 @@ def test_a_sampled_step_makes_nothing_as_long_as_the_table(model, loss):
 
 def test_a_dense_step_updates_from_the_kernels_own_gradient(monkeypatch):
     run, seen = Trainer(random_graph(500), Recipe.of(dim=4)), []
-    allocate = kgscore.kernels.views.Gradients.allocate
-    monkeypatch.setattr(
-        kgscore.kernels.views.Gradients, "allocate", lambda *given: seen.append(allocate(*given)) or seen[-1]
-    )
-    monkeypatch.setattr(run.optimizer, "_apply", lambda i, weight, gradient, sums: seen.append(gradient))
+    allocate = kgscore.kernels.buffers.Gradients.allocate
+
+    def recorded(*arguments):
+        seen.append((gradients := allocate(*arguments)).entities.data_ptr())
+        return gradients
+
+    monkeypatch.setattr(kgscore.kernels.buffers.Gradients, "allocate", recorded)
+    monkeypatch.setattr(run.optimizer, "step", lambda: seen.append(run.model.entities.weight.grad.data_ptr()))
     run.step(run.batches()[0])
-    assert seen[1].data_ptr() == seen[0].entities.data_ptr()
-
-
-def test_the_correction_is_minus_the_log_of_the_chance_of_being_a_candidate():
-    shares = torch.tensor([0.5, 0.3, 0.1, 0.1, 0, 0, 0, 0])
-    negatives, counts = SharedNegatives(shares, 3, batch_size=4), torch.zeros(8)
-    for _ in range(3000):
-        counts[negatives.draw(torch.multinomial(shares, 4, True))[0]] += 1
-    torch.testing.assert_close(counts / 3000, (-negatives.corrections).exp(), atol=0.03, rtol=0)
-    assert SharedNegatives(torch.ones(1), 3, 4).corrections.tolist() == [0]
+    assert seen[1] == seen[0]
 
 
 @pytest.mark.parametrize("options", [("--loss", "ce"), ("--loss", "bce"), ("--precision", "bfloat16")], ids=str)

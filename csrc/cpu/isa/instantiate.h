@@ -6,6 +6,7 @@
 #include "../cross_entropy.h"
 #include "../ranking.h"
 #include "../score.h"
+#include "../update_rows.h"
 
 namespace kgscore::KG_TARGET {
 
@@ -18,8 +19,8 @@ inline bool ids_are_valid(const IdSets& sets, int64_t rows, const Resources& res
 }
 
 extern const cpu::Kernels kKernels;
-const cpu::Kernels kKernels = {
-    has_bfloat16_products, ids_are_valid, score,     score_backward, bce_loss, cross_entropy, target_scores, rank, topk,
-    prepared_size,         prepare,       aggregate, edge_scores};
+const cpu::Kernels kKernels = {has_bfloat16_products, ids_are_valid, score, score_backward, bce_loss, cross_entropy,
+                               target_scores,         rank,          topk,  prepared_size,  prepare,  aggregate,
+                               edge_scores,           query_map,     n3,    update_rows};
 
 }  // namespace kgscore::KG_TARGET

@@ -9,17 +9,22 @@ from .graphs import aggregate, edge_scores
 from .losses import loss, scale_gradients
 from .ranking import prepare, rank, target_scores, topk
 from .scores import score, score_backward
+from .training import join_candidates, n3, query_map, update_rows
 
 __all__ = [
     "aggregate",
     "edge_scores",
+    "join_candidates",
     "loss",
+    "n3",
     "precomputed_dtype",
     "prepare",
+    "query_map",
     "rank",
     "scale_gradients",
     "score",
     "score_backward",
     "target_scores",
     "topk",
+    "update_rows",
 ]

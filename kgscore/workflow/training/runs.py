@@ -163,7 +163,7 @@ def _carry_over(saved: Checkpoint, trainer: Trainer, entities: Tensor, relations
     matches = {"entities.weight": entities, "relations.weight": torch.cat([relations, inverses])}
     weights = trainer.model.state_dict()
     for i, name in enumerate(trainer.recipe.weight_shapes(trainer.dataset)):
-        sums = trainer.optimizer.state[i]["sum"], saved.training["optimizer"][i]["sum"]
+        sums = trainer.optimizer_state[i]["sum"], saved.training["optimizer"][i]["sum"]
         for new, old in ((weights[name], saved.weights[name]), sums):
             if name not in matches:
                 new.copy_(old)

@@ -2,25 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from ...answer_index import AnswerIndex
 from ...answers import Answers
 from ...arguments import METRICS
-from ...models import Decoder, Metrics, RotatE
+from ...models import Metrics, RotatE, SharedNegatives
 from ...models.decoders import ComplexDecoder
+from ...ops import bce_loss, cross_entropy, n3
+from ...optim import Adagrad
 from ...options import Bias
+from ...runtime.rows import zeros_table
 from ..data.dataset import Dataset, distinct
-from .adagrad import Adagrad, Rows
 from .memory import check_memory
-from .negatives import SharedNegatives
 from .recipe import Recipe
 
 Progress = Callable[[tuple[Tensor, ...]], Iterable[Tensor]]
 
+# Adagrad's first steps move every weight by its whole rate, which suits sparse embeddings but wrecks a dense layer.
+_ENCODER_RATE_SHARE = 0.01
 # Under BCE, the distance at which TransE or RotatE gives a triple even odds.
 _MARGIN = 2.0
 # With sampled negatives, validation scores at most this share of the pairs that an epoch's three products do...
@@ -90,7 +96,7 @@ class Trainer:
 
         torch.manual_seed(recipe.seed)
         self.model = recipe.build(dataset, weights).to(device)
-        self.optimizer = Adagrad(self.model, recipe.lr)
+        self._make_optimizer()
 
     @property
     def finished(self) -> bool:
@@ -149,32 +155,40 @@ class Trainer:
             raise FloatingPointError(f"the weights overflowed {advice}")
 
     def step(self, batch: Tensor) -> Tensor:
-        """Autograd sees only the rows that are looked up, so it never makes or copies a gradient of a whole table."""
-        batch, tables, weight = batch.long(), self.model.tables(), self.recipe.n3 / len(batch)
-        entities, relations = (table.detach() for table in tables)
-        among, truth, bias = self.candidates(batch)
-        # The heads and, if the penalty needs them and the examples have them, the tails.
-        end_ids, relation_ids = (batch[:, ::2].T if weight else batch[:, 0]).flatten(), batch[:, 1].contiguous()
-        ends, kinds = entities.index_select(0, end_ids), relations.index_select(0, relation_ids)
-        rivals = entities if among is None else entities.index_select(0, among)
-        leaves = [rows.detach().requires_grad_() for rows in (ends[: len(batch)], kinds, rivals)]
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
-            loss = self.data_loss(leaves[0], leaves[1], leaves[2], truth, bias)
-        of_ends, of_kinds, of_rivals = torch.autograd.grad(loss, leaves)
-        loss = loss.detach()
-        if weight:
-            of_heads, (penalty, of_ends) = of_ends, n3_penalty(self.model.decoder, ends, weight)
-            of_ends[: len(batch)] += of_heads
-            loss = loss + penalty
-        if weight and not isinstance(self.model.decoder, RotatE):  # a rotation has no size to penalise
-            penalty, gradient = n3_penalty(self.model.decoder, kinds, weight)
-            loss, of_kinds = loss + penalty, gradient.add_(of_kinds)
-        terms = [Rows(among, of_rivals), Rows(end_ids, of_ends)], [Rows(relation_ids, of_kinds)]
-        if self.recipe.updates_rows:
-            self.optimizer.update_rows(terms)
-        else:
-            self.optimizer.update_all(tables, terms)
-        return loss
+        """Trains on one batch.
+
+        Args:
+            batch: One of `batches`.
+
+        Returns:
+            The batch's loss, penalty included.
+        """
+        (entities, relations), decoder = self.model.tables(), self.model.decoder
+        columns = batch.T.to(torch.int64, memory_format=torch.contiguous_format)
+        heads, kinds = columns[0], columns[1]
+        # Against all entities the loss's gradient is dense, and CUDA would add sparse ones to it with atomics.
+        sparse = self.recipe.encoder == "none" and (self.negatives is not None or entities.is_cpu)
+        ids, truth, bias = self.candidates(columns.T)
+        # Autograd adds sparse gradients into a dense one without a copy only if the dense one arrives last. Its nodes
+        # run in reverse order, so the whole table gets a node here, through an alias, before the lookups below.
+        whole_table = entities[...] if ids is None else entities
+        penalties = []
+        if self.recipe.n3:
+            layout = decoder.layout if isinstance(decoder, ComplexDecoder) else None
+            # The heads and, if the examples have them, the tails.
+            penalties.append(n3(entities, columns[::2], complex=layout, sparse_grad=sparse))
+            if not isinstance(decoder, RotatE):  # a rotation has no size to penalise
+                penalties.append(n3(relations, kinds, complex=layout, sparse_grad=sparse))
+        queries = decoder.query_ids(entities, relations, heads, kinds, sparse_grad=sparse)
+        candidates = whole_table if ids is None else embedding(ids, entities, sparse=sparse)
+        with torch.autocast(self.device.type, torch.bfloat16) if self.recipe.precision == "bfloat16" else nullcontext():
+            loss = self.data_loss(queries, candidates, truth, bias)
+        if penalties:
+            loss = loss.add(reduce(torch.add, penalties), alpha=self.recipe.n3 / len(batch))
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
 
     def candidates(self, batch: Tensor) -> tuple[Tensor | None, Tensor | Answers, Bias]:
         """Chooses the entities that a batch is scored against.
@@ -194,16 +208,14 @@ class Trainer:
         answers = self.answers.tails(batch[:, 0], batch[:, 1])
         if self.negatives is None:
             return None, answers, bias
-        among, places, corrections = self.negatives.draw(answers.pairs()[1])
-        counts = answers.ends - answers.starts
-        return among, Answers(counts.cumsum(0) - counts, counts.cumsum(0), places), corrections + bias
+        ids, places, corrections = self.negatives.draw(answers)
+        return ids, places, corrections + bias
 
-    def data_loss(self, heads: Tensor, relations: Tensor, candidates: Tensor, truth: Any, bias: Bias) -> Tensor:
+    def data_loss(self, queries: Tensor, candidates: Tensor, truth: Any, bias: Bias) -> Tensor:
         """Computes a batch's loss, without the penalty.
 
         Args:
-            heads: [B, d]. The queries' entity vectors.
-            relations: The queries' B relation vectors.
+            queries: [B, d].
             candidates: [M, d]. The candidates' vectors.
             truth: Each query's answers, as `candidates` gives them.
             bias: The bias of the scores, likewise.
@@ -211,11 +223,10 @@ class Trainer:
         Returns:
             The mean loss of the queries.
         """
-        decoder = self.model.decoder
-        options: dict[str, Any] = {"label_smoothing": self.recipe.label_smoothing, "bias": bias}
+        options: dict[str, Any] = {"label_smoothing": self.recipe.label_smoothing, "metric": self.model.decoder.metric}
         if self.recipe.loss == "ce":
-            return decoder.cross_entropy(heads, relations, candidates, truth, **options)
-        return decoder.bce_loss(heads, relations, candidates, truth, reduction="sum", **options) / len(heads)
+            return cross_entropy(queries, candidates, truth, bias=bias, **options)
+        return bce_loss(queries, candidates, truth, bias=bias, reduction="sum", **options) / len(queries)
 
     def validate(self) -> Metrics | None:
         """Ranks the validation triples, and keeps the weights if they are the best so far.
@@ -255,7 +266,7 @@ class Trainer:
             "best_mrr": self.best_mrr,
             "history": self.history,
             "weights": self.best_weights if is_best else self.model.state_dict(),
-            "optimizer": self.optimizer.state,
+            "optimizer": self.optimizer_state,
         }
 
     def restore(self, state: dict[str, Any], best_weights: dict[str, Tensor]) -> None:
@@ -269,20 +280,30 @@ class Trainer:
         self.steps, self.history = state["steps"], state["history"]
         self.loss_sum.fill_(state["loss_sum"])
         self.best_weights = best_weights if self.best_epoch or self.best_mrr else {}
-        for i, saved in state["optimizer"].items():
-            self.optimizer.state[i] = {"step": saved["step"], "sum": saved["sum"].to(self.device)}
+        self._make_optimizer(state["optimizer"])
 
+    @property
+    def optimizer_state(self) -> dict[int, dict[str, Tensor]]:
+        """Adagrad's `step` and `sum` for each weight, in the order of `Recipe.weight_shapes`. They are not copies."""
+        return dict(enumerate(self.optimizer.state.values()))
 
-def n3_penalty(decoder: Decoder, rows: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-    """`weight` times the sum of the cubed moduli, and its gradient, which is 3 * weight * modulus * the number."""
-    if not isinstance(decoder, ComplexDecoder):
-        gradient = rows.abs().mul_(3 * weight).mul_(rows)
-    else:
-        real, imaginary = decoder.parts(rows)
-        factors, gradient = (
-            real.square().addcmul_(imaginary, imaginary).sqrt_().mul_(3 * weight),
-            torch.empty_like(rows),
-        )
-        for part, out in zip((real, imaginary), decoder.parts(gradient), strict=True):
-            torch.mul(part, factors, out=out)
-    return torch.dot(gradient.flatten(), rows.flatten()) / 3, gradient
+    def _make_optimizer(self, saved: dict[int, dict[str, Tensor]] | None = None) -> None:
+        """One sum for each row, in place of each number, would save a table of memory. But it learns far more slowly:
+        after five epochs of CoDEx-S its MRR is 0.27, where this has 0.38."""
+        # The weights are added afterwards, because torch would write a table of zeros for each, even to resume.
+        self.optimizer = Adagrad([{"params": [], "lr": self.recipe.lr * share} for share in (1, _ENCODER_RATE_SHARE)])
+        tables, layers = (group["params"] for group in self.optimizer.param_groups)
+        tables += [self.model.entities.weight, self.model.relations.weight]
+        layers += [] if self.model.encoder is None else self.model.encoder.parameters()
+        for i, weight in enumerate(tables + layers):
+            state = (
+                saved[i]
+                if saved
+                else {"step": torch.zeros((), device="cpu"), "sum": zeros_table(weight.shape, weight.device)}
+            )
+            self.optimizer.state[weight] = {"step": state["step"], "sum": state["sum"].to(weight.device)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if not isinstance(state["optimizer"], Adagrad):  # version 0.2.0 had its own optimiser, with the same state
+            self._make_optimizer(state["optimizer"].state)
