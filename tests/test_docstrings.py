@@ -49,14 +49,15 @@ def undocumented_members(cls):
     kinds = (FunctionType, property, cached_property, staticmethod, classmethod)
     for base in cls.__mro__:
         for name, member in vars(base).items() if base.__module__.startswith("kgscore.") else ():
-            if isinstance(member, kinds) and not name.startswith("_"):
+            # PyG generates `collect` on a layer's class when one is first built.
+            if isinstance(member, kinds) and not name.startswith("_") and name != "collect":
                 owners = [owner for owner in base.__mro__ if (owner, name) != (torch.nn.Module, "forward")]
                 if not any(has_docstring(vars(owner)[name]) for owner in owners if name in vars(owner)):
                     yield f"{base.__module__}.{base.__name__}.{name}"
 
 
 @pytest.mark.parametrize(
-    "path", ["", ".distributed", ".workflow", ".compat.graph4nlp", ".compat.pyg", ".compat.pykeen", ".compat.ultra"]
+    "path", ["", ".distributed", ".optim", ".workflow", ".compat.graph4nlp", ".compat.pyg", ".compat.pykeen", ".compat.ultra"]
 )
 def test_every_public_name_has_a_docstring(path):
     module = importlib.import_module(f"kgscore{path}")

@@ -41,7 +41,8 @@ template <class Rule> void update_sorted(const RowUpdate& op, const int64_t* ord
   const int64_t count = op.gradient.rows, width = op.table.cols;
   auto id_at = [&](int64_t i) { return op.ids[order[i]]; };
   for (int64_t i = range.begin; i < range.end; ++i) {
-    if (i + kAhead < count) {
+    if (i + kAhead < count) prefetch_row(address<float>(op.gradient, order[i + kAhead]), 4 * width);
+    if (i + kAhead < count && id_at(i + kAhead) != id_at(i + kAhead - 1)) {
       const int64_t later = id_at(i + kAhead) * width;
       prefetch_row(static_cast<float*>(op.table.data) + later, 4 * width), prefetch_row(op.squares + later, 4 * width);
       if constexpr (Rule::kHasMeans) prefetch_row(op.means + later, 4 * width);

@@ -37,7 +37,7 @@ class Call:
 class Slice(Call):
     """The queries against the rows of the entity table from `first_id` on. Ids always refer to the whole table."""
 
-    INPUTS = ("queries", "entities", "bias")
+    INPUTS: ClassVar[tuple[str, ...]] = ("queries", "entities", "bias")
 
     queries: Tensor
     entities: Tensor

@@ -131,7 +131,8 @@ def _forward(kernels: NativeKernels, call: AggregateCall) -> Tensor:
 
 
 def _backward_reads_x(call: AggregateCall) -> bool:
-    _, wants_relations, wants_weights, _ = call.wanted or ()
+    assert call.wanted is not None
+    _, wants_relations, wants_weights, _ = call.wanted
     return call.reduce != "sum" or wants_relations or wants_weights
 
 
