@@ -161,3 +161,7 @@ class SparseAdam(_RowOptimizer, torch.optim.SparseAdam):
         rate = float(group["lr"]) * math.sqrt(1 - second**steps) / (1 - first**steps)
         sign = -1.0 if group.get("maximize") else 1.0
         return RowUpdate("adam", state["exp_avg_sq"], state["exp_avg"], sign, rate, group["eps"], 1 - first, 1 - second)
+
+
+# PyKEEN lists every subclass of torch's Optimizer by its `__name__`, and cannot be imported if two share one.
+Adagrad.__name__, SparseAdam.__name__ = "KgscoreAdagrad", "KgscoreSparseAdam"

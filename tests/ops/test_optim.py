@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from unittest.mock import Mock, patch
 
 import pytest
@@ -145,3 +147,9 @@ def test_an_id_outside_the_table_changes_nothing(native, id_errors):
     with pytest.raises(IndexError, match="the sparse gradient holds the id 9"):
         kgscore.optim.Adagrad([weight]).step()
     assert (weight == 1).all()
+
+
+@pytest.mark.slow
+def test_pykeen_can_be_imported_afterwards_and_keeps_torch_s_optimizers(one_per_device, native):
+    code = "import kgscore, torch; from pykeen.optimizers import optimizer_resolver as r; "
+    subprocess.run([sys.executable, "-c", f"{code}assert r.lookup('adagrad') is torch.optim.Adagrad"], check=True)
