@@ -51,6 +51,7 @@ nav:
       - reference/answers.md
       - reference/decoders.md
       - reference/models.md
+      - reference/step.md
       - reference/graphs.md
       - reference/runtime.md
       - reference/distributed.md

@@ -57,7 +57,8 @@ def undocumented_members(cls):
 
 
 @pytest.mark.parametrize(
-    "path", ["", ".distributed", ".optim", ".workflow", ".compat.graph4nlp", ".compat.pyg", ".compat.pykeen", ".compat.ultra"]
+    "path",
+    ["", ".distributed", ".optim", ".workflow", ".compat.graph4nlp", ".compat.pyg", ".compat.pykeen", ".compat.ultra"],
 )
 def test_every_public_name_has_a_docstring(path):
     module = importlib.import_module(f"kgscore{path}")
