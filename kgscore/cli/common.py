@@ -134,3 +134,5 @@ def print_report(report: Report) -> None:
     """Prints a report's caveats and its pooled metrics."""
     print_caveats(report)
     print("filtered test", summary(report.metrics))
+    if report.baseline:
+        print(f"{'baseline':>13} {summary(report.baseline)}  (each relation's commonest answers)")

@@ -36,6 +36,7 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print_caveats(report)
         result = _with_sides(report.metrics) | {name: n for name, n in report._asdict().items() if isinstance(n, int)}
+        result["baseline"] = report.baseline and report.baseline.as_dict()
         if options.by_relation:
             result["by_relation"] = {
                 name: _with_sides(metrics) | {"triples": len(metrics.head.ranks)} for name, metrics in relations

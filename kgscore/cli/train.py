@@ -1,6 +1,9 @@
 """Train a model on a graph, and print its filtered test metrics."""
 
 import argparse
+import os
+import re
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -12,11 +15,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..runtime.backends import backend
-from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, trainer_from
+from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, run_trials, trainer_from
 from ..workflow.data.folders import input_files
 from ..workflow.training.destination import Destination, reserve
-from ..workflow.training.recipe import CHOICES, MODELS, MOST_FOR_ALL
-from .common import add_device, add_reading, describe_best, describe_epoch, print_report, reading_of, sizes_of
+from ..workflow.training.recipe import CHOICES
+from ..workflow.training.rules import AVERAGE, EFFORTS
+from ..workflow.training.trials import TRIED_VALUES
+from .common import add_device, add_reading, describe_best, describe_epoch, plain, print_report, reading_of, sizes_of
 
 _RECIPE_OPTIONS = {
     "model": "the decoder",
@@ -26,14 +31,23 @@ _RECIPE_OPTIONS = {
     "epochs": "the most epochs",
     "patience": "stop after this many epochs without a better validation MRR",
     "batch_size": "queries in each step",
-    "lr": "Adagrad's learning rate; with --loss bce, every model's default is 0.1",
+    "lr": "Adagrad's learning rate",
     "n3": "the weight of the N3 penalty",
+    "relation_weight": "the weight of predicting the relation of (head, ?, tail); 0 turns it off",
+    "average": "the memory of the weights' moving average, as a share of the steps so far; 0 turns it off",
     "label_smoothing": "the share of the label that is spread over all entities",
-    "p": "the norm of TransE or RotatE",
-    "precision": "what the loss's dot products may round their inputs to; the weights stay float32",
-    "negatives": f"entities sampled for each step, or all; auto is all up to {MOST_FOR_ALL:,} entities",
+    "p": "the norm of TransE, or of RotatE, whose own default is 1",
+    "precision": "what the loss's dot products may round their inputs to; auto is bfloat16 where that is faster",
+    "negatives": "entities sampled for each step, or all",
     "holdout": "the share held out for validation, and again for test; auto is a tenth, at most 20,000",
     "seed": "for the split of a single file, the weights and the batches",
+}
+# The options that are chosen for the graph, each with what the help gives as its default.
+_CHOSEN = {
+    **dict.fromkeys(("dim", "epochs", "batch_size", "negatives"), "by the graph's sizes"),
+    **dict.fromkeys(TRIED_VALUES, "by trials on validation triples"),
+    "average": AVERAGE,
+    "precision": "auto",
 }
 # A long epoch is saved this often, or more rarely if saving would take over a tenth of the time.
 SECONDS_BETWEEN_SAVES = 180
@@ -66,14 +80,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help=description)
     add_device(parser)
     add_reading(parser)
+    description = "how much work the options that you leave out may cost (default: normal)"
+    parser.add_argument("--effort", choices=EFFORTS, help=description)
     for name, description in _RECIPE_OPTIONS.items():
-        defaults = {model: getattr(Recipe.of(model), name) for model in MODELS}
-        usual = defaults["complex"]
-        others = [f"{value} for {model}" for model, value in defaults.items() if value != usual and name != "model"]
-        text = f"{description} (default: {'; '.join([str(usual), *others])})"
-        parser.add_argument(
-            f"--{name.replace('_', '-')}", type=_TYPES.get(name, type(usual)), choices=CHOICES.get(name), help=text
-        )
+        fixed = getattr(Recipe(), name)
+        text = f"{description} (default: {_CHOSEN.get(name, fixed)})"
+        parser.add_argument(_flag(name), type=_TYPES.get(name, type(fixed)), choices=CHOICES.get(name), help=text)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _saving_now_and_then(
@@ -93,6 +109,8 @@ def run(options: argparse.Namespace) -> None:
     """Runs `kgscore train`."""
     if options.resume and options.start:
         raise ValueError("--resume continues --out, and --from begins a new run; give only one of them")
+    if options.effort and options.start:
+        raise ValueError("--from takes its options from the model, so --effort has none to choose; give --epochs")
     if options.resume and not options.out:
         raise ValueError("--resume needs --out, the model to continue")
     with reserve(options.out) if options.out else nullcontext() as destination:
@@ -109,12 +127,17 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
             raise ValueError(f"{options.out} exists; {advice} to continue it, or --force to overwrite it")
     start = options.data, options.device, reading_of(options)
     if options.resume:
-        trainer = resumed_trainer(options.out, *start, **given)
+        trainer = resumed_trainer(options.out, *start, effort=options.effort, defer_trials=True, **given)
+    elif options.start:
+        trainer = trainer_from(options.start, *start, **given)
     else:
-        trainer = trainer_from(options.start, *start, **given) if options.start else new_trainer(*start, **given)
-    _print_start(trainer, "negatives" in given or options.resume)
+        trainer = new_trainer(*start, effort=options.effort or "normal", defer_trials=True, **given)
+    _print_start(trainer)
     if not destination:
         print("this run will not be saved; give --out to save a model", flush=True)
+    _run_trials(trainer, destination)
+    if trainer.search and not (trainer.epoch or trainer.steps):
+        print(f"the options are those of: {plain(_command(options, trainer.recipe))}", flush=True)
     while not trainer.finished:
         began = time.perf_counter()
         trainer.run_epoch(partial(_saving_now_and_then, trainer, destination))
@@ -133,15 +156,51 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
         print_report(trained.evaluate())
 
 
-def _print_start(trainer: Trainer, knows_negatives: bool) -> None:
+def _run_trials(trainer: Trainer, destination: Destination | None) -> None:
+    if destination and trainer.search.get("open"):
+        destination.save(trainer)  # so that --resume never finds no run, or the one that --force replaced
+    began = time.perf_counter()
+    for trial in run_trials(trainer, partial(tqdm, desc="trial", leave=False, disable=None)):
+        if destination:
+            destination.save(trainer)
+        values = " ".join(f"{_flag(name)} {value}" for name, value in trial.options.items())
+        result = f"validation MRR {trial.mrr:.4f} after {trial.epochs} epochs{', the best so far' * trial.leads}"
+        print(f"trial of {values}: {result} ({time.perf_counter() - began:.1f} s)", flush=True)
+        began = time.perf_counter()
+
+
+def _command(options: argparse.Namespace, recipe: Recipe) -> str:
+    """The command that trains the same model without trials."""
+    words = [
+        "kgscore",
+        "train",
+        *(os.path.join(".", path) if str(path)[0] == "-" else str(path) for path in options.data),
+    ]
+    if options.columns:
+        words.append(f"--columns={','.join(map(str, options.columns))}")
+    if options.separator:
+        typed = re.sub(r"[\x00-\x1f]", lambda match: f"\\x{ord(match[0]):02x}", options.separator)
+        words.append(f"--separator={typed}")
+    words += {None: [], True: ["--header"], False: ["--no-header"]}[options.header]
+    words += ["--skip-incomplete"] * options.skip_incomplete
+    words += ["--device", str(options.device)] * (options.device.type != "cpu")
+    for name in _RECIPE_OPTIONS:
+        if (
+            name in _CHOSEN
+            or getattr(recipe, name) != getattr(Recipe(), name)
+            or (name, recipe.model) == ("p", "rotate")
+        ):
+            words += [_flag(name), str(getattr(recipe, name))]
+    return shlex.join(words)
+
+
+def _print_start(trainer: Trainer) -> None:
     dataset = trainer.dataset
     print(f"{sizes_of(dataset)}; {trainer.recipe.model} on {backend(trainer.device)}")
     if dataset.first:
         print("first triple: head {!r}, relation {!r}, tail {!r}".format(*dataset.first))
     for note in dataset.notes:
         print(note)
-    if trainer.negatives and not knows_negatives:
-        print(f"each step samples {trainer.recipe.negatives:,} negatives; --negatives all scores every entity instead")
     if len(trainer.validation) < len(dataset.without_inherited(dataset.valid)):
         print(f"validating on a fixed sample of {len(trainer.validation):,} triples")
     sys.stdout.flush()

@@ -1,13 +1,16 @@
 """The Python side of the kernels: one object for each backend, with the methods of `Kernels`."""
 
+from pathlib import Path
 from typing import Any
 
-from ..runtime.backends import INSTRUCTION_SETS
+import torch
+
+from ..runtime.backends import INSTRUCTION_SETS, backend
 from . import cuda, fallback
 from .cpu import CpuKernels
 from .protocol import Kernels, NativeKernels
 
-__all__ = ["KERNELS", "Kernels", "NativeKernels"]
+__all__ = ["KERNELS", "Kernels", "NativeKernels", "bfloat16_is_faster"]
 
 KERNELS: dict[str, Any] = {
     **{name: CpuKernels(name) for name in INSTRUCTION_SETS},
@@ -15,3 +18,15 @@ KERNELS: dict[str, Any] = {
     "cuda-host": cuda,
     "reference": fallback,
 }
+
+
+def bfloat16_is_faster(device: torch.device) -> bool:
+    """Whether a loss's dot products take less time on this device under bfloat16 autocast than in float32."""
+    name = backend(device)
+    if name == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if name not in INSTRUCTION_SETS or not KERNELS[name].has_bfloat16_products():
+        return False
+    # On Intel's processors, AVX-512's bfloat16 dot instruction takes about twice as long as float32.
+    processors = Path("/proc/cpuinfo")
+    return processors.exists() and "AuthenticAMD" in processors.read_text()

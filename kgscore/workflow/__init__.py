@@ -9,6 +9,7 @@ from .training.destination import reserve
 from .training.recipe import Recipe
 from .training.runs import new_trainer, resumed_trainer, trainer_from
 from .training.trainer import Trainer
+from .training.trials import Trial, run_trials
 
 __all__ = [
     "Dataset",
@@ -16,6 +17,7 @@ __all__ = [
     "Scored",
     "TrainedModel",
     "Trainer",
+    "Trial",
     "Triples",
     "load_dataset",
     "load_model",
@@ -23,5 +25,6 @@ __all__ = [
     "new_trainer",
     "reserve",
     "resumed_trainer",
+    "run_trials",
     "trainer_from",
 ]

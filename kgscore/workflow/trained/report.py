@@ -11,6 +11,7 @@ from ...models import LinkPredictor, Metrics
 from ..data.dataset import Dataset, Paths, as_paths, is_among, listed
 from ..data.folders import read_splits
 from ..data.triples import Reading
+from .baseline import frequency_ranks
 
 
 class Report(NamedTuple):
@@ -28,6 +29,7 @@ class Report(NamedTuple):
         left_out: The triples that were not tested, because they are training triples.
         by_relation: Each relation's metrics by its name, the commonest first.
         notes: What a user should know of how the files were read.
+        baseline: The metrics of ranking by how often each entity answers the relation in training.
     """
 
     metrics: Metrics
@@ -39,6 +41,7 @@ class Report(NamedTuple):
     left_out: int = 0
     by_relation: Mapping[str, Metrics] = {}
     notes: tuple[str, ...] = ()
+    baseline: Metrics | None = None
 
 
 def make_report(
@@ -69,10 +72,11 @@ def make_report(
         apart = f", apart from {left_out:,} training triples" if left_out else "; was it trained on other data?"
         raise ValueError(f"no test triple of {source} has names that the model knows{apart}")
     further = (triples[dataset.has_names(triples)] for triples in files.values())
-    known = AnswerIndex(dataset.triples_about(rankable[:, ::2], rankable[:, 1], further))
-    ranked = model.evaluate(rankable, known=known)
+    known = dataset.triples_about(rankable[:, ::2], rankable[:, 1], further)
+    ranked = model.evaluate(rankable, known=AnswerIndex(known))
     worst = ranked.ranks.new_full((len(test) - len(rankable),), len(dataset.entities))
     sides = {side: Metrics(torch.cat([metrics.ranks, worst])) for side, metrics in ranked.sides.items()}
+    by_frequency = [frequency_ranks(dataset, rankable, known, side) for side in sides]
     return Report(
         Metrics(torch.cat([ranked.ranks, worst, worst]), sides),
         triples=len(test),
@@ -83,6 +87,7 @@ def make_report(
         left_out=left_out,
         by_relation=_by_relation(sides, torch.cat([rankable[:, 1], test[~has_rows, 1]]), relations),
         notes=tuple(notes),
+        baseline=Metrics(torch.cat([*by_frequency, worst, worst])),
     )
 
 

@@ -68,13 +68,16 @@ def write_checkpoint(file: BinaryIO, trainer: Trainer) -> None:
         raise error.__context__ or OSError(error) from None
 
 
-def load_checkpoint(path: str | Path, *, weights: bool = True, training: bool = True) -> Checkpoint:
+def load_checkpoint(
+    path: str | Path, *, weights: bool = True, training: bool = True, untrained: bool = False
+) -> Checkpoint:
     """Reads a model file, and raises ValueError unless its entries fit each other and those that are read are whole.
 
     Args:
         path: The model file.
         weights: Whether to read the best epoch's weights.
-        training: Whether to read all of the training state, or only its counters and history.
+        training: Whether to read all of the training state, or only its counters, history and search.
+        untrained: Whether to accept a run that was stopped during its trials.
 
     Returns:
         The file's content in the present format. Weights that were not read are an empty dictionary.
@@ -97,7 +100,7 @@ def load_checkpoint(path: str | Path, *, weights: bool = True, training: bool = 
             if not weights:
                 content["weights"] = {}
             if not training:
-                content["training"] = {key: content["training"][key] for key in (*PROGRESS_FORMS, "history")}
+                content["training"] = {key: content["training"][key] for key in (*PROGRESS_FORMS, "history", "search")}
             # The mapping ends with its last tensor, before any is read, so that `ulimit -v` need not allow for both.
             readers = {key: archive.reader(key, content[key]) for key in ("splits", "ancestry", "weights", "training")}
             content = {key: content[key] for key in ("recipe", "entities", "relations")}
@@ -105,6 +108,10 @@ def load_checkpoint(path: str | Path, *, weights: bool = True, training: bool = 
             check_values(content)
         except (ValueError, IndexError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
+    if content["training"]["search"].get("open") and not untrained:
+        raise ValueError(
+            f"{path} has no trained weights, because it was stopped during its trials; --resume continues it"
+        )
     ancestry = Ancestry(**content["ancestry"])
     ancestry = ancestry._replace(train=ancestry.train.long(), valid=ancestry.valid.long())
     train, valid, test = (split.long() for split in content["splits"])

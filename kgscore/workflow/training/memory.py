@@ -59,6 +59,7 @@ def check_memory(dataset: Dataset, recipe: Recipe, device: torch.device, first_m
     on_device = {
         "the weights": weights,
         "Adagrad's sums": weights,
+        "the weights' average": weights if recipe.average else 0,
         "the gradients": 0 if recipe.updates_rows else weights,
         "the encoder's layers": 0 if recipe.encoder == "none" else _ENCODER_TABLES * table,
         "a step and validation": 4 * rows * recipe.dim + 32 * drawn + _FIXED_BYTES,

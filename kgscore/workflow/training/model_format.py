@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from ...runtime.checks import check_range
 from ..data.dataset import Dataset
 from .recipe import OPTIONS_ADDED_LATER, Recipe
+from .rules import EFFORTS
+from .trials import TRIED_VALUES
 
 FORMAT_VERSION = 3
 
 # A form is a type, the shape of a float32 tensor, or a dictionary with the form of each entry. `object` is plain data.
 PROGRESS_FORMS = {"epoch": int, "steps": int, "loss_sum": float | int, "best_epoch": int, "best_mrr": float | int}
 _EPOCH_FORM = {"epoch": int, "loss": float | int, "mrr": float | int | None}
+_SEARCH_FORM = {"effort": str, "open": list, "curves": list}
 _ANCESTRY_FORM = {"entities": list, "relations": list, "train": object, "valid": object}
 
 
@@ -26,6 +29,8 @@ def migrate(content: dict[str, Any]) -> None:
         content["recipe"] = OPTIONS_ADDED_LATER | content["recipe"]
     if content["kgscore_format"] < 2 and isinstance(content.get("training"), dict):
         content["training"] |= {"steps": 0, "loss_sum": 0.0, "history": []}
+    if isinstance(content.get("training"), dict):
+        content["training"] = {"average": {}, "search": {}} | content["training"]
     if content["kgscore_format"] < 3:
         no_triples = torch.empty(0, 3, dtype=torch.int32, device="cpu")
         content["ancestry"] = {"entities": [], "relations": [], "train": no_triples, "valid": no_triples}
@@ -54,10 +59,19 @@ def check_forms(content: dict[str, Any]) -> None:
     shapes = recipe.weight_shapes(Dataset(content["entities"], content["relations"], *content["splits"]))
     optimizer = {i: {"step": (), "sum": shape} for i, shape in enumerate(shapes.values())}
     state, required = content["training"], PROGRESS_FORMS | {"history": list, "weights": shapes, "optimizer": optimizer}
+    # These two are empty until the first average is taken, and for a run that `new_trainer` did not start.
+    for name, form in ("average", shapes), ("search", _SEARCH_FORM):
+        required[name] = form if state.get(name) != {} else dict
     # Any further entry of the training state is optional, so the trainer can gain one without a new version.
     _check_entries(content, {"weights": shapes, "training": dict.fromkeys(state, object) | required})
     for i, epoch in enumerate(state["history"]):
         _check_form(f"training.history.{i}", epoch, _EPOCH_FORM)
+    if (search := state["search"]) and not (
+        search["effort"] in EFFORTS
+        and all(name in tuple(TRIED_VALUES) for name in search["open"])
+        and all(type(curve) is list and set(map(type, curve)) == {float} for curve in search["curves"])
+    ):
+        raise ValueError("training.search must have an effort, the names of options, and lists of MRRs")
     if not (0 <= state["best_epoch"] <= state["epoch"] and state["steps"] >= 0 and 0 <= state["best_mrr"] <= 1):
         raise ValueError(f"no run reaches {', '.join(f'{name} {state[name]}' for name in PROGRESS_FORMS)}")
 
@@ -73,7 +87,8 @@ def check_values(content: dict[str, Any]) -> None:
             dropped = len(content["ancestry"][kind]) if name.startswith("ancestry") else 0
             check_range(f"{column} column of {name}", ids, len(content[kind]) + dropped)
     state = content["training"]
-    for name, weights in (("weights", content["weights"]), ("training.weights", state.get("weights", {}))):
+    tables = {"weights": content["weights"]} | {f"training.{key}": state.get(key, {}) for key in ("weights", "average")}
+    for name, weights in tables.items():
         if not all(bound.isfinite() for weight in weights.values() for bound in weight.aminmax()):
             raise ValueError(f"{name} holds NaN or infinity")
     for i, entries in state.get("optimizer", {}).items():

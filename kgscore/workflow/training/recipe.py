@@ -1,5 +1,6 @@
 """Everything that determines a training run, apart from its data."""
 
+import math
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal, TypedDict, get_args
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from ...arguments import METRICS
 from ...arguments.operands import MOST_COLUMNS
+from ...kernels import bfloat16_is_faster
 from ...models import ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
 from ...runtime.checks import check_choice, check_count
 from ...runtime.rows import zeros_table
@@ -18,13 +21,13 @@ from .encoders import Encoder, build_encoder, encoder_shapes
 
 Model = Literal["distmult", "complex", "transe", "rotate"]
 Loss = Literal["ce", "bce"]
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16"]
 Negatives = int | Literal["auto", "all"]
 
 MODELS, LOSSES = get_args(Model), get_args(Loss)
-# Up to this many entities, each query is scored against all of them by default.
-MOST_FOR_ALL = 100_000
-DEFAULT_NEGATIVES = 500
+# Under BCE, the distance at which TransE or RotatE gives a triple even odds.
+MARGIN = 2.0
+_LEAST_NEGATIVES, _MOST_NEGATIVES = 100, 2000
 
 CHOICES = {"model": MODELS, "encoder": get_args(Encoder), "loss": LOSSES, "p": (1, 2), "precision": get_args(Precision)}
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}
@@ -32,8 +35,9 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {
 _LIMITS = {
     "dim": MOST_COLUMNS + 1,
     **dict.fromkeys(("epochs", "patience", "batch_size"), 1e100),  # `weights_only` refuses a very long integer
-    **dict.fromkeys(("lr", "n3"), torch.finfo(torch.float32).max),
+    **dict.fromkeys(("lr", "n3", "relation_weight"), torch.finfo(torch.float32).max),
     "label_smoothing": 1,
+    "average": 1,
     "seed": 2**63,
     "negatives": 2**63,
     "holdout": 0.5,
@@ -44,7 +48,13 @@ _LEAST_COUNTS = {"dim": 1, "epochs": 1, "patience": 1, "batch_size": 1, "negativ
 
 # A saved recipe that lacks an option takes this value, which gives the behaviour from before the option existed.
 # Every new option needs an entry here, and the model file then needs no new version.
-OPTIONS_ADDED_LATER: dict[str, Any] = {"precision": "float32", "negatives": "all", "holdout": "auto"}
+OPTIONS_ADDED_LATER: dict[str, Any] = {
+    "precision": "float32",
+    "negatives": "all",
+    "holdout": "auto",
+    "relation_weight": 0.0,
+    "average": 0.0,
+}
 
 
 class ModelOptions(TypedDict, total=False):
@@ -64,6 +74,8 @@ class ModelOptions(TypedDict, total=False):
     precision: Precision
     negatives: Negatives
     holdout: Holdout
+    relation_weight: float
+    average: float
 
 
 class RecipeOptions(ModelOptions, total=False):
@@ -74,7 +86,7 @@ class RecipeOptions(ModelOptions, total=False):
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options of a training run. `Recipe.of` fills in the defaults that suit a model.
+    """The options of a training run. `Recipe.of` fills in fixed defaults, and `new_trainer` ones that suit the graph.
 
     Attributes:
         model: The decoder.
@@ -89,9 +101,12 @@ class Recipe:
         label_smoothing: The share of the label that is spread over all candidates.
         p: The norm of TransE or RotatE.
         seed: The seed of the split, the weights, the batches and the negatives.
-        precision: What the loss's dot products may round their inputs to. The weights stay float32.
-        negatives: The number of entities that a step samples, or "all". "auto" samples only on a large graph.
+        precision: What the loss's dot products may round their inputs to. "auto" is bfloat16 where that is faster.
+        negatives: The number of entities that a step samples, or "all". "auto" follows the graph's sizes.
         holdout: The share of the triples that is drawn for validation, and again for test.
+        relation_weight: The weight of a cross-entropy over the relations for (head, ?, tail), from the second epoch on.
+        average: The memory of the weights' moving average, as a share of the steps so far. The average is what is
+            validated and kept. 0 keeps the weights themselves.
     """
 
     model: Model = "complex"
@@ -109,6 +124,8 @@ class Recipe:
     precision: Precision = "float32"
     negatives: Negatives = "auto"
     holdout: Holdout = "auto"
+    relation_weight: float = 0.0
+    average: float = 0.0
 
     @staticmethod
     def of(model: Model = "complex", **options: Unpack[ModelOptions]) -> "Recipe":
@@ -142,18 +159,21 @@ class Recipe:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(OPTIONS_ADDED_LATER | state)
 
-    def for_graph(self, dataset: Dataset) -> "Recipe":
-        """Settles the options that depend on the graph's size.
+    def for_graph(self, dataset: Dataset, device: torch.device | str = "cpu") -> "Recipe":
+        """Settles the options that depend on the graph's size and on the device.
 
         Args:
             dataset: The graph.
+            device: Where the run trains.
 
         Returns:
-            A recipe whose `negatives` is a number or "all".
+            A recipe whose `negatives` is a number or "all", and whose `precision` is not "auto".
         """
-        if self.negatives != "auto":
-            return self
-        return replace(self, negatives="all" if len(dataset.entities) <= MOST_FOR_ALL else DEFAULT_NEGATIVES)
+        recipe = replace(self, negatives=negatives_for(dataset, self.batch_size)) if self.negatives == "auto" else self
+        if self.precision != "auto":
+            return recipe
+        is_faster = METRICS[self.decoder().metric].is_product and bfloat16_is_faster(torch.device(device))
+        return replace(recipe, precision="bfloat16" if is_faster else "float32")
 
     @property
     def updates_rows(self) -> bool:
@@ -210,9 +230,18 @@ class Recipe:
         for table in (model.entities,) if self.model == "rotate" else (model.entities, model.relations):
             nn.init.normal_(table.weight, std=1e-3)  # RotatE's phases stay spread around the circle
         if self.model in ("transe", "rotate") and self.loss == "bce":
-            # Entities start about 4 apart, beyond the margin; from a single point they hardly spread.
-            nn.init.normal_(model.entities.weight, std=4 / self.dim if self.p == 1 else 4 / (2 * self.dim) ** 0.5)
+            # Entities start so far apart that a query's wrong answers weigh about as much as its right one. If they are
+            # closer, their first gradients fill Adagrad's sums, and the later steps are too small to learn.
+            distance = MARGIN + math.log(count)
+            nn.init.normal_(model.entities.weight, std=distance / (self.dim if self.p == 1 else (2 * self.dim) ** 0.5))
         return model
+
+
+def negatives_for(dataset: Dataset, batch_size: int, draws: int = 10) -> Negatives:
+    """The sample with which an epoch draws each entity about `draws` times, or "all" if that is hardly more work."""
+    wanted = draws * batch_size * len(dataset.entities) / (2 * len(dataset.train))
+    count = min(max(50 * round(wanted / 50), _LEAST_NEGATIVES), _MOST_NEGATIVES)
+    return "all" if len(dataset.entities) <= 2 * (batch_size + count) else count
 
 
 def _checked_option(name: str, value: Any) -> Any:

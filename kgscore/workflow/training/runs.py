@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from ...runtime.checks import check_choice
 from ..data.dataset import Paths, as_paths, listed
 from ..data.folders import read_splits
 from ..data.holdout import load_dataset
@@ -15,7 +17,9 @@ from ..data.triples import Reading
 from .checkpoint import Checkpoint, load_checkpoint
 from .memory import check_memory, weight_bytes
 from .recipe import Negatives, Recipe, RecipeOptions
+from .rules import EFFORTS, Effort, recipe_for
 from .trainer import Trainer
+from .trials import plan_search, run_trials
 
 Device = torch.device | str
 
@@ -27,15 +31,23 @@ _ROWS_AT_ONCE = 10_000
 
 
 def new_trainer(
-    data: Paths, device: Device = "cpu", reading: Reading | None = None, **options: Unpack[RecipeOptions]
+    data: Paths,
+    device: Device = "cpu",
+    reading: Reading | None = None,
+    *,
+    effort: Effort = "normal",
+    defer_trials: bool = False,
+    **options: Unpack[RecipeOptions],
 ) -> Trainer:
-    """Starts a run with new weights, as `kgscore train` does.
+    """Starts a run with new weights, and chooses the options that are left out, as `kgscore train` does.
 
     Args:
         data: A file of triples, a folder of splits, or a list of them.
         device: Where to train.
         reading: The options of `load_triples`.
-        **options: The fields of `Recipe` that differ from the model's defaults.
+        effort: How much work the run and its trials may take.
+        defer_trials: Whether to leave the trials to `run_trials`, with which you can watch and save them.
+        **options: The fields of `Recipe` that are not to be chosen.
 
     Returns:
         A trainer before its first epoch.
@@ -54,8 +66,14 @@ def new_trainer(
         ...     len(load_model(out).history)
         2
     """
-    recipe = Recipe.of(**options)
-    return Trainer(load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, **reading or {}), recipe, device)
+    check_choice("effort", effort, EFFORTS)
+    given = Recipe.of(**options)  # a wrong option is refused before the files are read
+    dataset = load_dataset(data, seed=given.seed, holdout=given.holdout, **reading or {})
+    trainer = Trainer(dataset, recipe_for(dataset, effort, **options), device)
+    trainer.search = plan_search(trainer, effort, options)
+    if not defer_trials:
+        list(run_trials(trainer))
+    return trainer
 
 
 def resumed_trainer(
@@ -63,6 +81,9 @@ def resumed_trainer(
     data: Paths,
     device: Device = "cpu",
     reading: Reading | None = None,
+    *,
+    effort: Effort | None = None,
+    defer_trials: bool = False,
     **options: Unpack[RecipeOptions],
 ) -> Trainer:
     """Continues a saved run on the split that it stored, as `kgscore train --resume` does.
@@ -72,25 +93,38 @@ def resumed_trainer(
         data: The files or the folder that the run was started on.
         device: Where to continue. The same device and thread count give the bits of an unbroken run.
         reading: The options of `load_triples` that the run was started with.
+        effort: If it is given, it must be the one that the run was started with.
+        defer_trials: As in `new_trainer`, for a run that was stopped during its trials.
         **options: Fields of `Recipe`. Only `epochs` and `patience` may differ from the saved ones.
 
     Returns:
         A trainer at the step where the run was saved.
     """
-    saved = load_checkpoint(path, weights=False, training=False)
-    recipe = replace(saved.recipe, **options).for_graph(saved.dataset)
-    _check_kept(path, saved.recipe, recipe, [name for name in options if name not in _STOPPING])
+    saved = load_checkpoint(path, weights=False, training=False, untrained=True)
+    search = saved.training["search"]
+    if effort not in (None, search.get("effort")):
+        kept = f"with --effort {search['effort']}" if search else "with options that --effort did not choose"
+        raise ValueError(f"{path} was trained {kept}, not --effort {effort}")
+    # The first start settled what "auto" stands for.
+    given: dict[str, Any] = {name: x for name, x in options.items() if name == "holdout" or x != "auto"}
+    recipe = replace(saved.recipe, **given)
+    # The trials' length follows from the run's, and the rules' values are not yet the run's own.
+    if search.get("open") and (recipe != saved.recipe or given.keys() & search["open"]):
+        raise ValueError(f"{path} was stopped during its trials; resume it with the options that it was started with")
+    _check_kept(path, saved.recipe, recipe, [name for name in given if name not in _STOPPING])
     if not saved.dataset.is_read_from(read_splits(as_paths(data), *saved.dataset.numberings(), **reading or {})):
         raise ValueError(
             f"{path} was trained on other triples than those in {listed(data)}; --from starts from it on those"
         )
     check_memory(saved.dataset, recipe, torch.device(device))  # before the tables are read
     del saved
-    saved = load_checkpoint(path)
+    saved = load_checkpoint(path, untrained=True)
     trainer = Trainer(saved.dataset, recipe, device, saved.training["weights"])
     trainer.restore(saved.training, saved.weights)
     if trainer.best_epoch < trainer.epoch and not trainer.steps and trainer.history and not trainer.history[-1]["mrr"]:
         trainer.validate()  # the run was saved between an epoch and its validation
+    if not defer_trials:
+        list(run_trials(trainer))
     return trainer
 
 
@@ -132,7 +166,10 @@ def trainer_from(
         )
     ]
     check_memory(
-        dataset, recipe.for_graph(dataset), torch.device(device), 2 * weight_bytes(parent.dataset, parent.recipe)
+        dataset,
+        recipe.for_graph(dataset, device),
+        torch.device(device),
+        2 * weight_bytes(parent.dataset, parent.recipe),
     )
     parent = load_checkpoint(path)
     del parent.training["weights"]

@@ -13,22 +13,21 @@ from torch.nn.functional import embedding
 from ...answer_index import AnswerIndex
 from ...answers import Answers
 from ...arguments import METRICS
-from ...models import Metrics, RotatE, SharedNegatives
+from ...models import ComplEx, Metrics, RotatE, SharedNegatives
 from ...models.decoders import ComplexDecoder
 from ...ops import bce_loss, cross_entropy, n3
 from ...optim import Adagrad
 from ...options import Bias
 from ...runtime.rows import zeros_table
 from ..data.dataset import Dataset, distinct
+from .average import MovingAverage
 from .memory import check_memory
-from .recipe import Recipe
+from .recipe import MARGIN, Recipe
 
 Progress = Callable[[tuple[Tensor, ...]], Iterable[Tensor]]
 
 # Adagrad's first steps move every weight by its whole rate, which suits sparse embeddings but wrecks a dense layer.
 _ENCODER_RATE_SHARE = 0.01
-# Under BCE, the distance at which TransE or RotatE gives a triple even odds.
-_MARGIN = 2.0
 # With sampled negatives, validation scores at most this share of the pairs that an epoch's three products do...
 _VALIDATION_SHARE = 0.1
 # ...but takes enough triples for an MRR with a standard error under 0.01.
@@ -50,6 +49,8 @@ class Trainer:
         steps: The number of steps taken in the epoch under way.
         best_weights: The model's `state_dict` at `best_epoch`, on the CPU. It is empty until the first `validate`.
         history: For each epoch, its number `epoch`, its mean `loss` and its validation `mrr`.
+        search: How `new_trainer` chose the options: its `effort`, the options that are still `open` to trials, and
+            each trial's validation MRRs as `curves`. It is empty for any other run.
 
     Examples:
         >>> triples = torch.tensor([[0, 0, 1], [1, 0, 2], [2, 0, 0]])
@@ -67,12 +68,13 @@ class Trainer:
         device: torch.device | str = "cpu",
         weights: dict[str, Tensor] | None = None,
     ) -> None:
-        recipe = recipe.for_graph(dataset)
+        recipe = recipe.for_graph(dataset, device)
         self.dataset, self.recipe, self.device = dataset, recipe, torch.device(device)
         self.epoch, self.best_epoch, self.best_mrr = 0, 0, 0.0
         self.steps, self.loss_sum = 0, torch.zeros((), dtype=torch.float64, device=device)  # of the epoch under way
         self.best_weights: dict[str, Tensor] = {}
         self.history: list[dict[str, Any]] = []
+        self.search: dict[str, Any] = {}
         check_memory(dataset, recipe, self.device)
 
         # Int32, since a large graph's examples and their shuffled copy take a good part of its memory.
@@ -97,6 +99,16 @@ class Trainer:
         torch.manual_seed(recipe.seed)
         self.model = recipe.build(dataset, weights).to(device)
         self._make_optimizer()
+        self.average = MovingAverage(self.model, recipe.average, -(-len(self.examples) // self.batch_size))
+
+    def adopt(self, recipe: Recipe) -> None:
+        """Ends the trials, before the first step.
+
+        Args:
+            recipe: The trainer's own, but for `n3`, `lr` and `relation_weight`.
+        """
+        self.recipe, self.search["open"] = recipe, []
+        self._make_optimizer(self.optimizer_state)
 
     @property
     def finished(self) -> bool:
@@ -128,6 +140,8 @@ class Trainer:
         Returns:
             The mean loss of the epoch's steps.
         """
+        if self.search.get("open"):
+            raise RuntimeError("the trials were deferred and have not ended; iterate over run_trials(trainer) first")
         self.model.train()
         generator = torch.default_generator
         if self.device.type == "cuda":
@@ -137,6 +151,7 @@ class Trainer:
             generator.manual_seed((self._epoch_seed * 1_000_003 + self.steps) % 2**63)
             self.loss_sum += self.step(batch)
             self.steps += 1
+            self.average.follow(self.epoch, self.steps)
             if self.loss_sum.is_cpu and not math.isfinite(self.loss_sum.item()):  # on a GPU, looking would stall
                 break
         self.check_finite()
@@ -183,12 +198,34 @@ class Trainer:
         candidates = whole_table if ids is None else embedding(ids, entities, sparse=sparse)
         with torch.autocast(self.device.type, torch.bfloat16) if self.recipe.precision == "bfloat16" else nullcontext():
             loss = self.data_loss(queries, candidates, truth, bias)
+            # In the first epoch, relation prediction would slow the learning of the entities.
+            if self.recipe.relation_weight and self.epoch > 0:
+                relation_loss = self._relation_loss(entities, relations, columns, sparse)
+                loss = loss.add(relation_loss, alpha=self.recipe.relation_weight)
         if penalties:
             loss = loss.add(reduce(torch.add, penalties), alpha=self.recipe.n3 / len(batch))
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
+
+    def _relation_loss(self, entities: Tensor, relations: Tensor, columns: Tensor, sparse: bool) -> Tensor:
+        """Cross-entropy over all relations for (head, ?, tail) (Chen et al., 2021). It takes half of the batch, since
+        each triple is an example in both directions."""
+        heads, kinds, *given_tails = columns[:, : -(-columns.shape[1] // 2)]
+        if given_tails:
+            (tails,) = given_tails
+        else:  # under BCE an example has a set of tails, and one of them is drawn
+            answers = self.answers.tails(heads, kinds)
+            tails = answers.ids[answers.starts + torch.randint_like(heads, 2**62) % (answers.ends - answers.starts)]
+        # A lookup of every row gives a sparse gradient, like the step's other gradients of this table.
+        table = embedding(torch.arange(len(relations), device=heads.device), relations, sparse=sparse)
+        decoder = self.model.decoder
+        if isinstance(decoder, RotatE):  # the squared distance is a constant minus twice ComplEx's score
+            decoder, table = ComplEx(decoder.layout), torch.stack([table.cos(), table.sin()], 2).flatten(1)
+        # With the head in the relation's place, a head query is what the metric compares with each relation.
+        queries = decoder.query_ids(entities, entities, tails, heads, "head", sparse_grad=sparse)
+        return cross_entropy(queries, table, kinds, metric=decoder.metric)
 
     def candidates(self, batch: Tensor) -> tuple[Tensor | None, Tensor | Answers, Bias]:
         """Chooses the entities that a batch is scored against.
@@ -204,7 +241,7 @@ class Trainer:
             return self.negatives.draw(batch[:, 2]) if self.negatives else (None, batch[:, 2], None)
         # The bias starts a dot product at the odds of one answer in N. Being constant, it changes no rank.
         is_product = METRICS[self.model.decoder.metric].is_product
-        bias = -math.log(len(self.dataset.entities)) if is_product else _MARGIN
+        bias = -math.log(len(self.dataset.entities)) if is_product else MARGIN
         answers = self.answers.tails(batch[:, 0], batch[:, 1])
         if self.negatives is None:
             return None, answers, bias
@@ -238,13 +275,14 @@ class Trainer:
         if metrics is None or metrics.mrr > self.best_mrr:
             # The last copy is freed first, or there would be two for a moment.
             self.best_weights, self.best_mrr, self.best_epoch = {}, metrics.mrr if metrics else 0.0, self.epoch
-            self.best_weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
+            with self.average.in_place_of_weights():
+                self.best_weights = {name: x.to("cpu", copy=True) for name, x in self.model.state_dict().items()}
         if metrics and self.history:
             self.history[-1]["mrr"] = metrics.mrr
         return metrics
 
     def evaluate(self, triples: Tensor) -> Metrics:
-        """Ranks triples with the latest weights.
+        """Ranks triples with the latest weights, or with their moving average if the recipe has one.
 
         Args:
             triples: [T, 3]. Ids of the dataset.
@@ -253,7 +291,8 @@ class Trainer:
             The metrics of both sides, filtered by the dataset's true triples.
         """
         known = AnswerIndex(self.dataset.triples_about(triples[:, ::2], triples[:, 1]))
-        return self.model.evaluate(triples, known=known)
+        with self.average.in_place_of_weights():
+            return self.model.evaluate(triples, known=known)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what `restore` needs, beside `best_weights`, to continue. Its tensors are not copies."""
@@ -265,7 +304,10 @@ class Trainer:
             "best_epoch": self.best_epoch,
             "best_mrr": self.best_mrr,
             "history": self.history,
-            "weights": self.best_weights if is_best else self.model.state_dict(),
+            "search": self.search,
+            # A file stores a tensor that it holds twice only once.
+            "weights": self.best_weights if is_best and not self.average.tensors else self.model.state_dict(),
+            "average": {name: self.best_weights[name] if is_best else x for name, x in self.average.tensors.items()},
             "optimizer": self.optimizer_state,
         }
 
@@ -278,9 +320,11 @@ class Trainer:
         """
         self.epoch, self.best_epoch, self.best_mrr = state["epoch"], state["best_epoch"], state["best_mrr"]
         self.steps, self.history = state["steps"], state["history"]
+        self.search = state.get("search", {})
         self.loss_sum.fill_(state["loss_sum"])
         self.best_weights = best_weights if self.best_epoch or self.best_mrr else {}
         self._make_optimizer(state["optimizer"])
+        self.average.tensors = {name: x.to(self.device) for name, x in state.get("average", {}).items()}
 
     @property
     def optimizer_state(self) -> dict[int, dict[str, Tensor]]:
@@ -307,3 +351,4 @@ class Trainer:
         self.__dict__.update(state)
         if not isinstance(state["optimizer"], Adagrad):  # version 0.2.0 had its own optimiser, with the same state
             self._make_optimizer(state["optimizer"].state)
+            self.average, self.search = MovingAverage(self.model, 0, 1), {}

@@ -1,0 +1,121 @@
+"""Chooses the options that no rule predicts, by short and narrow runs that are judged on validation triples."""
+
+import math
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..data.dataset import Dataset
+from .recipe import Recipe
+from .rules import ALLOWANCES, Effort, epoch_work
+from .trainer import Progress, Trainer
+
+# The values that are tried for each option, in this order of options. A search walks from the rule's value to the next
+# one up or, failing that, down, for as long as each wins.
+TRIED_VALUES = {
+    "n3": (0.0, 0.001, 0.003, 0.01, 0.025, 0.05, 0.1, 0.2),
+    "lr": (0.01, 0.03, 0.1, 0.3, 1.0),
+    "relation_weight": (0.0, 0.5, 4.0),
+}
+_TRIAL_DIM = 96
+# A trial takes at most this share of the run's epochs. It needs two, since relation prediction starts with the second.
+_MOST_EPOCH_SHARE, _LEAST_EPOCHS = 1 / 3, 2
+_VALIDATIONS = 3
+# The standard deviation of the difference between two close models' reciprocal ranks for one query.
+_QUERY_NOISE = 0.15
+# A trial is dropped once it is this far behind the leader's MRR at the same epoch, beyond that noise.
+_HOPELESS = 0.02
+# A short, narrow run overfits less than the real one, so it flatters weaker regularisation. Less N3 or relation
+# prediction must therefore win by this much more.
+_HANDICAP = 0.005
+
+
+class Trial(NamedTuple):
+    """A trial that has ended.
+
+    Attributes:
+        options: Its values of the options that are being chosen.
+        epochs: The epochs that it ran, which are fewer if it was dropped.
+        mrr: Its validation MRR after them.
+        leads: Whether it is the best so far.
+    """
+
+    options: dict[str, float]
+    epochs: int
+    mrr: float
+    leads: bool
+
+
+def plan_search(trainer: Trainer, effort: Effort, given: Iterable[str]) -> dict[str, Any]:
+    """Returns a new `Trainer.search`. No option is open without validation triples, or if trials cost too much."""
+    can_try = len(trainer.validation) and _trial_recipe(trainer.dataset, trainer.recipe, effort).epochs >= _LEAST_EPOCHS
+    return {"effort": effort, "open": [name for name in TRIED_VALUES if can_try and name not in given], "curves": []}
+
+
+def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
+    """Runs the trials that a trainer has left, and then gives it the winner's options.
+
+    Args:
+        trainer: From `new_trainer` or `resumed_trainer` with `defer_trials=True`.
+        progress: Takes each epoch's batches and yields them, as in `Trainer.run_epoch`.
+
+    Yields:
+        Each trial as it ends. The trainer can then be saved, and a resumed one goes on with the next trial.
+    """
+    if not trainer.search or not (names := trainer.search["open"]):
+        return
+    # The walk depends only on the curves, so a resumed search retraces it along those that were saved.
+    curves, saved = trainer.search["curves"], iter(list(trainer.search["curves"]))
+    leader, leading_curve = _trial_recipe(trainer.dataset, trainer.recipe, trainer.search["effort"]), []
+    noise = _QUERY_NOISE / math.sqrt(2 * len(trainer.validation))
+
+    def challenge(recipe: Recipe, margin: float) -> Generator[Trial, None, bool]:
+        nonlocal leader, leading_curve
+        if is_new := (curve := next(saved, None)) is None:
+            floors = [mrr - noise - _HOPELESS for mrr in leading_curve]
+            curves.append(curve := _validation_curve(trainer, recipe, floors, progress))
+        if leads := not leading_curve or (len(curve) >= len(leading_curve) and curve[-1] > leading_curve[-1] + margin):
+            leader, leading_curve = recipe, curve
+        if is_new:
+            options = {name: getattr(recipe, name) for name in names}
+            yield Trial(options, _validated_epochs(recipe)[len(curve) - 1], curve[-1], leads)
+        return leads
+
+    yield from challenge(leader, 0)
+    for name in names:
+        start = getattr(leader, name)
+        higher, lower = [x for x in TRIED_VALUES[name] if x > start], [x for x in TRIED_VALUES[name][::-1] if x < start]
+        for values, handicap in (higher, 0), (lower, _HANDICAP * (name != "lr")):
+            for value in values:
+                if not (yield from challenge(replace(leader, **{name: value}), noise + handicap)):
+                    break
+            if getattr(leader, name) != start:
+                break
+    trainer.adopt(replace(trainer.recipe, **{name: getattr(leader, name) for name in names}))
+
+
+def _trial_recipe(dataset: Dataset, recipe: Recipe, effort: Effort) -> Recipe:
+    narrow = replace(recipe, dim=min(recipe.dim, _TRIAL_DIM))
+    allowance = ALLOWANCES[effort]
+    affordable = allowance.trial_work / epoch_work(dataset, narrow)
+    epochs = min(recipe.epochs * _MOST_EPOCH_SHARE, allowance.trial_epochs, affordable)
+    return replace(narrow, epochs=max(int(epochs), 1))
+
+
+def _validated_epochs(recipe: Recipe) -> list[int]:
+    return sorted({math.ceil(recipe.epochs * i / _VALIDATIONS) for i in range(1, _VALIDATIONS + 1)})
+
+
+def _validation_curve(trainer: Trainer, recipe: Recipe, floors: list[float], progress: Progress) -> list[float]:
+    """Trains by the recipe, and lists its validation MRRs up to the first that is under its floor."""
+    trial, curve = Trainer(trainer.dataset, recipe, trainer.device), []
+    for i, epoch in enumerate(_validated_epochs(recipe)):
+        try:
+            while trial.epoch < epoch:
+                trial.run_epoch(progress)
+        except FloatingPointError:
+            return [*curve, 0.0]
+        curve.append(trial.evaluate(trainer.validation).mrr)
+        if i < len(floors) and curve[i] < floors[i]:
+            break
+    return curve
