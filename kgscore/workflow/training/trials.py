@@ -108,7 +108,8 @@ def _validated_epochs(recipe: Recipe) -> list[int]:
 
 def _validation_curve(trainer: Trainer, recipe: Recipe, floors: list[float], progress: Progress) -> list[float]:
     """Trains by the recipe, and lists its validation MRRs up to the first that is under its floor."""
-    trial, curve = Trainer(trainer.dataset, recipe, trainer.device), []
+    blind = replace(trainer.dataset, test=trainer.dataset.test[:0])  # the test triples do not even filter
+    trial, curve = Trainer(blind, recipe, trainer.device), []
     for i, epoch in enumerate(_validated_epochs(recipe)):
         try:
             while trial.epoch < epoch:
