@@ -20,6 +20,7 @@ GRAPH = [(name, "knows", PEOPLE[i - 1]) for i, name in enumerate(PEOPLE)]
 GRAPH += [(name, "lives_in", ("Oslo", "Lima")[i % 2]) for i, name in enumerate(PEOPLE)]
 SPACED = [(f"{h} X", r, f"{t} X") for h, r, t in GRAPH]
 NODES = [(f"node{i}", "link", f"node{i + 1}") for i in range(1, 12)]
+WORDY = [(f"Dr {h}", r.replace("_", " "), t) for h, r, t in GRAPH[6:]]
 LONE = ("Zed", "invented", "Zork")
 PROPERTIES = [(f"d{i // 2}", f"r{i % 2}", f"g{i}") for i in range(12)]
 
@@ -57,11 +58,6 @@ CASES = {
     "a rare first relation": (text([("Ada", "x", "y"), *GRAPH]), "--no-header", [("Ada", "x", "y"), *GRAPH]),
     "two unrelated triples": ("a,r,b\nc,s,d\n", "--no-header", [tuple("arb"), tuple("csd")]),
     "those under a header": ("drug,effect,gene\na,r,b\nc,s,d\n", "--header", [tuple("arb"), tuple("csd")]),
-    "a triple above header words": (
-        text([GRAPH[0], ("head", "link", "tail"), *GRAPH]),
-        "--no-header",
-        [GRAPH[0], ("head", "link", "tail"), *GRAPH],
-    ),
     "gephi": (text(GRAPH, "{0},{2},Directed,{i},{1}", "Source,Target,Type,Id,Label\n"), "--columns 1,5,2", GRAPH),
     "gephi with no label": (text(GRAPH, "{0},{2},Directed,{1}", "Source,Target,Type,How\n"), "--columns 1,4,2", GRAPH),
     "edge ids": (text(GRAPH, "{i},{0},{2},{1}", "edge_id,source,target,how\n"), "--columns 2,4,3", GRAPH),
@@ -72,6 +68,7 @@ CASES = {
     "ragged commas": (ragged(","), "--columns 1,2,3", GRAPH),
     "ragged spaces": (ragged(" "), "--separator ' ' --columns 1,2,3", GRAPH),
     "a note like a row": ('head,relation,tail,note\na,r,b,"1,2\n3,4,5"\n', "--separator ,", [tuple("arb")]),
+    "a relation of two words": (text(WORDY, "{}|{}|{}"), "--separator '|'", WORDY),
 }
 for mark in ("|", "#", "::", "~", "\x1f", "§"):
     option = f"--separator {mark!r}"
@@ -89,6 +86,32 @@ def test_the_advice_leads_to_the_right_triples(tmp_path, content, advice, expect
     if re.search(r"\d,\d,\d|separated by", str(refusal.value)):
         assert advice.split()[-1] in str(refusal.value)
     assert named(load_triples(path, **options(advice))) == expected
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Gene::{} {} Gene::{}",
+        "Gene::{} Hetionet::{}::Gene:Gene Gene::{}",
+        "wd:{} wdt:{} wd:{}",
+        "{} rdf:{} ex:{}",
+        "ex:{} ex:{} {}",
+        "urn:x:{} {} {}",
+        "sp|{}|HUMAN {} {}",
+        "{} {} sp|{}|HUMAN",
+        "9606|{} {} 9606|{}",
+    ],
+)
+@pytest.mark.parametrize("separator", [" ", ",", "\t"])
+def test_regular_punctuation_in_names_casts_no_doubt_on_the_separator(tmp_path, form, separator):
+    content = text(GRAPH, form)
+    (path := tmp_path / "graph.txt").write_text(content.replace(" ", separator))
+    assert named(load_triples(path)) == [tuple(line.split()) for line in content.splitlines()]
+
+
+def test_a_triple_of_header_words_below_another_triple_is_kept():
+    rows = [GRAPH[0], ("head", "link", "tail"), *GRAPH]
+    assert named(load_triples(rows)) == rows
 
 
 def test_a_title_that_may_be_a_triple_is_dropped_only_when_the_header_is_named(tmp_path):
@@ -149,7 +172,7 @@ def test_advice_about_a_frame_gives_its_labels():
 def test_an_option_that_fits_only_some_of_the_files_is_refused(tmp_path):
     files = [tmp_path / "a.csv", tmp_path / "b.csv"]
     for first, second, header, message in (
-        (text(GRAPH, top="drug,effect,gene\n"), text(GRAPH), True, r"b\.csv, line 1: --header would drop"),
+        (text(GRAPH, top="drug,effect,gene\n"), text(GRAPH), True, r"b\.csv, line 1: .*--header would drop"),
         (text(GRAPH, top="head,relation,tail\n"), text([LONE, *GRAPH]), False, "--no-header would keep"),
         (text(GRAPH), "x,y,knows\n", None, r"b\.csv, line 1: the last column starts with a known relation"),
     ):

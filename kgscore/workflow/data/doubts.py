@@ -3,15 +3,16 @@
 No check changes what was read. Each raises a `ReadError` that names the option which settles the doubt.
 """
 
+import re
 from collections.abc import Container
+from itertools import compress
 
-from .layout import COLUMNS_HINT, HEADER_HINT, Layout, has_clear_word, named_roles
+from .layout import CLEAR_WORDS, COLUMNS_HINT, HEADER_HINT, Layout, find_word, named_roles
 from .numbering import Numbered
 from .text import ReadError
 
 _MIN_ROWS_TO_JUDGE = 10  # a shorter table shows no pattern in how many names a column has
 _RARE_ONE_IN = 10  # a trait is unusual if at most one row in ten has it
-_MAX_ROWS_TO_INSPECT = 1000  # bounds the search for header words where nearly every row has a new relation
 
 
 def check_header(table: Numbered, layout: Layout, known: Container[str], header: bool | None, is_shared: bool) -> None:
@@ -26,94 +27,73 @@ def check_header(table: Numbered, layout: Layout, known: Container[str], header:
     """
     cells, line = layout.first.cells, layout.first.line
     is_from_pandas = list(filter(None, cells)) == list(map(str, range(max(sum(map(bool, cells)), 3))))
-    if header is None and is_from_pandas:
+    if is_from_pandas and header is None:
         raise ReadError(f"{cells} may be the header that pandas writes; {HEADER_HINT}", line)
-    if is_shared and header is False and has_clear_word(cells) and all(named_roles(cells)):
+    if is_shared and header is False and find_word(CLEAR_WORDS, cells) and all(named_roles(cells)):
         raise ReadError(f"--no-header would keep {cells} as a triple", line)
-    if layout.has_header and not is_from_pandas:
-        head, relation, tail = (cells[i] for i in layout.positions)
-        shares_relation = relation in table.relations or relation in known
-        if not header and (shares_relation or _has_entity_words(table, layout)):
-            # Below a title, --header could mean either row, so the header is named.
-            advice = HEADER_HINT.replace("--header", f"--columns '{head},{relation},{tail}'", int(line > 1))
-            raise ReadError(f"{cells} may be a header, but other rows use its names; {advice}", line)
-        if is_shared and shares_relation and not layout.is_named:
-            raise ReadError(f"--header would drop {cells}, but other rows have that relation", line)
-        if table.header_repeats and shares_relation and (head in table.entities or tail in table.entities):
-            raise ReadError(f"a later row repeats the header {cells}; remove the header rows, and add --no-header")
-
-
-def _has_entity_words(table: Numbered, layout: Layout) -> bool:
-    """Whether the header's head or tail is an entity, or is numbered like one. head,relation,tail is trusted."""
-    head, relation, tail = (layout.first.cells[i] for i in layout.positions)
-    if has_clear_word([relation]) and relation != "rel" and layout.positions[0] < layout.positions[2]:
-        return False
-    if head[-1].isdigit():
-        return any(name.rstrip("0123456789") == head[:-1] for name in table.entities)
-    return head in table.entities or tail in table.entities
-
-
-def check_triples(table: Numbered, layout: Layout, known: Container[str]) -> None:
-    """Refuses a triple that may be a header: the first if its names do not recur, or any such row of known words."""
-    is_copy = (table.ids == table.ids[0]).all(1)  # joined files repeat their header, so its copies are no evidence
-    is_copy[0] = False
-    ids = table.ids[~is_copy] if is_copy.any() else table.ids
-    # A name is lone if it occurs once in the table, and a row is isolated if all three of its names are lone.
-    with_lone_relation = (ids[:, 1].bincount() == 1)[ids[:, 1]].nonzero().flatten()
-    if len(ids) == 1 or not len(with_lone_relation):
+    if is_from_pandas or not layout.has_header:
         return
-    is_unusual = _RARE_ONE_IN * len(with_lone_relation) <= len(ids)
-    has_lone_ends = (ids[:, ::2].flatten().bincount()[ids[with_lone_relation, ::2]] == 1).all(1)
-    for row, is_isolated in zip(
-        with_lone_relation[:_MAX_ROWS_TO_INSPECT].tolist(), has_lone_ends.tolist(), strict=False
-    ):
-        names = table.names(ids[row])
-        cause = f"{names} may be a header, since no other row has that relation"
-        if names[1] in known:
-            continue
-        if row == 0 and not layout.has_header and (is_isolated or is_unusual):
-            raise ReadError(f"{cause}; {HEADER_HINT}", layout.first.line)
-        if is_isolated and ((row == 0 and is_unusual and not layout.is_named) or all(named_roles(names))):
-            if_header = f"remove it, or, if only a title is above it, {COLUMNS_HINT} by name"
-            if_triple = f"--header --columns {layout.spell()}" if layout.has_header else "--no-header"
-            raise ReadError(f"{cause}; if it is one, {if_header}; if it is a triple, add {if_triple}")
+    head, relation, tail = (cells[i] for i in layout.positions)
+    shares_relation = relation in table.relations or relation in known
+    # A header such as head,relation,tail is trusted even if "head" is an entity. Other words are in doubt if an
+    # entity has that name, or differs from it only in its number, as node7 does from node1.
+    is_clear = find_word(CLEAR_WORDS, [relation]) and relation != "rel" and layout.positions[0] < layout.positions[2]
+    like_an_end = re.compile("|".join(re.sub(r"\d$", r"\\d+", re.escape(end)) for end in (head, tail)))
+    shares_entity = not header and not is_clear and any(map(like_an_end.fullmatch, table.entities))
+    if shares_entity or (shares_relation and (not header or (is_shared and not layout.is_named))):
+        advice = "--header would drop it" if header else HEADER_HINT
+        raise ReadError(f"{cells} may be a header or a triple, since other rows use its names; {advice}", line)
+    if table.header_repeats and shares_relation and (head in table.entities or tail in table.entities):
+        raise ReadError(f"a later row repeats the header {cells}; remove the header rows, and add --no-header")
+
+
+def check_first_triple(table: Numbered, layout: Layout, known: Container[str]) -> None:
+    """Refuses a first triple that may be a header, because its names do not recur."""
+    # Joined files repeat their header, so the first triple's copies are no evidence.
+    first, names, is_other = table.ids[0], table.names(table.ids[0]), (table.ids != table.ids[0]).any(1)
+    if layout.is_named or names[1] in known or not is_other.any() or (table.ids[is_other, 1] == first[1]).any():
+        return
+    others = table.ids[is_other]
+    has_new_ends = not any((others[:, ::2] == end).any() for end in first[::2])
+    is_unusual = _RARE_ONE_IN * (1 + (others[:, 1].bincount() == 1).sum()) <= 1 + len(others)
+    cause = f"{names} may be a header, since no other row has that relation"
+    if not layout.has_header and (has_new_ends or is_unusual):
+        raise ReadError(f"{cause}; {HEADER_HINT}", layout.first.line)
+    if has_new_ends and (is_unusual or all(named_roles(names))):  # the row that --header dropped may have been a title
+        if_triple = f"if it is a triple, add --columns {layout.spell()}"
+        raise ReadError(f"{cause}; if it is one, below a title, {COLUMNS_HINT} by name; {if_triple}")
 
 
 def check_columns(table: Numbered, layout: Layout, known: Container[str]) -> None:
-    """Refuses a relation column that seems to hold something else: entities, edge ids or Gephi's direction."""
-    is_edge_id = len(table.relations) == len(table.ids) >= _MIN_ROWS_TO_JUDGE
-    if layout.width > 3 and (is_edge_id or set(table.relations) <= {"Directed", "Undirected", "Mixed"}):
-        cause = f"the column {layout.first.cells[layout.positions[1]]!r} holds {table.relations[0]!r}"
+    """Refuses a relation column that seems to hold something else: edge ids, Gephi's direction, or entities."""
+    middle, first, is_short = set(table.relations), table.names(table.ids[0]), len(table.ids) < _MIN_ROWS_TO_JUDGE
+    is_edge_id = len(middle) == len(table.ids) and not is_short
+    if layout.width > 3 and (is_edge_id or middle <= {"Directed", "Undirected", "Mixed"}):
+        cause = f"the column {layout.first.cells[layout.positions[1]]!r} holds {first[1]!r}"
         raise ReadError(f"{cause}, which may be no relation; {COLUMNS_HINT}", layout.first.line)
-    if not layout.is_named and table.relations[0] not in known:
-        _check_order(table, layout, known)
-
-
-def _check_order(table: Numbered, layout: Layout, known: Container[str]) -> None:
-    """Refuses a table whose middle column seems to hold entities. Heads and tails share names, and relations do not."""
-    is_short, is_numeric = len(table.ids) < _MIN_ROWS_TO_JUDGE, table.relations[0].isdigit()
-    if is_short and is_numeric:
+    if layout.is_named or first[1] in known or (is_short and first[1].isdigit()):
         return
-    middle = set(table.relations)
-    in_middle = [i for i, name in enumerate(table.entities) if name in middle]
-    ends = [table.ids[:, column].bincount(minlength=len(table.entities)) > 0 for column in (0, 2)]
-    sizes, shared = [int(end.sum()) for end in ends], [int(end[in_middle].sum()) for end in ends]
-    # Jaccard similarities of the columns' names. They are compared, since any two columns of numbers overlap.
-    with_middle = [count / (size + len(middle) - count) for count, size in zip(shared, sizes, strict=True)]
-    between_ends = int((ends[0] & ends[1]).sum()) / len(table.entities)
-    first_triple = table.names(table.ids[0])
-    # The two alternatives are that the last column holds the relations, and that the first does.
-    for column, order, (end, suspect) in (("last", (0, 2, 1), (0, 1)), ("first", (1, 0, 2), (1, 0))):
+    # Heads and tails share names, and relations do not. Overlaps are compared, as any two columns of numbers have some.
+    heads, tails = (set(compress(table.entities, table.ids[:, end].bincount().tolist())) for end in (0, 2))
+    between_ends = _overlap(heads, tails)
+    # The suspect is the end that would hold the relations in the other order.
+    for place, order, suspect, end in (("last", (0, 2, 1), tails, heads), ("first", (1, 0, 2), heads, tails)):
+        with_end, with_suspect = _overlap(middle, end), _overlap(middle, suspect)
+        has_few_names = 2 * len(suspect) < len(middle) and len(suspect) <= len(end) and not is_short
         # A schema uses a few relations as entities, so the overlap must be large, or the suspect have fewer names.
-        is_large = with_middle[end] >= 0.5 or sizes[suspect] < len(middle)
-        has_few_names = 2 * sizes[suspect] < len(middle) and sizes[suspect] <= sizes[end]
-        if with_middle[end] > 2 * max(between_ends, with_middle[suspect]) and is_large:
+        if with_end > 2 * max(between_ends, with_suspect) and (with_end >= 0.5 or len(suspect) < len(middle)):
             cause = "the middle column shares names with one end"
-        elif not is_numeric and first_triple[order[1]] in known:
-            cause = f"the {column} column starts with a known relation"
-        elif has_few_names and not is_short and between_ends <= max(with_middle):
+        elif first[order[1]] in known and not first[1].isdigit():
+            cause = f"the {place} column starts with a known relation"
+        elif has_few_names and between_ends <= max(with_end, with_suspect):
             cause = "the middle column has many names for a relation"
         else:
             continue
         advice = f"{COLUMNS_HINT}: {layout.spell(order)} if so, or {layout.spell()} if not"
-        raise ReadError(f"{cause}, so the relation may be {column} in {first_triple}; {advice}", layout.first.line)
+        raise ReadError(f"{cause}, so the relation may be {place} in {first}; {advice}", layout.first.line)
+
+
+def _overlap(names: set[str], others: set[str]) -> float:
+    """The Jaccard similarity."""
+    shared = len(names & others)
+    return shared / (len(names) + len(others) - shared)

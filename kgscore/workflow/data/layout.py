@@ -12,19 +12,11 @@ Columns = Sequence[str | int]
 COLUMNS_HINT = "give the head, relation and tail columns with --columns (columns= in Python)"
 HEADER_HINT = "add --header if it is one, or --no-header if it is a triple (header= in Python)"
 
-# The head and the tail are recognised as a pair, so that a lone column called "source" is not taken for the head.
-_END_WORDS = (
-    ("head", "tail"),
-    ("sub(j|ject)?", "obj(ect)?"),
-    ("(entity|node)1", "(entity|node)2"),
-    ("source|src", "target|tgt|destination|dest|dst"),
-    ("from", "to"),
-    ("start", "end"),
-    ("h", "t"),
-    ("s", "o"),
-    ("x(id|name|index)", "y(id|name|index)"),
-)
-_CLEAR_WORDS = "rel|relation(ship)?|predicate|(rel|relation(ship)?|edge)type|metaedge"
+# A word for the head, and its word for the tail. Both must occur, so that a lone column "source" is not the head.
+_END_WORDS = {"head": "tail", "sub(j|ject)?": "obj(ect)?", "from": "to", "start": "end"}
+_END_WORDS |= {"source|src": "target|tgt|destination|dest|dst"}
+_END_WORDS |= {"(entity|node)1": "(entity|node)2", "x(id|name|index)": "y(id|name|index)", "h": "t", "s": "o"}
+CLEAR_WORDS = "rel|relation(ship)?|predicate|(rel|relation(ship)?|edge)type|metaedge"
 # Vague words also name other columns, and relations themselves. They count only in a header with no clear word.
 _VAGUE_WORDS = ("edge|type", "interaction|property|pred|label|link")
 _WORD_SUFFIX = "(entity|node)?(id|name|label|uri|iri|curie|index|idx)?"
@@ -49,76 +41,67 @@ class Layout(NamedTuple):
         return ",".join(repr(self.labels[i]) if self.labels else str(i + 1) for i in positions)
 
 
-def _find_word(pattern: str, cells: Sequence[str]) -> set[int]:
+def find_word(pattern: str, cells: Sequence[str]) -> set[int]:
     """The columns that are named by the pattern or, if there are none, by the pattern and a suffix such as _id."""
     words = [_IGNORED_IN_HEADER.sub("", cell[:100].casefold()) for cell in cells]
     exact = {i for i, word in enumerate(words) if re.fullmatch(pattern, word)}
     return exact or {i for i, word in enumerate(words) if re.fullmatch(f"({pattern}){_WORD_SUFFIX}", word)}
 
 
-def has_clear_word(cells: Sequence[str]) -> bool:
-    """Whether a cell is a word such as "relation" or "predicate", which only a header would hold."""
-    return bool(_find_word(_CLEAR_WORDS, cells))
-
-
 def named_roles(cells: Sequence[str]) -> list[set[int]]:
     """The columns that a header's words name as the head, as the relation and as the tail."""
-    pairs = [pair for words in _END_WORDS if all(pair := [_find_word(word, cells) for word in words])]
+    pairs = [pair for words in _END_WORDS.items() if all(pair := [find_word(word, cells) for word in words])]
     # Beside ends that are named by words, single letters such as t and p are statistics.
     pairs = [pair for pair in pairs if len(re.sub(r"[\W_]", "", cells[min(pair[0])])) > 1] or pairs
     heads, tails = (set().union(*(pair[end] for pair in pairs)) for end in (0, 1))
-    vague = set().union(*(_find_word(words, cells) for words in _VAGUE_WORDS))
-    return [heads, _find_word(_CLEAR_WORDS, cells) or vague or _find_word("r|p", cells), tails]
+    vague = set().union(*(find_word(words, cells) for words in _VAGUE_WORDS)) or find_word("r|p", cells)
+    # A vague word does not outweigh a column between the head and the tail, as in subject,verb,object,label.
+    head, tail = min(heads, default=0), min(tails, default=2)
+    if vague and abs(head - tail) == 2 and not cells[(head + tail) // 2].startswith(cells[head] + "_"):
+        vague.add((head + tail) // 2)
+    return [heads, find_word(CLEAR_WORDS, cells) or vague, tails]
 
 
 def find_layout(rows: Sequence[Row], separator: str, columns: Columns | None, header: bool | None) -> Layout:
     """The layout of a table that starts with these rows, under the options of `load_triples`."""
-    full = [row for row in rows if len(row.cells) >= 3]
-    if not full:
+    if not (full := [row for row in rows if len(row.cells) >= 3]):
         raise ReadError("expected a head, a relation and a tail in each row" if rows else "there are no triples")
-    numbers = [column - 1 for column in columns or () if isinstance(column, int)]
-    names = [str(column).strip().casefold() for column in columns or ()] if len(numbers) < 3 else []
-
-    def roles_in(row: Row) -> list[set[int]]:
-        chosen = [{i for i, cell in enumerate(row.cells) if cell.casefold() == name} for name in names]
-        return chosen or named_roles(row.cells)
-
-    # The header is the first full row, unless the rows above it are a title. A title shares no name with the table.
-    searched = [] if header is False else full[: _MAX_TITLE_ROWS if names else 1 + _starts_with_title(full, header)]
-    named = next((row for row in searched if all(roles_in(row))), None)
-    if named and any(_shares_names(row, full) for row in searched[: searched.index(named)]):
-        named = None
+    numbers = [{column - 1} for column in columns or () if isinstance(column, int)]
+    names = [str(column).strip() for column in columns or ()] if len(numbers) < 3 else []
+    named, roles = (None, []) if header is False else _find_header(full, names)
     if names and not named:
-        raise ReadError(f"no header row above the triples has the columns {', '.join(map(repr, columns or ()))}", 1)
+        raise ReadError(f"no header row above the triples has the columns {', '.join(map(repr, names))}", 1)
     header_row = named or (full[0] if header else None)
     first = header_row or rows[0]
-    width = len(header_row.cells) if header_row else mode(len(row.cells) for row in full)
-    if not header_row and len(first.cells) == 1 and first.cells[0].isdigit():
+    if len(first.cells) == 1 and first.cells[0].isdigit():
         if not numbers:
             cause = "this looks like the count that starts an OpenKE file, whose columns are head, tail, relation"
             raise ReadError(f"{cause}; if it is one, give its folder, or --columns 1,3,2", first.line)
         first = rows[1]
-    roles = [{i} for i in numbers] if columns and not names else roles_in(header_row) if header_row else [set()] * 3
-    positions = _positions(roles, first if header_row else full[0], width, is_chosen=bool(columns))
-    return Layout(separator, first, bool(header_row), positions, width, bool(named))
+    width = len(header_row.cells) if header_row else mode(len(row.cells) for row in full)
+    roles = roles if names else numbers or named_roles(header_row.cells if header_row else [])
+    return Layout(
+        separator, first, bool(header_row), _positions(roles, header_row or full[0], width), width, bool(named)
+    )
 
 
-def _starts_with_title(rows: Sequence[Row], header: bool | None) -> bool:
-    """Whether the first row is set apart from the second by a blank row, by its length or by a leading #.
+def _find_header(rows: Sequence[Row], names: list[str]) -> tuple[Row | None, list[set[int]]]:
+    """The row that has the three names, or else known words, if only a title is above it; and the columns of each."""
+    for row, below in zip(rows[:_MAX_TITLE_ROWS], [*rows[1:], rows[-1]], strict=False):
+        chosen = [{i for i, cell in enumerate(row.cells) if cell.casefold() == name.casefold()} for name in names]
+        if all(chosen or named_roles(row.cells)):
+            return row, chosen
+        # A title shares no name with the table. Unless the user named the columns, it is also a single row, which is
+        # set apart by a blank row, by its length or by a leading #.
+        cells = {(i, cell) for i, cell in enumerate(row.cells) if cell}
+        is_data = any(cells.intersection(enumerate(other.cells)) for other in rows if other is not row)
+        is_apart = below.before > row.before + 1 or len(row.cells) != len(below.cells) or row.cells[0][:1] == "#"
+        if is_data or not (names or (is_apart and row is rows[0])):
+            break
+    return None, []
 
-    Under `header=True` that row is more likely the header itself, unless the second has a word such as "relation".
-    """
-    title, below = rows[0], rows[:2][-1]
-    is_apart = below.before > title.before + 1 or len(title.cells) != len(below.cells) or title.cells[0][:1] == "#"
-    return is_apart and (not header or has_clear_word(below.cells))
 
-
-def _shares_names(row: Row, rows: Sequence[Row]) -> bool:
-    """Whether another row has one of this row's cells in the same column."""
-    return any(a and a == b for other in rows if other != row for a, b in zip(row.cells, other.cells, strict=False))
-
-
-def _positions(roles: list[set[int]], first: Row, width: int, is_chosen: bool) -> tuple[int, ...]:
+def _positions(roles: list[set[int]], first: Row, width: int) -> tuple[int, ...]:
     """One column for each role. In a table of three columns, those that no word names keep their order."""
     for role, found in zip(("head", "relation", "tail"), roles, strict=True):
         if len(found) > 1:
@@ -128,13 +111,7 @@ def _positions(roles: list[set[int]], first: Row, width: int, is_chosen: bool) -
         cause = f"there are {width} columns and no header that names all three, in {str(first.cells)[:200]}"
         raise ReadError(f"{cause}; {COLUMNS_HINT}", first.line)
     unnamed = (i for i in range(3) if {i} not in roles)
-    head, relation, tail = positions = tuple(min(found) if found else next(unnamed) for found in roles)
+    positions = tuple(min(found) if found else next(unnamed) for found in roles)
     if not all(0 <= position < width for position in positions):
         raise ReadError(f"the columns are numbered 1 to {width}, got {[i + 1 for i in positions]}", first.line)
-    # A vague word does not outweigh the column in the relation's usual place, as in subject,verb,object,label.
-    middle = (head + tail) // 2 if roles[0] else 1
-    is_contested = relation != middle and (abs(head - tail) == 2 or not roles[0]) and not is_chosen
-    if is_contested and not has_clear_word(first.cells) and not first.cells[middle].startswith(first.cells[head] + "_"):
-        cause = f"{first.cells[middle]!r} and {first.cells[relation]!r} could each be the relation"
-        raise ReadError(f"{cause}; {COLUMNS_HINT}", first.line)
     return positions

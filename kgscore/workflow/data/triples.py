@@ -225,7 +225,7 @@ def _collect(table: formats.Table, reading: Reading, known: Container[str], is_o
             header = True if columns and not has_numbers else reading.get("header")  # names imply a header
             doubts.check_header(numbered, layout, known, header, is_one_of_several)
             if header is None or (header and not columns):
-                doubts.check_triples(numbered, layout, known)
+                doubts.check_first_triple(numbered, layout, known)
         if not columns:
             doubts.check_columns(numbered, layout, known)
     except csv.Error as error:
