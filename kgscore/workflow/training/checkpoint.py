@@ -1,12 +1,11 @@
 """Writes and reads the model file: plain data that ``torch.load(weights_only=True)`` opens."""
 
-import pickle
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, BinaryIO, NamedTuple
 from zipfile import ZipFile
 
@@ -17,7 +16,7 @@ from torch.utils.serialization import config as serialization_config
 
 from ..data.dataset import Ancestry, Dataset
 from .memory import is_out_of_memory
-from .model_format import FORMAT_VERSION, PROGRESS_FORMS, check_forms, check_values, migrate
+from .model_format import FORMAT_VERSION, NAME_KEYS, PROGRESS_FORMS, check_forms, check_values, migrate
 from .recipe import Recipe
 from .trainer import Trainer
 
@@ -33,36 +32,32 @@ class Checkpoint(NamedTuple):
     training: dict[str, Any]  # the trainer's `state_dict`
 
 
-class _PicklerWithoutMemo(pickle.Pickler):
-    """`weights_only` unpickles in Python, and would spend over half its time on each name's entry in the memo."""
-
-    def __init__(self, file: BinaryIO, protocol: int) -> None:
-        super().__init__(file, protocol)
-        self.fast = True
-
-
 def write_checkpoint(file: BinaryIO, trainer: Trainer) -> None:
     """Writes the trainer's run, or raises ValueError if `load_checkpoint` would refuse it."""
     dataset, ancestry, training = trainer.dataset, trainer.dataset.ancestry, trainer.state_dict()
+    names = dataset.entities, dataset.relations, ancestry.entities, ancestry.relations
+    # A dataset that was built by hand may have NumPy's strings.
+    names_by_key = {key: list(map(str, value)) for key, value in zip(NAME_KEYS, names, strict=True)}
     content = {
         "kgscore_format": FORMAT_VERSION,
         "recipe": asdict(trainer.recipe),
-        "entities": list(map(str, dataset.entities)),  # a dataset that was built by hand may have NumPy's strings
-        "relations": list(map(str, dataset.relations)),
         "splits": [split.int() for split in dataset.splits],
-        "ancestry": ancestry._replace(train=ancestry.train.int(), valid=ancestry.valid.int())._asdict(),
+        "ancestry": {"train": ancestry.train.int(), "valid": ancestry.valid.int()},
         "weights": trainer.best_weights or training["weights"],  # no epoch may have been validated yet
         "training": training,
     }
     try:
-        check_forms(content)
-        check_values(content)
+        check_forms(content | names_by_key)
+        check_values(content | names_by_key)
     except (ValueError, IndexError) as error:
         raise ValueError(f"this run cannot be saved: {error}") from None
+    # `weights_only` unpickles in Python, which takes seconds for a list of a million names. JSON is parsed in C.
+    text = bytearray(json.dumps(names_by_key, ensure_ascii=False), "utf-8", "surrogatepass")
+    content["names"] = torch.frombuffer(text, dtype=torch.uint8)
     try:
         # The program may have switched torch's checksums off.
         with serialization_config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
-            torch.save(content, file, SimpleNamespace(__name__="pickle", Pickler=_PicklerWithoutMemo))
+            torch.save(content, file)
     except RuntimeError as error:
         # torch's writer reports a failed or interrupted write as a RuntimeError, raised while handling the cause.
         raise error.__context__ or OSError(error) from None
@@ -95,6 +90,11 @@ def load_checkpoint(
                 f"{path} has format version {version}, but this kgscore reads up to {FORMAT_VERSION}; upgrade kgscore"
             )
         try:
+            if version >= 3:
+                with _failing_with("names must be a tensor of JSON text that passes its checksum"):
+                    packed = archive.reader("names", content.pop("names"))()
+                    names = json.loads(packed.numpy().tobytes().decode(errors="surrogatepass"))
+                    content |= {key: names[key] for key in NAME_KEYS}
             migrate(content)
             check_forms(content)
             if not weights:
@@ -103,7 +103,7 @@ def load_checkpoint(
                 content["training"] = {key: content["training"][key] for key in (*PROGRESS_FORMS, "history", "search")}
             # The mapping ends with its last tensor, before any is read, so that `ulimit -v` need not allow for both.
             readers = {key: archive.reader(key, content[key]) for key in ("splits", "ancestry", "weights", "training")}
-            content = {key: content[key] for key in ("recipe", "entities", "relations")}
+            content = {key: content[key] for key in ("recipe", *NAME_KEYS)}
             content |= {key: read() for key, read in readers.items()}
             check_values(content)
         except (ValueError, IndexError) as error:
@@ -112,8 +112,8 @@ def load_checkpoint(
         raise ValueError(
             f"{path} has no trained weights, because it was stopped during its trials; --resume continues it"
         )
-    ancestry = Ancestry(**content["ancestry"])
-    ancestry = ancestry._replace(train=ancestry.train.long(), valid=ancestry.valid.long())
+    earlier = (content["ancestry"][split].long() for split in ("train", "valid"))
+    ancestry = Ancestry(content["dropped_entities"], content["dropped_relations"], *earlier)
     train, valid, test = (split.long() for split in content["splits"])
     dataset = Dataset(content["entities"], content["relations"], train, valid, test, ancestry=ancestry)
     return Checkpoint(Recipe(**content["recipe"]), dataset, content["weights"], content["training"])

@@ -15,12 +15,14 @@ from .rules import EFFORTS
 from .trials import TRIED_VALUES
 
 FORMAT_VERSION = 3
+# The lists of names. A file packs them into its entry `names`, and these checks see them unpacked.
+NAME_KEYS = ("entities", "relations", "dropped_entities", "dropped_relations")
 
 # A form is a type, the shape of a float32 tensor, or a dictionary with the form of each entry. `object` is plain data.
 PROGRESS_FORMS = {"epoch": int, "steps": int, "loss_sum": float | int, "best_epoch": int, "best_mrr": float | int}
 _EPOCH_FORM = {"epoch": int, "loss": float | int, "mrr": float | int | None}
 _SEARCH_FORM = {"effort": str, "open": list, "curves": list}
-_ANCESTRY_FORM = {"entities": list, "relations": list, "train": object, "valid": object}
+_ANCESTRY_FORM = {"train": object, "valid": object}
 
 
 def migrate(content: dict[str, Any]) -> None:
@@ -33,20 +35,20 @@ def migrate(content: dict[str, Any]) -> None:
         content["training"] = {"average": {}, "search": {}} | content["training"]
     if content["kgscore_format"] < 3:
         no_triples = torch.empty(0, 3, dtype=torch.int32, device="cpu")
-        content["ancestry"] = {"entities": [], "relations": [], "train": no_triples, "valid": no_triples}
+        content.update(dropped_entities=[], dropped_relations=[], ancestry={"train": no_triples, "valid": no_triples})
 
 
 def check_forms(content: dict[str, Any]) -> None:
     """Raises ValueError unless every entry has its type and shape. It reads no tensor's values."""
     recipe_form = {field.name: object for field in fields(Recipe)}
-    lists = dict.fromkeys(("entities", "relations", "splits"), list)
+    lists = dict.fromkeys((*NAME_KEYS, "splits"), list)
     _check_entries(content, {"training": dict, "recipe": recipe_form, "ancestry": _ANCESTRY_FORM} | lists)
     try:
         recipe = Recipe(**content["recipe"])
     except (TypeError, ValueError) as error:
         raise ValueError(f"recipe.{error}") from None
     for kind in ("entities", "relations"):
-        names = content[kind] + content["ancestry"][kind]
+        names = content[kind] + content[f"dropped_{kind}"]
         if set(map(type, names)) != {str} or len(set(names)) < len(names):
             raise ValueError(f"{kind} must be names, as text, with no repeats")
     if len(content["splits"]) != 3:
@@ -84,7 +86,7 @@ def check_values(content: dict[str, Any]) -> None:
     for name, triples in _triples_by_name(content).items():
         columns = ("entities", "an entity", triples[:, ::2]), ("relations", "the relation", triples[:, 1])
         for kind, column, ids in columns:
-            dropped = len(content["ancestry"][kind]) if name.startswith("ancestry") else 0
+            dropped = len(content[f"dropped_{kind}"]) if name.startswith("ancestry") else 0
             check_range(f"{column} column of {name}", ids, len(content[kind]) + dropped)
     state = content["training"]
     tables = {"weights": content["weights"]} | {f"training.{key}": state.get(key, {}) for key in ("weights", "average")}
