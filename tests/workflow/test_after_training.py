@@ -138,7 +138,7 @@ def test_info_prints_the_recipe_and_the_curve_across_a_resume(run, graph, model,
     assert "validation MRR" in (tmp_path / "curve.svg").read_text()
     assert "would overwrite the model" in run("info", model, "--plot", model, "--force", status=1).err
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "pip install matplotlib" in run("info", model, "--plot", tmp_path / "curve.png", status=1).err
+    assert "'.[plot]'" in run("info", model, "--plot", tmp_path / "curve.png", status=1).err
 
 
 def test_version(run, capsys):

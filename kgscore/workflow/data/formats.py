@@ -1,12 +1,12 @@
 """Turns delimited text, JSON lines, Parquet, DataFrames and lists into tables: rows of text, and their layout."""
 
-import importlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
+from ..extras import import_extra
 from .layout import COLUMNS_HINT, Columns, Layout, find_layout
 from .separators import find_separator
 from .text import ReadError, Row, check_text, clean_rows, split_lines, text_lines
@@ -30,18 +30,6 @@ class Table(NamedTuple):
     rows: Iterator[Sequence[str]]
     layout: Layout
     row_width: int = 0  # is set where the header is a list of labels, and rows start with the head, relation and tail
-
-
-def import_extra(module: str, extra: str) -> Any:
-    """Imports an optional dependency, or says how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        package = module.partition(".")[0]
-        raise ReadError(
-            f"this format needs {package}, which is kgscore's {extra} extra: "
-            f"run pip install --no-build-isolation '.[{extra}]' in kgscore's source folder, or pip install {package}"
-        ) from None
 
 
 def text_table(file: IO[bytes], columns: Columns | None, header: bool | None, separator: str | None) -> Table:
@@ -78,7 +66,7 @@ def frame_table(frame: Any, columns: Columns | None) -> Table:
 
 def parquet_table(file: IO[bytes], columns: Columns | None) -> Table:
     """Reads only the three chosen columns of a Parquet file, a batch at a time."""
-    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    arrow, parquet = (import_extra(module, "parquet", "reading Parquet") for module in ("pyarrow", "pyarrow.parquet"))
 
     def batches() -> Iterator[Any]:
         """Yields the layout, and then the rows of each batch."""

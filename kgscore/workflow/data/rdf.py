@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ..extras import import_extra
 from .file_names import RDF_FORMATS, format_suffix, open_bytes, split_name
-from .formats import import_extra
 from .layout import Layout
 from .numbering import Numbered, RowCollector
 from .text import ReadError, Row
@@ -50,7 +50,7 @@ def read_rdf(path: Path, shares_labels: bool) -> Numbered:
 
 
 def _parse(path: Path) -> Numbered:
-    rdf, literals = import_extra("pyoxigraph", "rdf"), 0
+    rdf, literals = import_extra("pyoxigraph", "rdf", "reading RDF"), 0
     syntax = getattr(rdf.RdfFormat, RDF_FORMATS[format_suffix(path)])
     prefixes = {rdf.NamedNode: "", rdf.BlankNode: "_:"}
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..extras import import_extra
 from ..writing import write_files
 
 
@@ -12,11 +13,7 @@ def plot_history(history: Sequence[dict[str, Any]], path: str | Path, force: boo
     """Does the work of `TrainedModel.plot`."""
     if not history:
         raise ValueError("the model has no curve: its first epoch has not ended, or version 0.1.0 trained it")
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ValueError("drawing needs matplotlib, which is kgscore's plot extra: pip install matplotlib") from None
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    figure = import_extra("matplotlib.figure", "plot", "drawing").Figure(figsize=(9, 3.5), layout="constrained")
     for axes, key, label in zip(figure.subplots(1, 2), ("loss", "mrr"), ("loss", "validation MRR"), strict=True):
         values = [math.nan if epoch[key] is None else epoch[key] for epoch in history]
         axes.plot([epoch["epoch"] for epoch in history], values, marker=".")
