@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 
@@ -49,6 +49,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
+    """Adds the options of `load_triples`."""
     description = "the head, relation and tail columns, as names in the header or as numbers from 1"
     parser.add_argument("--columns", type=_columns, metavar="H,R,T", help=description)
     description = "whether the first row is a header (default: only if it has known words)"
@@ -59,12 +60,8 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
 
 
 def reading_of(options: argparse.Namespace) -> Reading:
-    return Reading(
-        columns=options.columns,
-        header=options.header,
-        separator=options.separator,
-        skip_incomplete=options.skip_incomplete,
-    )
+    """The values of the options that `add_reading` adds."""
+    return cast(Reading, {name: getattr(options, name) for name in Reading.__annotations__})
 
 
 def add_model(parser: argparse.ArgumentParser, nargs: Literal["?"] | None = None) -> None:

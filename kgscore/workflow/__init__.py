@@ -3,7 +3,8 @@
 from . import moved_classes  # noqa: F401
 from .data.dataset import Dataset
 from .data.holdout import load_dataset
-from .data.triples import Triples, load_triples
+from .data.numbering import Triples
+from .data.triples import load_triples
 from .trained.trained_model import Scored, TrainedModel, load_model
 from .training.destination import reserve
 from .training.recipe import Recipe

@@ -6,7 +6,7 @@ import torch
 
 from ..models import SharedNegatives
 from .data.dataset import Dataset
-from .data.triples import Triples
+from .data.numbering import Triples
 from .trained.report import Report
 from .trained.trained_model import Scored, TrainedModel
 from .training.recipe import Recipe

@@ -8,14 +8,16 @@ from collections.abc import Container
 from itertools import compress
 
 from .layout import CLEAR_WORDS, COLUMNS_HINT, HEADER_HINT, Layout, find_word, named_roles
-from .numbering import Numbered
+from .numbering import Triples, named_rows
 from .text import ReadError
 
 _MIN_ROWS_TO_JUDGE = 10  # a shorter table shows no pattern in how many names a column has
 _RARE_ONE_IN = 10  # a trait is unusual if at most one row in ten has it
 
 
-def check_header(table: Numbered, layout: Layout, known: Container[str], header: bool | None, is_shared: bool) -> None:
+def check_header(
+    table: Triples, layout: Layout, known: Container[str], header: bool | None, is_shared: bool, is_repeated: bool
+) -> None:
     """Refuses a header that may be a triple.
 
     Args:
@@ -24,6 +26,7 @@ def check_header(table: Numbered, layout: Layout, known: Container[str], header:
         known: The relations of earlier files, or of a model.
         header: What the user said of the first row.
         is_shared: Whether `header` was given for several files at once, and so may not fit this file.
+        is_repeated: Whether later rows were passed over as copies of the header.
     """
     cells, line = layout.first.cells, layout.first.line
     is_from_pandas = list(filter(None, cells)) == list(map(str, range(max(sum(map(bool, cells)), 3))))
@@ -43,14 +46,14 @@ def check_header(table: Numbered, layout: Layout, known: Container[str], header:
     if shares_entity or (shares_relation and (not header or (is_shared and not layout.is_named))):
         advice = "--header would drop it" if header else HEADER_HINT
         raise ReadError(f"{cells} may be a header or a triple, since other rows use its names; {advice}", line)
-    if table.header_repeats and shares_relation and (head in table.entities or tail in table.entities):
+    if is_repeated and shares_relation and (head in table.entities or tail in table.entities):
         raise ReadError(f"a later row repeats the header {cells}; remove the header rows, and add --no-header")
 
 
-def check_first_triple(table: Numbered, layout: Layout, known: Container[str]) -> None:
+def check_first_triple(table: Triples, layout: Layout, known: Container[str]) -> None:
     """Refuses a first triple that may be a header, because its names do not recur."""
     # Joined files repeat their header, so the first triple's copies are no evidence.
-    first, names, is_other = table.ids[0], table.names(table.ids[0]), (table.ids != table.ids[0]).any(1)
+    first, names, is_other = table.ids[0], named_rows(table, 1)[0], (table.ids != table.ids[0]).any(1)
     if layout.is_named or names[1] in known or not is_other.any() or (table.ids[is_other, 1] == first[1]).any():
         return
     others = table.ids[is_other]
@@ -64,9 +67,9 @@ def check_first_triple(table: Numbered, layout: Layout, known: Container[str]) -
         raise ReadError(f"{cause}; if it is one, below a title, {COLUMNS_HINT} by name; {if_triple}")
 
 
-def check_columns(table: Numbered, layout: Layout, known: Container[str]) -> None:
+def check_columns(table: Triples, layout: Layout, known: Container[str]) -> None:
     """Refuses a relation column that seems to hold something else: edge ids, Gephi's direction, or entities."""
-    middle, first, is_short = set(table.relations), table.names(table.ids[0]), len(table.ids) < _MIN_ROWS_TO_JUDGE
+    middle, first, is_short = set(table.relations), named_rows(table, 1)[0], len(table.ids) < _MIN_ROWS_TO_JUDGE
     is_edge_id = len(middle) == len(table.ids) and not is_short
     if layout.width > 3 and (is_edge_id or middle <= {"Directed", "Undirected", "Mixed"}):
         cause = f"the column {layout.first.cells[layout.positions[1]]!r} holds {first[1]!r}"

@@ -4,6 +4,9 @@ import bz2
 import gzip
 import lzma
 import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -36,11 +39,18 @@ def format_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    """Opens a file, and decompresses it if its suffix says so."""
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file, and decompresses it if its suffix says so. Damage that is met while reading is a `ReadError`."""
     if kind := _UNREADABLE.get(format_suffix(path)):
         raise ReadError(f"this is {kind}")
-    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+    try:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # the decompressors' errors have no errno
+            raise
+        raise ReadError(f"not a whole {path.suffix[1:].replace('gz', 'gzip')} file ({error})") from None
 
 
 def split_name(path: Path) -> SplitName | None:

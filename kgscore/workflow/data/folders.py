@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from .dataset import Paths, as_paths
 from .file_names import READABLE_ENDING, SPLIT_WORDS, split_name
-from .triples import Reading, Triples, distinct_files, read_files, renumber
+from .numbering import Triples, renumber
+from .triples import Reading, distinct_files, read_files
 
 
 class _Kind(NamedTuple):
@@ -44,13 +46,13 @@ class _Input(NamedTuple):
     name_lists: tuple[Path | None, ...] = (None, None)  # for the entities and for the relations
 
 
-def input_files(paths: Path | Sequence[Path]) -> list[Path]:
+def input_files(paths: Paths) -> list[Path]:
     """Every file that `read_splits` would read, the lists of names included."""
     return distinct_files(file for found in _find_inputs(paths) for file in (found.file, *found.name_lists) if file)
 
 
 def read_splits(
-    paths: Path | Sequence[Path],
+    paths: Paths,
     entities: dict[str, int],
     relations: dict[str, int],
     notes: list[str] | None = None,
@@ -72,9 +74,7 @@ def read_splits(
     inputs, messages = _find_inputs(paths), list[str]()
     given: Reading = {key: value for key, value in reading.items() if value is not None}  # type: ignore[assignment]
     options = [Reading(columns=found.columns, header=False) | given if found.columns else given for found in inputs]
-    parts = read_files(
-        [(found.file, option) for found, option in zip(inputs, options, strict=True)], relations, messages
-    )
+    parts = read_files(list(zip((found.file for found in inputs), options, strict=True)), relations, messages)
     for role, known in enumerate((entities, relations)):
         _apply_name_lists(inputs, parts, role, known, messages)
     ids: dict[str, list[Tensor]] = {}
@@ -85,18 +85,16 @@ def read_splits(
         files = ", ".join(str(found.file) for found in inputs if found.split == split)
         if not len(splits[split]):
             raise ValueError(f"{files}: there are no triples without a literal")
-        if notes is not None and split in ("valid", "test") and isinstance(paths, Sequence) and len(paths) > 1:
+        if notes is not None and split in ("valid", "test") and len(as_paths(paths)) > 1:
             notes.append(f"the {split} triples are those of {files}")
     for message in messages:
         warnings.warn(message, stacklevel=2) if notes is None else notes.append(message)
     return splits
 
 
-def _find_inputs(paths: Path | Sequence[Path]) -> list[_Input]:
+def _find_inputs(paths: Paths) -> list[_Input]:
     """The files of triples, with those for training first, since their relations settle doubts about the others."""
-    paths = distinct_files(map(Path, [paths] if isinstance(paths, (str, Path)) else paths))
-    if not paths:
-        raise ValueError("expected at least one file or folder of triples")
+    paths = distinct_files(as_paths(paths))
     inputs = [found for path in paths if path.is_dir() for found in _folder_inputs(path)]
     in_folders = [found.file.resolve() for found in inputs]
     names = {path: split_name(path) for path in paths if not path.is_dir() and path.resolve() not in in_folders}

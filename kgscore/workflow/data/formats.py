@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..extras import import_extra
+from .file_names import JSON_LINES_SUFFIXES, PARQUET_SUFFIXES, format_suffix, open_bytes
 from .layout import COLUMNS_HINT, Columns, Layout, find_layout
 from .separators import find_separator
-from .text import ReadError, Row, check_text, clean_rows, split_lines, text_lines
+from .text import ReadError, Row, check_text, clean_rows, long_cells, split_lines, text_lines
 
 _SAMPLED_ROWS = 200
 # How the first line of a file that is no delimited text starts, and what to do about it.
@@ -29,10 +32,26 @@ class Table(NamedTuple):
 
     rows: Iterator[Sequence[str]]
     layout: Layout
-    row_width: int = 0  # is set where the header is a list of labels, and rows start with the head, relation and tail
+    width: int = 0  # of a row. It is set where the header is a list of labels, and rows start with the triple
 
 
-def text_table(file: IO[bytes], columns: Columns | None, header: bool | None, separator: str | None) -> Table:
+@contextmanager
+def open_table(path: Path, columns: Columns | None, header: bool | None, separator: str | None) -> Iterator[Table]:
+    """Opens a file in the format that its suffix stands for. Its rows can be read within the `with` block."""
+    with open_bytes(path) as file, long_cells():
+        if format_suffix(path) in PARQUET_SUFFIXES:
+            arrow, parquet = (import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+            try:
+                yield _parquet_table(parquet.ParquetFile(file), columns)
+            except (arrow.ArrowException, OSError) as error:
+                raise ReadError(f"not a whole Parquet file ({error})") from None
+        elif format_suffix(path) in JSON_LINES_SUFFIXES:
+            yield _json_lines_table(file, columns, header)
+        else:
+            yield _text_table(file, columns, header, separator)
+
+
+def _text_table(file: IO[bytes], columns: Columns | None, header: bool | None, separator: str | None) -> Table:
     """Reads delimited text, whose separator is found if it is None."""
     lines = text_lines(file)
     sample = list(islice(lines, _SAMPLED_ROWS))
@@ -61,31 +80,20 @@ def frame_table(frame: Any, columns: Columns | None) -> Table:
         raise ValueError(f"columns must each name one of the frame's columns {labels}, got {list(columns)}")
     layout = _labelled_layout(labels, None if columns is None else [labels.index(column) + 1 for column in columns])
     chosen = (map(_text, frame.iloc[:, position].astype(object)) for position in layout.positions)
-    return Table(zip(*chosen, strict=True), layout._replace(labels=labels), row_width=3)
+    return Table(zip(*chosen, strict=True), layout._replace(labels=labels), width=3)
 
 
-def parquet_table(file: IO[bytes], columns: Columns | None) -> Table:
-    """Reads only the three chosen columns of a Parquet file, a batch at a time."""
-    arrow, parquet = (import_extra(module, "parquet", "reading Parquet") for module in ("pyarrow", "pyarrow.parquet"))
-
-    def batches() -> Iterator[Any]:
-        """Yields the layout, and then the rows of each batch."""
-        try:
-            source = parquet.ParquetFile(file)
-            labels = [name for name in source.schema_arrow.names if not name.startswith("__index_level_")]
-            layout = _labelled_layout(labels, columns)
-            yield layout
-            chosen = [labels[position] for position in layout.positions]
-            for batch in source.iter_batches(columns=chosen):
-                yield zip(*(map(_scalar_text, batch[name].to_pylist()) for name in chosen), strict=True)
-        except (arrow.ArrowException, OSError) as error:
-            raise ReadError(f"not a whole Parquet file ({error})") from None
-
-    layout = next(stream := batches())
-    return Table(chain.from_iterable(stream), layout, row_width=3)
+def _parquet_table(source: Any, columns: Columns | None) -> Table:
+    """Reads only the three chosen columns of a `ParquetFile`, a batch at a time."""
+    labels = [name for name in source.schema_arrow.names if not name.startswith("__index_level_")]
+    layout = _labelled_layout(labels, columns)
+    chosen = [labels[position] for position in layout.positions]
+    batches = ([batch[name].to_pylist() for name in chosen] for batch in source.iter_batches(columns=chosen))
+    rows = (zip(*(map(_scalar_text, values) for values in batch), strict=True) for batch in batches)
+    return Table(chain.from_iterable(rows), layout, width=3)
 
 
-def json_lines_table(file: IO[bytes], columns: Columns | None, header: bool | None) -> Table:
+def _json_lines_table(file: IO[bytes], columns: Columns | None, header: bool | None) -> Table:
     """Reads an object on each line, whose keys are the labels of the columns, or else an array on each line."""
     values = _json_values(file)
     sample = list(islice(values, _SAMPLED_ROWS))
@@ -98,7 +106,7 @@ def json_lines_table(file: IO[bytes], columns: Columns | None, header: bool | No
     chosen = [keys[position] for position in layout.positions]
     # An object that lacks all three keys must count as incomplete and not as blank, so each row gets a fourth cell.
     rows = ([*(_scalar_text(row.get(key)) for key in chosen), "}"] if row else [] for row in chain(sample, values))
-    return Table(rows, layout, row_width=4)
+    return Table(rows, layout, width=4)
 
 
 def _json_values(file: IO[bytes]) -> Iterator[Any]:

@@ -10,7 +10,8 @@ from typing_extensions import Unpack
 
 from .dataset import NO_ANCESTRY, Ancestry, Dataset, Paths, as_paths, distinct, is_among, listed
 from .folders import read_splits
-from .triples import Reading, Triples, renumber
+from .numbering import Triples, renumber
+from .triples import Reading
 
 Holdout = float | Literal["auto"]
 
@@ -45,10 +46,8 @@ def load_dataset(
     """
     if not (holdout == "auto" or (isinstance(holdout, Real) and 0 <= holdout < 0.5)):
         raise ValueError(f"holdout must be at least 0 and below 0.5, got {holdout!r}")
-    entities: dict[str, int] = {}
-    relations: dict[str, int] = {}
-    notes: list[str] = []
-    splits = read_splits(as_paths(path), entities, relations, notes, **reading)
+    entities, relations, notes = dict[str, int](), dict[str, int](), list[str]()
+    splits = read_splits(path, entities, relations, notes, **reading)
     head, relation, tail = splits["train"][0].tolist()
     if "facts" in splits:
         facts = splits.pop("facts")

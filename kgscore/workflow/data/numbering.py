@@ -1,11 +1,11 @@
-"""Checks a table's rows, and numbers their names in order of appearance."""
+"""Triples as ids, and the pass that checks a table's rows and numbers their names in order of appearance."""
 
 import re
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from operator import itemgetter
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,20 +20,43 @@ _LINE_BREAK = re.compile("\r\n|\r|\n")
 _HALF_QUOTED = re.compile('"[^"]*|[^"]*"')
 
 
-class Numbered(NamedTuple):
-    """The triples of one table or RDF file. `ids` is [T, 3]."""
+@dataclass(frozen=True, eq=False)
+class Triples:
+    """Triples as ids, with the names that the ids stand for.
+
+    Attributes:
+        ids: [T, 3] int64. The head, relation and tail of each triple, as positions in the two lists of names.
+        entities: The entities' names, in order of first appearance.
+        relations: The relations' names, likewise.
+        skipped: The number of rows that `skip_incomplete` dropped.
+        literals: The number of RDF triples that were left out because they have a literal, or a quoted triple.
+    """
 
     ids: Tensor
     entities: list[str]
     relations: list[str]
     skipped: int = 0
     literals: int = 0
-    header_repeats: int = 0
 
-    def names(self, triple: Tensor) -> list[str]:
-        """The names of the head, relation and tail whose ids are `triple`."""
-        head, relation, tail = triple.tolist()
-        return [self.entities[head], self.relations[relation], self.entities[tail]]
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def named_rows(triples: Triples, count: int | None = None) -> list[list[str]]:
+    """The head's, the relation's and the tail's name of each triple, or of the first `count`."""
+    return [
+        [triples.entities[h], triples.relations[r], triples.entities[t]] for h, r, t in triples.ids[:count].tolist()
+    ]
+
+
+def renumber(triples: Triples, entities: dict[str, int], relations: dict[str, int]) -> Tensor:
+    """The triples' ids [T, 3] under two other numberings, which gain the names that they lack."""
+    entity_ids, relation_ids = (
+        torch.tensor([numbering.setdefault(name, len(numbering)) for name in names], dtype=torch.int64)
+        for names, numbering in ((triples.entities, entities), (triples.relations, relations))
+    )
+    heads, kinds, tails = triples.ids.unbind(1)
+    return torch.stack([entity_ids[heads], relation_ids[kinds], entity_ids[tails]], 1)
 
 
 class _Names(dict[str, int]):
@@ -84,12 +107,12 @@ class RowCollector:
         self.layout, self.skip_incomplete = layout, skip_incomplete
         self.has_numbers, self.has_separator = has_numbers, has_separator
         self.header = layout.first.cells if layout.has_header else None
-        self.skipped = self.header_repeats = 0
+        self.skipped, self.is_header_repeated = 0, False
         self.entities, self.relations = _Names(layout.separator), _Names(layout.separator)
         self.entity_ids, self.relation_ids = array("q"), array("q")
         self.checked_relations: dict[str, int] = {}  # raw cells that cannot belong to a blank row or a repeated header
 
-    def collect(self, reader: Iterator[Sequence[str]]) -> Numbered:
+    def collect(self, reader: Iterator[Sequence[str]]) -> Triples:
         """Reads all rows, from the table's very first."""
         rows_read = self.layout.first.before + self.layout.has_header
         rows, extra_lines = islice(reader, rows_read, None), 0
@@ -111,7 +134,7 @@ class RowCollector:
         if len(ids):
             ids[:, ::2] = torch.frombuffer(self.entity_ids, dtype=torch.int64).view(-1, 2)
             ids[:, 1] = torch.frombuffer(self.relation_ids, dtype=torch.int64)
-        return Numbered(ids, self.entities.names, self.relations.names, self.skipped, 0, self.header_repeats)
+        return Triples(ids, self.entities.names, self.relations.names, self.skipped)
 
     def _add_batch(self, batch: list[Sequence[str]]) -> bool:
         """The fast path, with no Python instruction for each row. It returns False if a row needs `_add_row`."""
@@ -136,11 +159,10 @@ class RowCollector:
                 return
             # Joined files repeat their header. But a header of numbers, as pandas writes, may be a triple further down.
             if cells[:width] == self.header and not cells[relation].isdigit():
-                self.header_repeats += 1
+                self.is_header_repeated = True
                 return
-            is_whole = all(
-                i < len(cells) and cells[i] and not _LINE_BREAK.search(cells[i]) for i in (head, relation, tail)
-            )
+            names = [cells[i] if i < len(cells) else "" for i in (head, relation, tail)]
+            is_whole = all(names) and not any(map(_LINE_BREAK.search, names))
             if not is_whole and not follows_csv(self.layout.separator) and any(map(_HALF_QUOTED.fullmatch, cells)):
                 # Skipping this half of a row would leave its other half as a triple.
                 raise ReadError("a quoted cell seems to run over several lines; join them, or save the file as CSV")
@@ -169,9 +191,7 @@ class RowCollector:
             raise ReadError(f"{cause}; the cells may have shifted, so give each row the same columns")
         if not self.has_numbers or (separator == " " and not self.has_separator):
             options = "--separator ' ' " * (separator == " ") + f"--columns {self.layout.spell()}"
-            raise ReadError(
-                f"{cause}; if the other cells are no part of the triple, add {options} (columns= in Python)"
-            )
+            raise ReadError(f"{cause}; if only three are the triple, add {options} (columns= in Python)")
 
     def _check_quotes(self, row: Sequence[str]) -> None:
         """Refuses a cell that seems to have swallowed the rows between two stray quotes."""

@@ -2,16 +2,19 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from array import array
+from codecs import BOM_UTF8
+from collections.abc import Iterable
 from pathlib import Path
+
+import numpy
+import torch
 
 from ..extras import import_extra
 from .file_names import RDF_FORMATS, format_suffix, open_bytes, split_name
-from .layout import Layout
-from .numbering import Numbered, RowCollector
-from .text import ReadError, Row
+from .numbering import Triples
+from .text import ReadError
 
-_BOM = b"\xef\xbb\xbf"
 _BASE_IRI = "file:///"  # for relative IRIs. The file's real address would change the names when the file moves.
 _RANDOM_LABEL = re.compile("_:[0-9a-f]{16,32}")  # as the parser gives to a blank node that has no label
 
@@ -23,7 +26,7 @@ def are_one_graph(files: Iterable[Path]) -> bool:
     return len({(file.parent, name.pattern) if name else file for file, name in training.items()}) < 2
 
 
-def read_rdf(path: Path, shares_labels: bool) -> Numbered:
+def read_rdf(path: Path, shares_labels: bool) -> Triples:
     """The triples between IRIs and blank nodes, in whichever named graph. The other triples are counted.
 
     Args:
@@ -41,33 +44,30 @@ def read_rdf(path: Path, shares_labels: bool) -> Numbered:
     if local:
         for i in local:
             graph.entities[i] = ""
-        digest = hashlib.sha256("\n".join(graph.entities + graph.relations).encode())
-        for rows in graph.ids.split(100_000):
-            digest.update(str(rows.tolist()).encode())
+        digest = hashlib.sha256("\n".join(graph.entities + graph.relations).encode() + graph.ids.numpy().tobytes())
         for i in local:
             graph.entities[i] = f"_:{digest.hexdigest()[:12]}/{i}"
     return graph
 
 
-def _parse(path: Path) -> Numbered:
-    rdf, literals = import_extra("pyoxigraph", "rdf", "reading RDF"), 0
+def _parse(path: Path) -> Triples:
+    rdf, literals = import_extra("pyoxigraph", "rdf", "RDF"), 0
     syntax = getattr(rdf.RdfFormat, RDF_FORMATS[format_suffix(path)])
     prefixes = {rdf.NamedNode: "", rdf.BlankNode: "_:"}
-
-    def rows() -> Iterator[tuple[str, str, str]]:
-        nonlocal literals
+    ids, entities, relations = array("q"), dict[str, int](), dict[str, int]()
+    try:
         with open_bytes(path) as file:
-            if file.peek(len(_BOM)).startswith(_BOM):  # type: ignore[attr-defined]
-                file.read(len(_BOM))
+            if file.peek(len(BOM_UTF8)).startswith(BOM_UTF8):  # type: ignore[attr-defined]
+                file.read(len(BOM_UTF8))
             for head, relation, tail, _ in rdf.parse(file, syntax, base_iri=_BASE_IRI):
                 if type(head) in prefixes and type(tail) in prefixes:
-                    yield prefixes[type(head)] + head.value, relation.value, prefixes[type(tail)] + tail.value
+                    ids.append(entities.setdefault(prefixes[type(head)] + head.value, len(entities)))
+                    ids.append(relations.setdefault(relation.value, len(relations)))
+                    ids.append(entities.setdefault(prefixes[type(tail)] + tail.value, len(entities)))
                 else:
                     literals += 1
-
-    layout = Layout("", Row(0, 0, []), has_header=False, positions=(0, 1, 2), width=3, is_named=True)
-    try:
-        graph = RowCollector(layout, skip_incomplete=False, has_numbers=False, has_separator=False).collect(rows())
     except SyntaxError as error:
         raise ReadError(f"this is not valid {syntax.name}, which its suffix stands for: {error.msg}") from None
-    return graph._replace(literals=literals)
+    if not (ids or literals):
+        raise ReadError("there are no triples")
+    return Triples(torch.from_numpy(numpy.asarray(ids)).view(-1, 3), list(entities), list(relations), literals=literals)

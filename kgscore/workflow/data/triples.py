@@ -1,27 +1,23 @@
 """Reads triples of names from files or from memory, and numbers the names in order of appearance."""
 
 import csv
-import lzma
 import os
+import re
 import warnings
-import zlib
-from collections import ChainMap
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor
 
 from . import doubts, formats
-from .file_names import JSON_LINES_SUFFIXES, PARQUET_SUFFIXES, RDF_FORMATS, format_suffix, open_bytes
+from .file_names import PARQUET_SUFFIXES, RDF_FORMATS, format_suffix
 from .layout import HEADER_HINT, Columns
-from .numbering import SKIP_HINT, Numbered, RowCollector
+from .numbering import SKIP_HINT, RowCollector, Triples, renumber
 from .rdf import are_one_graph, read_rdf
 from .separators import SEPARATOR_HINT
-from .text import ReadError, long_cells
+from .text import ReadError
 
 _PANDAS_HINT = ", but first see that read_csv had dtype=str and keep_default_na=False, which keep a name such as NA"
 _SEVERAL_HINT = ". Options apply to every file, so if the files differ, start each with a header of known words"
@@ -36,28 +32,6 @@ class Reading(TypedDict, total=False):
     skip_incomplete: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Triples:
-    """Triples as ids, with the names that the ids stand for.
-
-    Attributes:
-        ids: [T, 3] int64. The head, relation and tail of each triple, as positions in the two lists of names.
-        entities: The entities' names, in order of first appearance.
-        relations: The relations' names, likewise.
-        skipped: The number of rows that `skip_incomplete` dropped.
-        literals: The number of RDF triples that were left out because they have a literal, or a quoted triple.
-    """
-
-    ids: Tensor
-    entities: list[str]
-    relations: list[str]
-    skipped: int = 0
-    literals: int = 0
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-
 def load_triples(
     path_or_frame: Any,
     *,
@@ -65,7 +39,7 @@ def load_triples(
     header: bool | None = None,
     separator: str | None = None,
     skip_incomplete: bool = False,
-    relations: Container[str] = (),
+    relations: Iterable[str] = (),
 ) -> Triples:
     """Reads triples, and numbers their names. Names stay text, so `007` and `7` differ.
 
@@ -93,32 +67,18 @@ def load_triples(
         ([[0, 0, 1], [1, 0, 2]], ['Ada', 'Bram', 'Cleo'], ['knows'])
     """
     reading = Reading(columns=columns, header=header, separator=separator, skip_incomplete=skip_incomplete)
-    source, notes = path_or_frame, list[str]()
-    if not hasattr(source, "iloc"):
+    source, notes, first = path_or_frame, list[str](), list[Any]()
+    if not hasattr(source, "iloc"):  # the first item tells paths from rows, and the rest stay lazy
         items = iter(source if isinstance(source, Iterable) and not isinstance(source, str) else [source])
         first = list(islice(items, 1))
         source = chain(first, items)
-        if first and isinstance(first[0], (str, os.PathLike)):
-            source = list(source)
-    # A single triple, given in place of a list of them, is not mistaken for three paths.
-    is_triple = isinstance(source, list) and len(source) > 1 and isinstance(source[0], str)
-    if isinstance(source, list) and not (is_triple and not any(map(_may_be_path, source))):
-        parts = read_files([(file, reading) for file in distinct_files(map(Path, source))], relations, notes)
+    if first and isinstance(first[0], (str, os.PathLike)):
+        triples = _read_paths(list(source), reading, relations, notes)
     else:
-        parts = [_read(source, reading, relations, notes, file_count=0)]
+        triples = _read_rows(source, reading, set(relations), notes)
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    if len(parts) == 1:
-        return parts[0]
-    entity_ids: dict[str, int] = {}
-    relation_ids: dict[str, int] = {}
-    ids = torch.cat([renumber(part, entity_ids, relation_ids) for part in parts])
-    skipped, literals = sum(part.skipped for part in parts), sum(part.literals for part in parts)
-    return Triples(ids, list(entity_ids), list(relation_ids), skipped, literals)
-
-
-def _may_be_path(item: Any) -> bool:
-    return "." in str(item) or os.path.exists(str(item))
+    return triples
 
 
 def distinct_files(files: Iterable[Path]) -> list[Path]:
@@ -126,112 +86,97 @@ def distinct_files(files: Iterable[Path]) -> list[Path]:
     return list({os.path.realpath(file): file for file in files}.values())
 
 
-def renumber(triples: Triples, entities: dict[str, int], relations: dict[str, int]) -> Tensor:
-    """The triples' ids [T, 3] under two other numberings, which gain the names that they lack."""
-    entity_ids, relation_ids = (
-        torch.tensor([numbering.setdefault(name, len(numbering)) for name in names], dtype=torch.int64)
-        for names, numbering in ((triples.entities, entities), (triples.relations, relations))
-    )
-    heads, kinds, tails = triples.ids.unbind(1)
-    return torch.stack([entity_ids[heads], relation_ids[kinds], entity_ids[tails]], 1)
-
-
-def read_files(files: Sequence[tuple[Path, Reading]], relations: Container[str], notes: list[str]) -> list[Triples]:
+def read_files(files: Sequence[tuple[Path, Reading]], relations: Iterable[str], notes: list[str]) -> list[Triples]:
     """Reads the files of one graph, each under its options. The relations of earlier files count as known."""
-    shares_labels = are_one_graph([file for file, _ in files])
-    seen: dict[str, None] = {}
-    known: Mapping[str, None] = ChainMap(seen, relations)  # type: ignore[arg-type]  # only `in` is used
-    parts = []
+    shares_labels, known, parts = are_one_graph([file for file, _ in files]), set(relations), []
     for file, reading in files:
-        parts.append(_read(file, reading, known, notes, len(files), shares_labels))
-        seen.update(dict.fromkeys(parts[-1].relations))
+        columns, header, separator = _checked(reading)
+        try:
+            if format_suffix(file) in RDF_FORMATS:
+                triples = read_rdf(file, shares_labels)
+            else:
+                with formats.open_table(file, columns, header, separator) as table:
+                    triples = _collect(table, reading, known, is_one_of_several=len(files) > 1)
+        except ReadError as error:
+            unit = "row" if format_suffix(file) in PARQUET_SUFFIXES else "line"
+            where = f", {unit} {error.line}" if error.line else ""
+            hint = _SEVERAL_HINT if len(files) > 1 and re.search("--columns|-header", str(error)) else ""
+            raise ValueError(f"{file}{where}: {error}{hint}") from None
+        notes += _notes_on(file, triples)
+        known.update(triples.relations)
+        parts.append(triples)
     if not any(parts):
         raise ValueError(f"{files[0][0]}: there are no triples without a literal")
     return parts
 
 
-def _read(
-    source: Any, reading: Reading, known: Container[str], notes: list[str], file_count: int, shares_labels: bool = True
-) -> Triples:
-    """Reads one file, DataFrame or list of rows, and puts its name into errors and notes."""
-    columns, header, separator = reading.get("columns"), reading.get("header"), reading.get("separator")
+def _read_paths(paths: list[Any], reading: Reading, known: Iterable[str], notes: list[str]) -> Triples:
+    """Reads files, and joins their triples."""
+    # A single triple, given in place of a list of them, is not mistaken for three paths.
+    if len(paths) > 1 and all(isinstance(path, str) and "." not in path and not os.path.exists(path) for path in paths):
+        raise TypeError("expected paths, a DataFrame, an array or a list of rows, but found a str")
+    parts = read_files([(file, reading) for file in distinct_files(map(Path, paths))], known, notes)
+    if len(parts) == 1:
+        return parts[0]
+    entities, relations = dict[str, int](), dict[str, int]()
+    ids = torch.cat([renumber(part, entities, relations) for part in parts])
+    skipped, literals = sum(part.skipped for part in parts), sum(part.literals for part in parts)
+    return Triples(ids, list(entities), list(relations), skipped, literals)
+
+
+def _read_rows(source: Any, reading: Reading, known: Container[str], notes: list[str]) -> Triples:
+    """Reads a DataFrame, an array or a list of rows."""
+    (columns, header, _), is_frame = _checked(reading), hasattr(source, "iloc")
+    place = "the frame" if is_frame else "the rows"
+    try:
+        table = formats.frame_table(source, columns) if is_frame else formats.listed_table(source, columns, header)
+        triples = _collect(table, reading, known, is_one_of_several=False)
+    except ReadError as error:
+        where = f", row {source.index[error.line - 1] if is_frame else error.line - 1}" if error.line else ""
+        # pandas reads a name such as NA as a missing value, and skipping its rows would lose them.
+        hint = _PANDAS_HINT if is_frame and "empty" + SKIP_HINT in str(error) else ""
+        raise ValueError(f"{place}{where}: {error}{hint}") from None
+    notes += _notes_on(place, triples)
+    return triples
+
+
+def _checked(reading: Reading) -> tuple[Columns | None, bool | None, str | None]:
+    """The options `columns`, `header` and `separator`, if their values are possible."""
+    columns, separator = reading.get("columns"), reading.get("separator")
     if columns is not None and (isinstance(columns, str) or len(columns) != 3 or len(set(columns)) != 3):
         raise ValueError(f"columns must be three different columns, the head, relation and tail, got {columns!r}")
     if separator is not None and (not isinstance(separator, str) or not separator or set(separator) & set('"\r\n')):
         raise ValueError(f"separator must be text with no quote or line break in it, got {separator!r}")
-    is_frame = hasattr(source, "iloc")
-    place = str(source) if file_count else "the frame" if is_frame else "the rows"
-    try:
-        if file_count:
-            table = _read_file(source, reading, known, file_count > 1, shares_labels)
-        else:
-            rows = formats.frame_table(source, columns) if is_frame else formats.listed_table(source, columns, header)
-            table = _collect(rows, reading, known, is_one_of_several=False)
-    except ReadError as error:
-        where, cause = "", str(error)
-        if error.line and file_count:
-            where = f", {'row' if format_suffix(source) in PARQUET_SUFFIXES else 'line'} {error.line}"
-        elif error.line:
-            where = f", row {source.index[error.line - 1] if is_frame else error.line - 1}"
-        # pandas reads a name such as NA as a missing value, and skipping its rows would lose them.
-        cause += _PANDAS_HINT * (is_frame and "empty" + SKIP_HINT in cause)
-        cause += _SEVERAL_HINT * (file_count > 1 and any(word in cause for word in ("--columns", "-header")))
-        raise ValueError(f"{place}{where}: {cause}") from None
-    if table.skipped:
-        notes.append(f"{place}: incomplete rows skipped: {table.skipped:,}")
-    if table.literals:
-        notes.append(f"{place}: triples with a literal left out: {table.literals:,}")
-    return Triples(table.ids, table.entities, table.relations, table.skipped, table.literals)
+    return columns, reading.get("header"), separator
 
 
-def _read_file(
-    path: Path, reading: Reading, known: Container[str], is_one_of_several: bool, shares_labels: bool
-) -> Numbered:
-    suffix, columns, header = format_suffix(path), reading.get("columns"), reading.get("header")
-    try:
-        if suffix in RDF_FORMATS:
-            graph = read_rdf(path, shares_labels)
-            if not len(graph.ids) and not graph.literals:
-                raise ReadError("there are no triples")
-            return graph
-        with open_bytes(path) as file, long_cells():
-            if suffix in PARQUET_SUFFIXES:
-                table = formats.parquet_table(file, columns)
-            elif suffix in JSON_LINES_SUFFIXES:
-                table = formats.json_lines_table(file, columns, header)
-            else:
-                table = formats.text_table(file, columns, header, reading.get("separator"))
-            return _collect(table, reading, known, is_one_of_several)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if getattr(error, "errno", None):  # the decompressors' errors have no errno
-            raise
-        raise ReadError(f"not a whole {path.suffix[1:].replace('gz', 'gzip')} file ({error})") from None
+def _notes_on(place: Path | str, triples: Triples) -> list[str]:
+    counts = {"incomplete rows skipped": triples.skipped, "triples with a literal left out": triples.literals}
+    return [f"{place}: {what}: {count:,}" for what, count in counts.items() if count]
 
 
-def _collect(table: formats.Table, reading: Reading, known: Container[str], is_one_of_several: bool) -> Numbered:
+def _collect(table: formats.Table, reading: Reading, known: Container[str], is_one_of_several: bool) -> Triples:
     """Numbers a table's rows, and refuses it if what was read is in doubt."""
-    layout, columns, has_separator = table.layout, reading.get("columns"), bool(reading.get("separator"))
-    has_numbers = bool(columns) and all(isinstance(column, int) for column in columns or ())
-    of_rows = (
-        layout._replace(has_header=False, positions=(0, 1, 2), width=table.row_width) if table.row_width else layout
-    )
+    layout, (columns, header, separator) = table.layout, _checked(reading)
+    has_numbers = columns is not None and all(isinstance(column, int) for column in columns)
+    if columns and not has_numbers:
+        header = True  # columns that have names are in a header
+    of_rows = layout._replace(has_header=False, positions=(0, 1, 2), width=table.width) if table.width else layout
+    collector = RowCollector(of_rows, reading.get("skip_incomplete", False), has_numbers, bool(separator))
     try:
-        skips = reading.get("skip_incomplete", False)
-        numbered = RowCollector(of_rows, skips, has_numbers, has_separator).collect(table.rows)
-        if not len(numbered.ids):
+        if not (triples := collector.collect(table.rows)):
             hint = f" below {layout.first.cells}, which may be a header; {HEADER_HINT}"
-            raise ReadError("there are no triples" + hint * (of_rows.has_header and reading.get("header") is None))
-        if not table.row_width:
-            header = True if columns and not has_numbers else reading.get("header")  # names imply a header
-            doubts.check_header(numbered, layout, known, header, is_one_of_several)
+            raise ReadError("there are no triples" + hint * (of_rows.has_header and header is None))
+        if not table.width:
+            doubts.check_header(triples, layout, known, header, is_one_of_several, collector.is_header_repeated)
             if header is None or (header and not columns):
-                doubts.check_first_triple(numbered, layout, known)
+                doubts.check_first_triple(triples, layout, known)
         if not columns:
-            doubts.check_columns(numbered, layout, known)
+            doubts.check_columns(triples, layout, known)
     except csv.Error as error:
         raise ReadError(f"bad quoting ({error})", getattr(table.rows, "line_num", None)) from None
     except ReadError as error:
-        if layout.separator == " " and not has_separator:
+        if layout.separator == " " and not separator:
             error.args = (f"{error}. The cells were split at spaces; give another with {SEPARATOR_HINT}",)
         raise
-    return numbered
+    return triples

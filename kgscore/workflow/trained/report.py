@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...answer_index import AnswerIndex
 from ...models import LinkPredictor, Metrics
-from ..data.dataset import Dataset, Paths, as_paths, is_among, listed
+from ..data.dataset import Dataset, Paths, is_among, listed
 from ..data.folders import read_splits
 from ..data.triples import Reading
 from .baseline import frequency_ranks
@@ -53,7 +53,7 @@ def make_report(
     notes: list[str] = []
     if path is not None:
         numberings = dataset.numberings()
-        files, relations = read_splits(as_paths(path), *numberings, notes, **reading), list(numberings[1])
+        files, relations = read_splits(path, *numberings, notes, **reading), list(numberings[1])
         if "test" in files or include_trained or not dataset.is_read_from(files):
             test = files["test"] if "test" in files else torch.cat(list(files.values()))
     given = len(test)

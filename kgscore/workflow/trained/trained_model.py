@@ -19,8 +19,9 @@ from ...options import Side
 from ...runtime.checks import check_choice, check_count
 from ..data.dataset import Dataset, Paths
 from ..data.folders import read_lines
+from ..data.numbering import named_rows
 from ..data.text import cell_text
-from ..data.triples import Reading, Triples, load_triples
+from ..data.triples import Reading, load_triples
 from ..training.checkpoint import load_checkpoint
 from ..training.recipe import Recipe
 from .export import export_vectors
@@ -143,17 +144,16 @@ class TrainedModel:
         Returns:
             For each query, its completed triples, best first.
         """
-        rows = _named(load_triples(queries, relations=self.relation_ids, **reading))
+        rows = named_rows(load_triples(queries, relations=self.relation_ids, **reading))
         for row in rows:
             if (row[0] == UNKNOWN) == (row[2] == UNKNOWN):
                 raise ValueError(f"a query has {UNKNOWN} for exactly one end, but one is {', '.join(map(repr, row))}")
         anchors, relations = self._ids([h if t == UNKNOWN else t for h, _, t in rows], [r for _, r, _ in rows])
         asks_tail = torch.tensor([t == UNKNOWN for _, _, t in rows])
+        answers = self._best(anchors, relations, asks_tail, k, include_known, among)
         return [
             [Scored(h, r, name, score) if t == UNKNOWN else Scored(name, r, t, score) for name, score in best]
-            for (h, r, t), best in zip(
-                rows, self._best(anchors, relations, asks_tail, k, include_known, among), strict=True
-            )
+            for (h, r, t), best in zip(rows, answers, strict=True)
         ]
 
     @torch.no_grad()
@@ -176,7 +176,7 @@ class TrainedModel:
             ids = ids.flip(1) + torch.tensor([0, len(self.relations), 0])
         tables = self.model.tables()
         scores = self.model.decoder.score_ids(*tables, ids.to(tables[0].device))
-        return [Scored(*row, score) for row, score in zip(_named(given), scores.tolist(), strict=True)]
+        return [Scored(h, r, t, score) for (h, r, t), score in zip(named_rows(given), scores.tolist(), strict=True)]
 
     def evaluate(
         self, path: Paths | None = None, *, include_trained: bool = False, **reading: Unpack[Reading]
@@ -219,11 +219,8 @@ class TrainedModel:
         """Returns the ids of the names. Unknown names are an error, and names that were never trained get a warning."""
         found = []
         groups = ("entity", entities, self.entity_ids), ("relation", relations, self.relation_ids)
-        if lacks := [
-            _describe_unknown(kind, unknown, ids)
-            for kind, names, ids in groups
-            if (unknown := _unknown(kind, names, ids))
-        ]:
+        unknown = [(kind, _unknown(kind, names, ids), ids) for kind, names, ids in groups]
+        if lacks := [_describe_unknown(kind, names, ids) for kind, names, ids in unknown if names]:
             raise ValueError("; and ".join(lacks))
         for (kind, names, numbering), is_trained in zip(groups, self.dataset.trained, strict=True):
             found.append(torch.tensor([numbering[name] for name in names]))
@@ -248,10 +245,9 @@ class TrainedModel:
             if not len(rows):
                 continue
             anchor, relation = anchors[rows], relations[rows]
-            exclude = (excluded.tails(anchor, relation) if side == "tail" else excluded.heads(relation, anchor)).to(
-                device
-            )
-            best = self.model.topk(anchor.to(device), relation.to(device), k, side=side, exclude=exclude, among=allowed)
+            exclude = excluded.tails(anchor, relation) if side == "tail" else excluded.heads(relation, anchor)
+            anchor, relation, exclude = anchor.to(device), relation.to(device), exclude.to(device)
+            best = self.model.topk(anchor, relation, k, side=side, exclude=exclude, among=allowed)
             for row, scores, ids in zip(rows.tolist(), best[0].tolist(), best[1].tolist(), strict=True):
                 lists[row] = [(self.entities[i], score) for i, score in zip(ids, scores, strict=True) if i >= 0]
         return [lists[row] for row in range(len(anchors))]
@@ -268,10 +264,6 @@ class TrainedModel:
         if unknown:
             warnings.warn(f"{_describe_unknown('entity', unknown)}; among goes on with the rest", stacklevel=4)
         return torch.tensor(ids)
-
-
-def _named(triples: Triples) -> list[tuple[str, str, str]]:
-    return [(triples.entities[h], triples.relations[r], triples.entities[t]) for h, r, t in triples.ids.tolist()]
 
 
 def _unknown(kind: str, names: list[str], ids: dict[str, int]) -> list[str]:
