@@ -109,6 +109,13 @@ def test_regular_punctuation_in_names_casts_no_doubt_on_the_separator(tmp_path, 
     assert named(load_triples(path)) == [tuple(line.split()) for line in content.splitlines()]
 
 
+def test_a_copy_of_the_header_is_not_dropped_if_it_may_be_a_triple():
+    rows = [("source", "type", "target"), ("a", "type", "source"), ("source", "type", "target")]
+    with pytest.raises(ValueError, match="remove any header rows and add --no-header"):
+        load_triples(rows, header=True)
+    assert named(load_triples(rows[1:], header=False)) == rows[1:]
+
+
 def test_a_triple_of_header_words_below_another_triple_is_kept():
     rows = [GRAPH[0], ("head", "link", "tail"), *GRAPH]
     assert named(load_triples(rows)) == rows

@@ -4,7 +4,6 @@ No check changes what was read. Each raises a `ReadError` that names the option 
 """
 
 import re
-from collections.abc import Container
 from itertools import compress
 
 from .layout import CLEAR_WORDS, COLUMNS_HINT, HEADER_HINT, Layout, find_word, named_roles
@@ -16,7 +15,7 @@ _RARE_ONE_IN = 10  # a trait is unusual if at most one row in ten has it
 
 
 def check_header(
-    table: Triples, layout: Layout, known: Container[str], header: bool | None, is_shared: bool, is_repeated: bool
+    table: Triples, layout: Layout, known: set[str], header: bool | None, is_shared: bool, is_repeated: bool
 ) -> None:
     """Refuses a header that may be a triple.
 
@@ -43,14 +42,13 @@ def check_header(
     is_clear = find_word(CLEAR_WORDS, [relation]) and relation != "rel" and layout.positions[0] < layout.positions[2]
     like_an_end = re.compile("|".join(re.sub(r"\d$", r"\\d+", re.escape(end)) for end in (head, tail)))
     shares_entity = not header and not is_clear and any(map(like_an_end.fullmatch, table.entities))
-    if shares_entity or (shares_relation and (not header or (is_shared and not layout.is_named))):
-        advice = "--header would drop it" if header else HEADER_HINT
+    is_settled = header and not is_repeated and (layout.is_named or not is_shared)
+    if shares_entity or (shares_relation and not is_settled):
+        advice = "--header would drop it, so remove any header rows and add --no-header" if header else HEADER_HINT
         raise ReadError(f"{cells} may be a header or a triple, since other rows use its names; {advice}", line)
-    if is_repeated and shares_relation and (head in table.entities or tail in table.entities):
-        raise ReadError(f"a later row repeats the header {cells}; remove the header rows, and add --no-header")
 
 
-def check_first_triple(table: Triples, layout: Layout, known: Container[str]) -> None:
+def check_first_triple(table: Triples, layout: Layout, known: set[str]) -> None:
     """Refuses a first triple that may be a header, because its names do not recur."""
     # Joined files repeat their header, so the first triple's copies are no evidence.
     first, names, is_other = table.ids[0], named_rows(table, 1)[0], (table.ids != table.ids[0]).any(1)
@@ -67,7 +65,7 @@ def check_first_triple(table: Triples, layout: Layout, known: Container[str]) ->
         raise ReadError(f"{cause}; if it is one, below a title, {COLUMNS_HINT} by name; {if_triple}")
 
 
-def check_columns(table: Triples, layout: Layout, known: Container[str]) -> None:
+def check_columns(table: Triples, layout: Layout, known: set[str]) -> None:
     """Refuses a relation column that seems to hold something else: edge ids, Gephi's direction, or entities."""
     middle, first, is_short = set(table.relations), named_rows(table, 1)[0], len(table.ids) < _MIN_ROWS_TO_JUDGE
     is_edge_id = len(middle) == len(table.ids) and not is_short

@@ -4,7 +4,7 @@ import csv
 import os
 import re
 import warnings
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypedDict
@@ -124,7 +124,7 @@ def _read_paths(paths: list[Any], reading: Reading, known: Iterable[str], notes:
     return Triples(ids, list(entities), list(relations), skipped, literals)
 
 
-def _read_rows(source: Any, reading: Reading, known: Container[str], notes: list[str]) -> Triples:
+def _read_rows(source: Any, reading: Reading, known: set[str], notes: list[str]) -> Triples:
     """Reads a DataFrame, an array or a list of rows."""
     (columns, header, _), is_frame = _checked(reading), hasattr(source, "iloc")
     place = "the frame" if is_frame else "the rows"
@@ -155,7 +155,7 @@ def _notes_on(place: Path | str, triples: Triples) -> list[str]:
     return [f"{place}: {what}: {count:,}" for what, count in counts.items() if count]
 
 
-def _collect(table: formats.Table, reading: Reading, known: Container[str], is_one_of_several: bool) -> Triples:
+def _collect(table: formats.Table, reading: Reading, known: set[str], is_one_of_several: bool) -> Triples:
     """Numbers a table's rows, and refuses it if what was read is in doubt."""
     layout, (columns, header, separator) = table.layout, _checked(reading)
     has_numbers = columns is not None and all(isinstance(column, int) for column in columns)
