@@ -65,9 +65,10 @@ def test_ulimit_is_taken_into_account(graph, limit, monkeypatch):
 def test_a_model_file_is_not_mapped_while_its_tensors_are_copied(model, monkeypatch):
     read, is_mapped = checkpoint._Archive._read_tensor, []
 
-    def watched(*arguments):
-        is_mapped.append(str(model) in Path("/proc/self/maps").read_text())
-        return read(*arguments)
+    def watched(archive, name, *arguments):
+        if name != "names":  # which are needed first, to check the other tensors' shapes
+            is_mapped.append(str(model) in Path("/proc/self/maps").read_text())
+        return read(archive, name, *arguments)
 
     monkeypatch.setattr(checkpoint._Archive, "_read_tensor", watched)
     checkpoint.load_checkpoint(model)
