@@ -241,8 +241,8 @@ class TrainedModel:
         self_loops = torch.stack([anchors, relations, anchors], 1)[~torch.isin(relations, looping_relations)]
         excluded = AnswerIndex(self_loops if include_known else torch.cat([self_loops, true]))
         k, lists = min(k, len(self.entities if allowed is None else allowed)), {}
-        for side, rows in (("tail", asks_tail.nonzero()[:, 0]), ("head", (~asks_tail).nonzero()[:, 0])):
-            if not len(rows):
+        for side in SIDES:
+            if not len(rows := (asks_tail == (side == "tail")).nonzero()[:, 0]):
                 continue
             anchor, relation = anchors[rows], relations[rows]
             exclude = excluded.tails(anchor, relation) if side == "tail" else excluded.heads(relation, anchor)
