@@ -4,7 +4,8 @@ No check changes what was read. Each raises a `ReadError` that names the option 
 """
 
 import re
-from itertools import compress
+
+import torch
 
 from .layout import CLEAR_WORDS, COLUMNS_HINT, HEADER_HINT, Layout, find_word, named_roles
 from .numbering import Triples, named_rows
@@ -52,7 +53,7 @@ def check_first_triple(table: Triples, layout: Layout, known: set[str]) -> None:
     """Refuses a first triple that may be a header, because its names do not recur."""
     # Joined files repeat their header, so the first triple's copies are no evidence.
     first, names, is_other = table.ids[0], named_rows(table, 1)[0], (table.ids != table.ids[0]).any(1)
-    if layout.is_named or names[1] in known or not is_other.any() or (table.ids[is_other, 1] == first[1]).any():
+    if layout.is_named or names[1] in known or not is_other.any() or is_other[table.ids[:, 1] == first[1]].any():
         return
     others = table.ids[is_other]
     has_new_ends = not any((others[:, ::2] == end).any() for end in first[::2])
@@ -75,14 +76,16 @@ def check_columns(table: Triples, layout: Layout, known: set[str]) -> None:
     if layout.is_named or first[1] in known or (is_short and first[1].isdigit()):
         return
     # Heads and tails share names, and relations do not. Overlaps are compared, as any two columns of numbers have some.
-    heads, tails = (set(compress(table.entities, table.ids[:, end].bincount().tolist())) for end in (0, 2))
+    names = [*table.entities, *middle.difference(table.entities)]
+    in_middle = torch.tensor([name in middle for name in names], device="cpu")
+    heads, tails = (table.ids[:, end].bincount(minlength=len(names)) > 0 for end in (0, 2))
     between_ends = _overlap(heads, tails)
     # The suspect is the end that would hold the relations in the other order.
     for place, order, suspect, end in (("last", (0, 2, 1), tails, heads), ("first", (1, 0, 2), heads, tails)):
-        with_end, with_suspect = _overlap(middle, end), _overlap(middle, suspect)
-        has_few_names = 2 * len(suspect) < len(middle) and len(suspect) <= len(end) and not is_short
+        with_end, with_suspect = _overlap(in_middle, end), _overlap(in_middle, suspect)
+        has_few_names = 2 * suspect.sum() < len(middle) and suspect.sum() <= end.sum() and not is_short
         # A schema uses a few relations as entities, so the overlap must be large, or the suspect have fewer names.
-        if with_end > 2 * max(between_ends, with_suspect) and (with_end >= 0.5 or len(suspect) < len(middle)):
+        if with_end > 2 * max(between_ends, with_suspect) and (with_end >= 0.5 or suspect.sum() < len(middle)):
             cause = "the middle column shares names with one end"
         elif first[order[1]] in known and not first[1].isdigit():
             cause = f"the {place} column starts with a known relation"
@@ -94,7 +97,6 @@ def check_columns(table: Triples, layout: Layout, known: set[str]) -> None:
         raise ReadError(f"{cause}, so the relation may be {place} in {first}; {advice}", layout.first.line)
 
 
-def _overlap(names: set[str], others: set[str]) -> float:
-    """The Jaccard similarity."""
-    shared = len(names & others)
-    return shared / (len(names) + len(others) - shared)
+def _overlap(names: torch.Tensor, others: torch.Tensor) -> float:
+    """The Jaccard similarity of two sets of names, each given as a mask."""
+    return int((names & others).sum()) / int((names | others).sum())
