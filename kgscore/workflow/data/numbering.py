@@ -112,8 +112,8 @@ class RowCollector:
         self.entity_ids, self.relation_ids = array("q"), array("q")
         self.checked_relations: dict[str, int] = {}  # raw cells that cannot belong to a blank row or a repeated header
 
-    def collect(self, reader: Iterator[Sequence[str]]) -> Triples:
-        """Reads all rows, from the table's very first."""
+    def collect(self, reader: Iterator[Sequence[str]]) -> tuple[Triples, bool]:
+        """Reads all rows, from the table's very first. Also returns whether a later row repeated the header."""
         rows_read = self.layout.first.before + self.layout.has_header
         rows, extra_lines = islice(reader, rows_read, None), 0
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
@@ -134,7 +134,7 @@ class RowCollector:
         if len(ids):
             ids[:, ::2] = torch.frombuffer(self.entity_ids, dtype=torch.int64).view(-1, 2)
             ids[:, 1] = torch.frombuffer(self.relation_ids, dtype=torch.int64)
-        return Triples(ids, self.entities.names, self.relations.names, self.skipped)
+        return Triples(ids, self.entities.names, self.relations.names, self.skipped), self.is_header_repeated
 
     def _add_batch(self, batch: list[Sequence[str]]) -> bool:
         """The fast path, with no Python instruction for each row. It returns False if a row needs `_add_row`."""

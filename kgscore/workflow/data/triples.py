@@ -162,13 +162,14 @@ def _collect(table: formats.Table, reading: Reading, known: set[str], is_one_of_
     if columns and not has_numbers:
         header = True  # columns that have names are in a header
     of_rows = layout._replace(has_header=False, positions=(0, 1, 2), width=table.width) if table.width else layout
-    collector = RowCollector(of_rows, reading.get("skip_incomplete", False), has_numbers, bool(separator))
+    skips = reading.get("skip_incomplete", False)
     try:
-        if not (triples := collector.collect(table.rows)):
+        triples, is_header_repeated = RowCollector(of_rows, skips, has_numbers, bool(separator)).collect(table.rows)
+        if not triples:
             hint = f" below {layout.first.cells}, which may be a header; {HEADER_HINT}"
             raise ReadError("there are no triples" + hint * (of_rows.has_header and header is None))
         if not table.width:
-            doubts.check_header(triples, layout, known, header, is_one_of_several, collector.is_header_repeated)
+            doubts.check_header(triples, layout, known, header, is_one_of_several, is_header_repeated)
             if header is None or (header and not columns):
                 doubts.check_first_triple(triples, layout, known)
         if not columns:
