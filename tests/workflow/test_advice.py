@@ -109,6 +109,11 @@ def test_regular_punctuation_in_names_casts_no_doubt_on_the_separator(tmp_path, 
     assert named(load_triples(path)) == [tuple(line.split()) for line in content.splitlines()]
 
 
+def test_a_rare_mark_casts_no_doubt_on_commas(tmp_path):
+    (path := tmp_path / "graph.csv").write_text(text(GRAPH, "{},Hetionet::{}::Gene,{}"))
+    assert named(load_triples(path)) == [(h, f"Hetionet::{r}::Gene", t) for h, r, t in GRAPH]
+
+
 def test_a_copy_of_the_header_is_not_dropped_if_it_may_be_a_triple():
     rows = [("source", "type", "target"), ("a", "type", "source"), ("source", "type", "target")]
     with pytest.raises(ValueError, match="remove any header rows and add --no-header"):

@@ -22,7 +22,8 @@ def find_separator(lines: Sequence[str]) -> str:
         if count and (best in ("\t", mark) or mark == ":"):
             continue
         other_count, other_repeats = _fit([line for line in lines if not _is_in_both_ends(mark, line, best)], mark)
-        if other_count >= max(count, 1) and other_repeats >= repeats:
+        loses_ties = not count or (best != " " and mark not in (";", "|"))  # rarer marks tie only with spaces
+        if other_count >= count + loses_ties and other_repeats >= repeats:
             choices = repr(mark) + f" or {best!r}" * (2 * count > other_count)
             raise ReadError(f"the cells seem to be separated by {choices}; say so with {SEPARATOR_HINT}", 1)
     if lines[0] and not count:
