@@ -212,6 +212,33 @@ def count(call: Callable[[], Any]) -> Cost:
     return counter.cost
 
 
+def launches_of(call: Callable[[], Any]) -> tuple[int, list[str]]:
+    """Runs a call that needs its real results, and gives its launches and the names of its torch ops."""
+    names = []
+    # These touch only the host. The optimisers use `fill_` for their count of steps.
+    on_host = (
+        "promote_types",
+        "sparse_dim",
+        "_sparse_coo_tensor_with_dims_and_tensors",
+        "_local_scalar_dense",
+        "fill_",
+    )
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+            name = op.name().partition("::")[2].partition(".")[0]
+            # Autograd clones a sparse gradient only because this mode holds a reference to it.
+            if op.namespace == "aten" and not op.is_view and not (name == "clone" and arguments[0].is_sparse):
+                names.append(name)
+            return op(*arguments, **keywords or {})
+
+    launches = _emulator("launches", ctypes.c_int64)
+    before = launches.value
+    with patch.object(modes, "_dispatch_modes", lambda: 0), Recorder():
+        call()
+    return launches.value - before + sum(name not in _ALLOCATIONS + on_host for name in names), names
+
+
 def host_microseconds(*rivals: Callable[[], Any]) -> list[float]:
     """Each call's best mean over a short run. They take turns."""
     out, a, b = torch.zeros(3, 2, 2)

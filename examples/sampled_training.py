@@ -20,7 +20,7 @@ def step(model, negatives, optimizer, batch, n3_weight):
     queries = model.decoder.query_ids(entities, relations, heads, kinds, sparse_grad=True)
     ids, target, bias = negatives.draw(tails)
     loss = kgscore.cross_entropy(queries, embedding(ids, entities, sparse=True), target, bias=bias)
-    loss = loss + n3_weight / len(batch) * penalty
+    loss = loss.add(penalty, alpha=n3_weight / len(batch))
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -1,6 +1,8 @@
 """The CUDA path wastes no launch and no product. These run on the host build, and count without timing."""
 
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,3 +145,16 @@ def test_a_distance_s_partial_sums_shrink_with_the_workspace(monkeypatch):
     with workspace(limit):
         assert_matches_reference(differentiable_calls(32, 2000, "l1")["bce_loss"], random_operands(32, 2000, 64)[:2])
     assert 0 < max(sizes) <= 0.04 * limit
+
+
+def test_a_sampled_step_takes_at_most_thirty_launches_and_never_waits():
+    step = runpy.run_path(str(Path(__file__).parents[2] / "examples/sampled_training.py"))["step"]
+    model = kgscore.LinkPredictor(kgscore.ComplEx("halves"), 2000, 5, 16, reciprocal=True)
+    negatives = kgscore.SharedNegatives(torch.full((2000,), 1 / 2000), 50, 32)
+    arguments = model, negatives, kgscore.optim.Adagrad(model.parameters(), lr=0.1), torch.randint(5, (32, 3)), 0.1
+    step(*arguments)
+    launches, names = cuda_costs.launches_of(lambda: step(*arguments))
+    assert 20 < launches <= 30
+    # Only Adagrad's two counts of steps are read, and they stay on the host.
+    assert names.count("_local_scalar_dense") == 2
+    assert not any(word in name for name in names for word in ("unique", "nonzero", "coalesce", "masked_select"))
