@@ -131,5 +131,9 @@ def print_report(report: Report) -> None:
     """Prints a report's caveats and its pooled metrics."""
     print_caveats(report)
     print("filtered test", summary(report.metrics))
+
+
+def print_baseline(report: Report) -> None:
+    """Prints the metrics that a model must beat to have learnt anything."""
     if report.baseline:
         print(f"{'baseline':>13} {summary(report.baseline)}  (each relation's commonest answers)")

@@ -7,7 +7,17 @@ from typing import Any
 
 from ..models import Metrics
 from ..workflow import load_model
-from .common import add_device, add_model, add_reading, plain, print_caveats, print_report, reading_of, summary
+from .common import (
+    add_device,
+    add_model,
+    add_reading,
+    plain,
+    print_baseline,
+    print_caveats,
+    print_report,
+    reading_of,
+    summary,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
     print_report(report)
     for side, metrics in report.metrics.sides.items():
         print(f"{side + 's':>13} {summary(metrics)}")
+    print_baseline(report)
     if options.by_relation:
         print("\ntriples\tMRR\theads\ttails\tHits@1\tHits@10\trelation")
     for name, metrics in relations:

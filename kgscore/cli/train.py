@@ -21,7 +21,17 @@ from ..workflow.training.destination import Destination, reserve
 from ..workflow.training.recipe import CHOICES
 from ..workflow.training.rules import AVERAGE, EFFORTS
 from ..workflow.training.trials import TRIED_VALUES
-from .common import add_device, add_reading, describe_best, describe_epoch, plain, print_report, reading_of, sizes_of
+from .common import (
+    add_device,
+    add_reading,
+    describe_best,
+    describe_epoch,
+    plain,
+    print_baseline,
+    print_report,
+    reading_of,
+    sizes_of,
+)
 
 _RECIPE_OPTIONS = {
     "model": "the decoder",
@@ -153,7 +163,8 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
         trainer.model.load_state_dict(trainer.best_weights)
         trained = TrainedModel(trainer.model, trainer.dataset)
         del trainer  # frees the optimiser's state and the best epoch's copy, which leaves room for testing
-        print_report(trained.evaluate())
+        print_baseline(report := trained.evaluate())
+        print_report(report)
 
 
 def _run_trials(trainer: Trainer, destination: Destination | None) -> None:

@@ -55,12 +55,14 @@ def score_candidates(
     if vector is None:
         return SCORE_CANDIDATES(call).to(call.dtype)
     # The bias as a table of width 1, because the gradient of torch's gather adds with atomics.
-    ones, table = vector.new_ones(queries.shape[0], 1), vector[:, None]
-    biases = SCORE_CANDIDATES(CandidatesCall(ones, table, "dot", candidates=call.candidates, dtype=call.dtype))
-    # A masked candidate becomes an empty slot, so that its row is never read.
-    is_masked = biases.detach() == -torch.inf
-    call.candidates = call.candidates.masked_fill(is_masked, -1)
-    return (SCORE_CANDIDATES(call) + biases.masked_fill(is_masked, 0)).to(call.dtype)
+    ones = vector.new_ones(queries.shape[0], 1)
+
+    def biases(table: Tensor) -> Tensor:
+        return SCORE_CANDIDATES(CandidatesCall(ones, table, "dot", candidates=call.candidates, dtype=call.dtype))
+
+    # A masked candidate becomes an empty slot, so that its row is never read and its bias gets no gradient.
+    call.candidates = call.candidates.masked_fill(biases(vector.detach()[:, None]) == -torch.inf, -1)
+    return (SCORE_CANDIDATES(call) + biases(vector[:, None])).to(call.dtype)
 
 
 def checked_candidates(call: Slice, candidates: Tensor) -> Tensor:

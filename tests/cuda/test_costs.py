@@ -49,7 +49,8 @@ def test_a_small_step_takes_at_most_ten_launches(op, dtype, metric, products):
 @each_loss
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_fused_step_takes_a_few_launches_and_no_product_of_torch_s(op, dtype):
-    with taking("fused", "split"):
+    # A 16-bit table's gradient waits for the loss's scale in float32, for which a large card's workspace has room.
+    with taking("fused", "split"), workspace(4 * 10**9 if dtype == torch.bfloat16 else 256_000_000):
         (small, products_of_small), (large, products_of_large) = cost(op, SMALL, dtype), cost(op, LARGE, dtype)
     assert (
         small <= 9 and large <= (9 if dtype == torch.bfloat16 else 32) and products_of_small == products_of_large == 0

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import kgscore
 
-from ..marks import only_if
+from ..marks import on_cpu, only_if
 from ..support import (
     DIFFERENTIABLE,
     LAYOUTS,
@@ -165,6 +165,7 @@ def test_a_backward_pass_keeps_the_backend_of_its_forward_pass(backend, op):
             assert all(map(torch.equal, torch.autograd.grad(value, leaves, torch.ones_like(value)), expected))
 
 
+@on_cpu  # CUDA never keeps a 16-bit gradient for later, and its rounded weights would hide the difference
 @pytest.mark.parametrize("num_queries", [3, 40, 400])
 @pytest.mark.parametrize("limit", [60_000, 10**8])
 @pytest.mark.parametrize("op", ["bce_loss", "cross_entropy"])

@@ -59,10 +59,10 @@ def small_integers(shape, metric):
     queries, entities, bias = (
         torch.randint(-3, 4, tensor.shape).float() for tensor in random_operands(*shape, metric=metric)
     )
-    if metric == "modulus":  # its roots are inexact, so each is made 0 or the same one
+    if metric == "modulus":  # each root is 0 or 10: exact in any order of sums, and beyond the biases' spread
         for rows in (queries, entities):
-            rows[:, ::2] = rows[:, ::2] > 0
-            rows[:, 1::2] = 2 * rows[:, ::2]
+            rows[:, 1::2] = 8 * (rows[:, ::2] > 0)
+            rows[:, ::2] = 6 * (rows[:, ::2] > 0)
     return queries, entities, bias
 
 
@@ -163,7 +163,9 @@ def test_the_reference_gives_the_same_in_many_tiles(metric):
             assert_matches_reference(call, random_operands(30, 50, 4))
         assert_same_rankings(*small_integers((30, 50, 4), metric), metric)
         half = random_operands(30, 50, 4, torch.bfloat16)
-        assert_matches_reference(lambda ops, q, e, b: ops.score(q, e, bias=b, metric=metric, activation="tanh"), half)
+        # The slope is taken from the rounded result, as torch takes it.
+        tanh = lambda ops, q, e, b: ops.score(q, e, bias=b, metric=metric, activation="tanh")  # noqa: E731
+        assert_matches_reference(tanh, half, tolerance=2**-6, floor=1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

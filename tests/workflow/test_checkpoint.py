@@ -99,8 +99,8 @@ def test_every_entry_that_is_missing_or_of_another_form_is_named(tmp_path, model
         wrong = [REMOVED, None, True, 7 if isinstance(entry, str) else "7"]
         if isinstance(entry, torch.Tensor):
             wrong = [REMOVED, None, entry[None], entry.to(torch.int16), entry.to("meta")]
-        if keys == ("names",):
-            wrong = [REMOVED, None, entry[:-1], entry.to(torch.int16), entry.to("meta")]
+        if keys[:2] in (("training", "average"), ("training", "search")) and len(keys) == 2:
+            wrong.remove(REMOVED)  # they are optional
         if keys[-1] in OPTIONS_ADDED_LATER:
             wrong = [None, True, "7"]
         for value in wrong:
@@ -250,10 +250,13 @@ def test_a_model_loads_whatever_its_files_name_its_names_types_and_torchs_settin
     assert kgscore.load_model(path).entities == ["a", "b"]
 
 
-def test_any_names_are_saved_and_plain_torch_reads_them(tmp_path):
+def test_any_names_are_saved_and_plain_torch_reads_them(tmp_path, monkeypatch):
     names, triples = ["Zoë 🦉", 'a\n"b"\0', "", "\udcff"], torch.tensor([[0, 0, 1], [2, 0, 3]])
-    path = save(Trainer(Dataset(names, ["r"], triples, triples[:0], triples[:0]), Recipe(dim=2)), tmp_path / "m.pt")
-    assert kgscore.load_model(path).entities == names
+    trainer = Trainer(Dataset(names, ["r"], triples, triples[:0], triples[:0]), Recipe(dim=2))
+    path = save(trainer, tmp_path / "m.pt")
+    assert kgscore.load_model(path).entities == torch.load(path, weights_only=True)["entities"] == names
+    monkeypatch.setattr("kgscore.workflow.training.checkpoint.MOST_LISTED_NAMES", 4)
+    assert kgscore.load_model(save(trainer, path)).entities == names
     assert json.loads(torch.load(path, weights_only=True)["names"].numpy().tobytes())["entities"] == names
     path.write_bytes(path.read_bytes().replace("Zoë".encode(), "Zoé".encode()))
     with pytest.raises(ValueError, match=r"is damaged: names .* checksum"):

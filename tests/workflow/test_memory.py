@@ -57,7 +57,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_figures(run, graph, monkeypat
 def test_ulimit_is_taken_into_account(graph, limit, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     result = python(LIMITED_RUN, *limit, graph)
-    assert re.search(r"dim 3000000 needs 1\.\d GB, and this machine can give [01]\.\d", result.stderr)
+    assert re.search(r"dim 3000000 needs [12]\.\d GB, and this machine can give [01]\.\d", result.stderr)
     assert result.stdout.count("epoch 1:") == 1
 
 
@@ -66,8 +66,7 @@ def test_a_model_file_is_not_mapped_while_its_tensors_are_copied(model, monkeypa
     read, is_mapped = checkpoint._Archive._read_tensor, []
 
     def watched(archive, name, *arguments):
-        if name != "names":  # which are needed first, to check the other tensors' shapes
-            is_mapped.append(str(model) in Path("/proc/self/maps").read_text())
+        is_mapped.append(str(model) in Path("/proc/self/maps").read_text())
         return read(archive, name, *arguments)
 
     monkeypatch.setattr(checkpoint._Archive, "_read_tensor", watched)

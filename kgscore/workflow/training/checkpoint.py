@@ -20,6 +20,8 @@ from .model_format import FORMAT_VERSION, NAME_KEYS, PROGRESS_FORMS, check_forms
 from .recipe import Recipe
 from .trainer import Trainer
 
+# `weights_only` unpickles in Python, which takes seconds for a million names. More than these are stored as JSON.
+MOST_LISTED_NAMES = 200_000
 _BYTES_AT_ONCE = 1 << 20  # few enough to be checked and copied while they are in cache
 
 
@@ -41,19 +43,20 @@ def write_checkpoint(file: BinaryIO, trainer: Trainer) -> None:
     content = {
         "kgscore_format": FORMAT_VERSION,
         "recipe": asdict(trainer.recipe),
+        **names_by_key,
         "splits": [split.int() for split in dataset.splits],
         "ancestry": {"train": ancestry.train.int(), "valid": ancestry.valid.int()},
         "weights": trainer.best_weights or training["weights"],  # no epoch may have been validated yet
         "training": training,
     }
     try:
-        check_forms(content | names_by_key)
-        check_values(content | names_by_key)
+        check_forms(content)
+        check_values(content)
     except (ValueError, IndexError) as error:
         raise ValueError(f"this run cannot be saved: {error}") from None
-    # `weights_only` unpickles in Python, which takes seconds for a list of a million names. JSON is parsed in C.
-    text = bytearray(json.dumps(names_by_key, ensure_ascii=False), "utf-8", "surrogatepass")
-    content["names"] = torch.frombuffer(text, dtype=torch.uint8)
+    if sum(map(len, names)) > MOST_LISTED_NAMES:
+        text = json.dumps({key: content.pop(key) for key in NAME_KEYS}, ensure_ascii=False)
+        content["names"] = torch.frombuffer(bytearray(text, "utf-8", "surrogatepass"), dtype=torch.uint8)
     try:
         # The program may have switched torch's checksums off.
         with serialization_config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
@@ -90,7 +93,7 @@ def load_checkpoint(
                 f"{path} has format version {version}, but this kgscore reads up to {FORMAT_VERSION}; upgrade kgscore"
             )
         try:
-            if version >= 3:
+            if "names" in content:
                 with _failing_with("names must be a tensor of JSON text that passes its checksum"):
                     packed = archive.reader("names", content.pop("names"))()
                     names = json.loads(packed.numpy().tobytes().decode(errors="surrogatepass"))

@@ -15,13 +15,13 @@ from .rules import EFFORTS
 from .trials import TRIED_VALUES
 
 FORMAT_VERSION = 3
-# The lists of names. A file packs them into its entry `names`, and these checks see them unpacked.
+# The lists of names. A file with very many packs them into its entry `names`, and these checks see them unpacked.
 NAME_KEYS = ("entities", "relations", "dropped_entities", "dropped_relations")
 
 # A form is a type, the shape of a float32 tensor, or a dictionary with the form of each entry. `object` is plain data.
 PROGRESS_FORMS = {"epoch": int, "steps": int, "loss_sum": float | int, "best_epoch": int, "best_mrr": float | int}
 _EPOCH_FORM = {"epoch": int, "loss": float | int, "mrr": float | int | None}
-_SEARCH_FORM = {"effort": str, "open": list, "curves": list}
+_SEARCH_FORM = {"effort": int, "open": dict, "curves": list}
 _ANCESTRY_FORM = {"train": object, "valid": object}
 
 
@@ -69,11 +69,11 @@ def check_forms(content: dict[str, Any]) -> None:
     for i, epoch in enumerate(state["history"]):
         _check_form(f"training.history.{i}", epoch, _EPOCH_FORM)
     if (search := state["search"]) and not (
-        search["effort"] in EFFORTS
-        and all(name in tuple(TRIED_VALUES) for name in search["open"])
+        search["effort"] in range(len(EFFORTS))
+        and all(name in TRIED_VALUES and value == content["recipe"][name] for name, value in search["open"].items())
         and all(type(curve) is list and set(map(type, curve)) == {float} for curve in search["curves"])
     ):
-        raise ValueError("training.search must have an effort, the names of options, and lists of MRRs")
+        raise ValueError("training.search must have an effort, options of the recipe, and lists of MRRs")
     if not (0 <= state["best_epoch"] <= state["epoch"] and state["steps"] >= 0 and 0 <= state["best_mrr"] <= 1):
         raise ValueError(f"no run reaches {', '.join(f'{name} {state[name]}' for name in PROGRESS_FORMS)}")
 

@@ -41,6 +41,8 @@ _LEAST_DIM, _MOST_DIM = 160, 2048
 _DIM_STEP = 32
 # The numbers that a table may have before memory, and not work, limits the width.
 _MOST_TABLE_NUMBERS = 1 << 27
+# The average is one more copy of the table, so a larger one gets none unless the user asks.
+_MOST_AVERAGED_NUMBERS = 192_000_000
 _MOST_BATCH, _LEAST_STEPS_IN_AN_EPOCH = 500, 16
 
 # The work of a step's Python; of one real of an example, in lookups, penalties and updates; and of one real of a pair,
@@ -65,7 +67,7 @@ def recipe_for(dataset: Dataset, effort: Effort, **given: Unpack[RecipeOptions])
     if recipe.negatives == "auto":
         recipe = replace(recipe, negatives=negatives_for(dataset, recipe.batch_size, allowance.draws))
     steps = math.ceil(examples / recipe.batch_size)
-    choose(epochs=_within(allowance.steps / steps, *allowance.epochs), average=AVERAGE)
+    choose(epochs=_within(allowance.steps / steps, *allowance.epochs))
 
     # Adagrad moves an entity with few triples only a few times in an epoch, so each move must go further.
     is_sparse, is_product = examples < 10 * entities, recipe.model in ("complex", "distmult")
@@ -83,6 +85,7 @@ def recipe_for(dataset: Dataset, effort: Effort, **given: Unpack[RecipeOptions])
         fits = recipe.epochs * epoch_work(dataset, recipe) <= allowance.work and entities * dim <= _MOST_TABLE_NUMBERS
         if fits or dim <= _LEAST_DIM:
             break
+    choose(average=AVERAGE if entities * recipe.dim <= _MOST_AVERAGED_NUMBERS else 0.0)
     return recipe
 
 

@@ -102,14 +102,14 @@ def resumed_trainer(
     """
     saved = load_checkpoint(path, weights=False, training=False, untrained=True)
     search = saved.training["search"]
-    if effort not in (None, search.get("effort")):
-        kept = f"with --effort {search['effort']}" if search else "with options that --effort did not choose"
+    if effort and EFFORTS.index(effort) != search.get("effort"):
+        kept = f"with --effort {EFFORTS[search['effort']]}" if search else "with options that --effort did not choose"
         raise ValueError(f"{path} was trained {kept}, not --effort {effort}")
     # The first start settled what "auto" stands for.
     given: dict[str, Any] = {name: x for name, x in options.items() if name == "holdout" or x != "auto"}
     recipe = replace(saved.recipe, **given)
     # The trials' length follows from the run's, and the rules' values are not yet the run's own.
-    if search.get("open") and (recipe != saved.recipe or given.keys() & search["open"]):
+    if search.get("open") and (recipe != saved.recipe or given.keys() & search["open"].keys()):
         raise ValueError(f"{path} was stopped during its trials; resume it with the options that it was started with")
     _check_kept(path, saved.recipe, recipe, [name for name in given if name not in _STOPPING])
     if not saved.dataset.is_read_from(read_splits(as_paths(data), *saved.dataset.numberings(), **reading or {})):

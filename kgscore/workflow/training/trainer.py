@@ -49,8 +49,8 @@ class Trainer:
         steps: The number of steps taken in the epoch under way.
         best_weights: The model's `state_dict` at `best_epoch`, on the CPU. It is empty until the first `validate`.
         history: For each epoch, its number `epoch`, its mean `loss` and its validation `mrr`.
-        search: How `new_trainer` chose the options: its `effort`, the options that are still `open` to trials, and
-            each trial's validation MRRs as `curves`. It is empty for any other run.
+        search: How `new_trainer` chose the options: its `effort`, from 0 for "quick"; the options that are still `open`
+            to trials, with their starting values; and each trial's validation MRRs as `curves`. Otherwise it is empty.
 
     Examples:
         >>> triples = torch.tensor([[0, 0, 1], [1, 0, 2], [2, 0, 0]])
@@ -107,7 +107,7 @@ class Trainer:
         Args:
             recipe: The trainer's own, but for `n3`, `lr` and `relation_weight`.
         """
-        self.recipe, self.search["open"] = recipe, []
+        self.recipe, self.search["open"] = recipe, {}
         self._make_optimizer(self.optimizer_state)
 
     @property

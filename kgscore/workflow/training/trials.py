@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..data.dataset import Dataset
 from .recipe import Recipe
-from .rules import ALLOWANCES, Effort, epoch_work
+from .rules import ALLOWANCES, EFFORTS, Effort, epoch_work
 from .trainer import Progress, Trainer
 
 # The values that are tried for each option, in this order of options. A search walks from the rule's value to the next
@@ -49,7 +49,8 @@ class Trial(NamedTuple):
 def plan_search(trainer: Trainer, effort: Effort, given: Iterable[str]) -> dict[str, Any]:
     """Returns a new `Trainer.search`. No option is open without validation triples, or if trials cost too much."""
     can_try = len(trainer.validation) and _trial_recipe(trainer.dataset, trainer.recipe, effort).epochs >= _LEAST_EPOCHS
-    return {"effort": effort, "open": [name for name in TRIED_VALUES if can_try and name not in given], "curves": []}
+    left_out = {name: getattr(trainer.recipe, name) for name in TRIED_VALUES if name not in given}
+    return {"effort": EFFORTS.index(effort), "open": left_out if can_try else {}, "curves": []}
 
 
 def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
@@ -62,11 +63,11 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
     Yields:
         Each trial as it ends. The trainer can then be saved, and a resumed one goes on with the next trial.
     """
-    if not trainer.search or not (names := trainer.search["open"]):
+    if not trainer.search or not (starts := trainer.search["open"]):
         return
     # The walk depends only on the curves, so a resumed search retraces it along those that were saved.
     curves, saved = trainer.search["curves"], iter(list(trainer.search["curves"]))
-    leader, leading_curve = _trial_recipe(trainer.dataset, trainer.recipe, trainer.search["effort"]), []
+    leader, leading_curve = _trial_recipe(trainer.dataset, trainer.recipe, EFFORTS[trainer.search["effort"]]), []
     noise = _QUERY_NOISE / math.sqrt(2 * len(trainer.validation))
 
     def challenge(recipe: Recipe, margin: float) -> Generator[Trial, None, bool]:
@@ -77,13 +78,12 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
         if leads := not leading_curve or (len(curve) >= len(leading_curve) and curve[-1] > leading_curve[-1] + margin):
             leader, leading_curve = recipe, curve
         if is_new:
-            options = {name: getattr(recipe, name) for name in names}
+            options = {name: getattr(recipe, name) for name in starts}
             yield Trial(options, _validated_epochs(recipe)[len(curve) - 1], curve[-1], leads)
         return leads
 
     yield from challenge(leader, 0)
-    for name in names:
-        start = getattr(leader, name)
+    for name, start in starts.items():
         higher, lower = [x for x in TRIED_VALUES[name] if x > start], [x for x in TRIED_VALUES[name][::-1] if x < start]
         for values, handicap in (higher, 0), (lower, _HANDICAP * (name != "lr")):
             for value in values:
@@ -91,7 +91,7 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
                     break
             if getattr(leader, name) != start:
                 break
-    trainer.adopt(replace(trainer.recipe, **{name: getattr(leader, name) for name in names}))
+    trainer.adopt(replace(trainer.recipe, **{name: getattr(leader, name) for name in starts}))
 
 
 def _trial_recipe(dataset: Dataset, recipe: Recipe, effort: Effort) -> Recipe:
