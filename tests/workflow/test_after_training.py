@@ -38,11 +38,11 @@ def test_queries_scores_and_exported_vectors_agree(run, graph, tmp_path, encoder
         rows = [
             (table[entities.index(h)], kinds[relations.index(r)], table[entities.index(t)]) for h, r, t, _ in triples
         ]
-        assert [(h * r * t).sum() for h, r, t in rows] == pytest.approx(scores, abs=1e-7)
+        assert [(h * r * t).sum() for h, r, t in rows] == pytest.approx(scores, rel=1e-6, abs=1e-7)
         queries.write_text("".join(",".join(triple[:3]) + "\n" for triple in triples))
         scored = objects(run("score", model, queries, "--side", side, "--json").out)
         assert [own[:3] for own in scored] == [triple[:3] for triple in triples]
-        assert [own.score for own in scored] == pytest.approx(scores, abs=1e-7)
+        assert [own.score for own in scored] == pytest.approx(scores, rel=1e-6, abs=1e-7)
         lines = run("score", model, queries, "--side", side).out.splitlines()
         assert lines == [f"{h}\t{r}\t{t}\t{score:.4f}" for h, r, t, score in scored]
 

@@ -11,6 +11,7 @@ from kgscore.workflow import Recipe, Trainer, load_dataset
 
 from .conftest import files_limited_to
 
+FIXED = ("--dim", 128, "--epochs", 8, "--effort", "quick")
 SMALL = ("--dim", 16, "--epochs", 2)
 
 
@@ -33,7 +34,7 @@ def metric(output):
 @pytest.mark.parametrize("options", [(), ("--loss", "bce"), ("--encoder", "gcn")], ids=str)
 @pytest.mark.parametrize("model", ["distmult", "complex", "transe", "rotate"])
 def test_every_model_learns_and_reloads(run, umls, tmp_path, model, options):
-    output = run("train", umls, "--model", model, "--dim", 128, "--epochs", 6, "--out", tmp_path / "m.pt", *options).out
+    output = run("train", umls, "--model", model, *FIXED, "--out", tmp_path / "m.pt", *options).out
     assert metric(output) > 0.35
     assert metric(run("evaluate", tmp_path / "m.pt", umls).out) == metric(output)
 
@@ -82,7 +83,7 @@ def test_a_file_that_has_grown_is_not_tested_on_its_training_triples(run, graph,
     known = kgscore.AnswerIndex(torch.cat([trained.dataset.train, untrained]))
     output = run("evaluate", model, graph, "--json")
     expected = {"triples": 9, "unseen": 0, "unknown": 0, "trained_on": 0, "validated_on": 4, "left_out": 32}
-    pooled = {key: value for key, value in json.loads(output.out).items() if key not in ("head", "tail")}
+    pooled = {key: value for key, value in json.loads(output.out).items() if not isinstance(value, dict)}
     assert pooled == pytest.approx(trained.model.evaluate(untrained, known=known).as_dict() | expected)
     assert "32 training triples were left out" in output.err
     everything = json.loads(run("evaluate", model, graph, "--json", "--include-trained").out)
@@ -241,7 +242,7 @@ def test_mistakes_are_named_before_any_training(run, saved, umls, tmp_path):
         (("--lr", 1e300), "lr must be below"),
         (("--lr", "nan"), "lr must be at least 0"),
         (("--n3", "inf"), "n3 must be below"),
-        (("--lr", 1e30, "--model", "transe", "--epochs", 1), "the weights overflowed in epoch 1"),
+        (("--lr", 1e30, "--model", "transe", "--epochs", 1, "--batch-size", 64), "the weights overflowed in epoch 1"),
     ],
 )
 def test_an_absurd_option_is_named(run, graph, options, message):

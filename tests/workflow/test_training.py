@@ -106,11 +106,12 @@ def test_a_large_graph_is_sampled_by_default_and_validated_on_a_sample(run, umls
     arguments = ("train", umls, "--dim", 4, "--epochs", 1, "--out", tmp_path / "m.pt", "--force")
     monkeypatch.setattr(trainer, "_LEAST_VALIDATED", 50)
     monkeypatch.setattr(trainer, "_VALIDATION_SHARE", 0)
-    for limit, options, negatives in ((135, (), "all"), (134, (), 500), (134, ("--negatives", "all"), "all")):
-        monkeypatch.setattr(recipe, "MOST_FOR_ALL", limit)
+    monkeypatch.setattr(recipe, "_LEAST_NEGATIVES", 1)
+    small_batches = ("--batch-size", 50)
+    for options, negatives in ((), "all"), (small_batches, 1), ((*small_batches, "--negatives", "all"), "all"):
         output = run(*arguments, *options).out
         assert torch.load(tmp_path / "m.pt")["recipe"]["negatives"] == negatives
-        assert ("samples 500 negatives" in output) == ("sample of 50 triples" in output) == (negatives == 500)
+        assert f"--negatives {negatives}" in output and ("sample of 50 triples" in output) == (negatives == 1)
 
 
 @pytest.mark.parametrize("stop", [3, 10], ids=["in the first epoch", "in the second"])
