@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 import kgscore
 from kgscore.cli import train
 from kgscore.workflow import Dataset, Recipe, Trainer
-from kgscore.workflow.training import recipe, trainer
+from kgscore.workflow.training import rules, trainer
 from kgscore.workflow.training.recipe import LOSSES, MODELS
 
 from ..allocations import NewTensors
@@ -106,7 +106,8 @@ def test_a_large_graph_is_sampled_by_default_and_validated_on_a_sample(run, umls
     arguments = ("train", umls, "--dim", 4, "--epochs", 1, "--out", tmp_path / "m.pt", "--force")
     monkeypatch.setattr(trainer, "_LEAST_VALIDATED", 50)
     monkeypatch.setattr(trainer, "_VALIDATION_SHARE", 0)
-    monkeypatch.setattr(recipe, "_LEAST_NEGATIVES", 1)
+    monkeypatch.setattr(rules, "_LEAST_NEGATIVES", 1)
+    monkeypatch.setattr(rules, "_MOST_FOR_ALL", 134)
     small_batches = ("--batch-size", 50)
     for options, negatives in ((), "all"), (small_batches, 1), ((*small_batches, "--negatives", "all"), "all"):
         output = run(*arguments, *options).out

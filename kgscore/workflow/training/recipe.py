@@ -27,7 +27,8 @@ Negatives = int | Literal["auto", "all"]
 MODELS, LOSSES = get_args(Model), get_args(Loss)
 # Under BCE, the distance at which TransE or RotatE gives a triple even odds.
 MARGIN = 2.0
-_LEAST_NEGATIVES, _MOST_NEGATIVES = 100, 2000
+# Unless `new_trainer` has chosen, each query is scored against all entities up to this many, and else against a sample.
+MOST_FOR_ALL, DEFAULT_NEGATIVES = 100_000, 500
 
 CHOICES = {"model": MODELS, "encoder": get_args(Encoder), "loss": LOSSES, "p": (1, 2), "precision": get_args(Precision)}
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {"n3": 0.0, "p": 1}}
@@ -169,7 +170,8 @@ class Recipe:
         Returns:
             A recipe whose `negatives` is a number or "all", and whose `precision` is not "auto".
         """
-        recipe = replace(self, negatives=negatives_for(dataset, self.batch_size)) if self.negatives == "auto" else self
+        negatives: Negatives = "all" if len(dataset.entities) <= MOST_FOR_ALL else DEFAULT_NEGATIVES
+        recipe = replace(self, negatives=negatives) if self.negatives == "auto" else self
         if self.precision != "auto":
             return recipe
         is_faster = METRICS[self.decoder().metric].is_product and bfloat16_is_faster(torch.device(device))
@@ -235,13 +237,6 @@ class Recipe:
             distance = MARGIN + math.log(count)
             nn.init.normal_(model.entities.weight, std=distance / (self.dim if self.p == 1 else (2 * self.dim) ** 0.5))
         return model
-
-
-def negatives_for(dataset: Dataset, batch_size: int, draws: int = 10) -> Negatives:
-    """The sample with which an epoch draws each entity about `draws` times, or "all" if that is hardly more work."""
-    wanted = draws * batch_size * len(dataset.entities) / (2 * len(dataset.train))
-    count = min(max(50 * round(wanted / 50), _LEAST_NEGATIVES), _MOST_NEGATIVES)
-    return "all" if len(dataset.entities) <= 2 * (batch_size + count) else count
 
 
 def _checked_option(name: str, value: Any) -> Any:

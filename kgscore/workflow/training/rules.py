@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, get_args
 from typing_extensions import Unpack
 
 from ..data.dataset import Dataset
-from .recipe import Recipe, RecipeOptions, negatives_for
+from .recipe import Recipe, RecipeOptions
 
 Effort = Literal["quick", "normal", "best"]
 EFFORTS = get_args(Effort)
@@ -43,6 +43,7 @@ _DIM_STEP = 32
 _MOST_TABLE_NUMBERS = 1 << 27
 # The average is one more copy of the table, so a larger one gets none unless the user asks.
 _MOST_AVERAGED_NUMBERS = 192_000_000
+_MOST_FOR_ALL, _LEAST_NEGATIVES, _MOST_NEGATIVES = 3000, 100, 2000
 _MOST_BATCH, _LEAST_STEPS_IN_AN_EPOCH = 500, 16
 
 # The work of a step's Python; of one real of an example, in lookups, penalties and updates; and of one real of a pair,
@@ -64,8 +65,6 @@ def recipe_for(dataset: Dataset, effort: Effort, **given: Unpack[RecipeOptions])
         recipe = replace(recipe, **{name: value for name, value in options.items() if name not in given})
 
     choose(batch_size=_within(round(examples / _LEAST_STEPS_IN_AN_EPOCH, -1), 20, _MOST_BATCH), precision="auto")
-    if recipe.negatives == "auto":
-        recipe = replace(recipe, negatives=negatives_for(dataset, recipe.batch_size, allowance.draws))
     steps = math.ceil(examples / recipe.batch_size)
     choose(epochs=_within(allowance.steps / steps, *allowance.epochs))
 
@@ -80,11 +79,21 @@ def recipe_for(dataset: Dataset, effort: Effort, **given: Unpack[RecipeOptions])
         choose(relation_weight=4.0)
 
     widest = _within(allowance.width * math.sqrt(examples), 2 * _DIM_STEP, _MOST_DIM) // _DIM_STEP * _DIM_STEP
-    for dim in range(widest, 0, -_DIM_STEP):
-        choose(dim=dim)
-        fits = recipe.epochs * epoch_work(dataset, recipe) <= allowance.work and entities * dim <= _MOST_TABLE_NUMBERS
-        if fits or dim <= _LEAST_DIM:
-            break
+    choose(dim=widest)
+
+    def fits() -> bool:
+        return recipe.epochs * epoch_work(dataset, recipe) <= allowance.work
+
+    # Scoring every entity is a little more accurate, but a sample's saving is better spent on width.
+    if recipe.negatives == "auto":
+        recipe = replace(recipe, negatives="all")
+        drawn = allowance.draws * recipe.batch_size * entities / examples
+        count = _within(50 * round(drawn / 50), _LEAST_NEGATIVES, _MOST_NEGATIVES)
+        if entities > recipe.batch_size + count and not (entities <= _MOST_FOR_ALL and fits()):
+            recipe = replace(recipe, negatives=count)
+    for dim in range(widest - _DIM_STEP, _LEAST_DIM - 1, -_DIM_STEP):
+        if not fits() or entities * recipe.dim > _MOST_TABLE_NUMBERS:
+            choose(dim=dim)
     choose(average=AVERAGE if entities * recipe.dim <= _MOST_AVERAGED_NUMBERS else 0.0)
     return recipe
 
