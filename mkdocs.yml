@@ -39,6 +39,7 @@ nav:
       - porting.md
       - command-line.md
       - training.md
+      - completion.md
       - relational.md
       - distributed.md
       - pykeen.md

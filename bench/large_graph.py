@@ -1,4 +1,4 @@
-"""Runs `kgscore train` and `predict` on a generated graph, and gives their times and peak memory.
+"""Runs `kgscore train`, `predict` and `complete` on a generated graph, and gives their times and peak memory.
 
 python -m bench.large_graph ENTITIES TRIPLES [OPTIONS OF TRAIN]
 """
@@ -38,6 +38,7 @@ def main(entities: str, triples: str, *options: str) -> None:
         print(f"the model file has {model.stat().st_size / 1e9:.2f} GB")
         timed("one query", "predict", model, "--head", "e0", "--relation", "r0", quiet=True)
         timed("1,000 queries", "predict", model, "--queries", Path(folder, "queries.txt"), quiet=True)
+        timed("complete", "complete", model, "--top", 1000, quiet=True)
 
 
 if __name__ == "__main__":

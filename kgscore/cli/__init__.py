@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..workflow.training.memory import is_out_of_memory
-from . import evaluate, export, info, predict, score, train
+from . import complete, evaluate, export, info, predict, score, similar, train
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("kgscore", description="Knowledge-graph completion on fused kernels.")
     parser.add_argument("--version", action="version", version=f"kgscore {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, evaluate, predict, score, export, info):
+    for module in (train, evaluate, predict, complete, similar, score, export, info):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )

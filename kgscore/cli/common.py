@@ -1,17 +1,15 @@
 """Options and output that several commands share."""
 
 import argparse
-import json
 import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
 
 from ..models import Metrics
-from ..workflow import Dataset, Scored
+from ..workflow import Dataset
 from ..workflow.data.triples import Reading
 from ..workflow.trained.report import Report
 
@@ -21,7 +19,8 @@ class Once(argparse.Action):
 
     def __call__(self, parser: argparse.ArgumentParser, options: Any, value: Any, flag: str | None = None) -> None:
         if getattr(options, self.dest) is not None:
-            parser.error(f"{flag} may be given only once; --queries answers many queries")
+            advice = "; --queries answers many queries" * (self.dest in ("head", "relation", "tail"))
+            parser.error(f"{flag} may be given only once{advice}")
         setattr(options, self.dest, value)
 
 
@@ -69,20 +68,20 @@ def add_model(parser: argparse.ArgumentParser, nargs: Literal["?"] | None = None
     parser.add_argument("model", type=Path, help="a file written by `kgscore train --out`", nargs=nargs)
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
-    """Adds --json to a command that prints scored triples."""
-    parser.add_argument("--json", action="store_true", help="print one object a line: head, relation, tail and score")
+def add_among(parser: argparse.ArgumentParser, description: str = "the names to choose from") -> None:
+    """Adds --among."""
+    parser.add_argument("--among", action=Once, type=Path, metavar="FILE", help=f"{description}, one a line")
+
+
+def add_symmetric(parser: argparse.ArgumentParser) -> None:
+    """Adds --symmetric."""
+    description = "count this relation's reversed triples as known; may be repeated"
+    parser.add_argument("--symmetric", action="append", default=[], metavar="NAME", help=description)
 
 
 def plain(name: str) -> str:
     """Spells out control characters, so that a name cannot steer the terminal, or add a row or column."""
     return re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], name)
-
-
-def print_scored(triples: Iterable[Scored], as_json: bool) -> None:
-    """Prints each triple on a line, as tab-separated cells or as JSON."""
-    for triple in triples:
-        print(json.dumps(triple._asdict()) if as_json else "\t".join([*map(plain, triple[:3]), f"{triple.score:.4f}"]))
 
 
 def sizes_of(dataset: Dataset) -> str:

@@ -5,6 +5,7 @@ from .data.dataset import Dataset
 from .data.holdout import load_dataset
 from .data.numbering import Triples
 from .data.triples import load_triples
+from .trained.completion.links import Completion, Link
 from .trained.trained_model import Scored, TrainedModel, load_model
 from .training.destination import reserve
 from .training.recipe import Recipe
@@ -13,7 +14,9 @@ from .training.trainer import Trainer
 from .training.trials import Trial, run_trials
 
 __all__ = [
+    "Completion",
     "Dataset",
+    "Link",
     "Recipe",
     "Scored",
     "TrainedModel",

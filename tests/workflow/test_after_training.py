@@ -93,7 +93,7 @@ def test_mistaken_questions_are_named(run, model, tmp_path, capsys):
     with pytest.raises(SystemExit):
         run("predict", model, "--head", "e0", "--head", "e1", "--relation", "next")
     assert "--head may be given only once" in capsys.readouterr().err
-    assert "give --relation" in run("predict", model, "--head", "e0", status=1).err
+    assert "give two of" in run("predict", model, "--head", "e0", status=1).err
     for row, message in (("e0,next,e1", "exactly one end"), ("?,next,?", "exactly one end"), ("x,next,?", "named 'x'")):
         (tmp_path / "queries").write_text(f"e1,next,?\n{row}\n")
         output = run("predict", model, "--queries", tmp_path / "queries", status=1)

@@ -1,7 +1,5 @@
-"""A trained model with its names: predictions, scores and test metrics by name."""
+"""A trained model with its names: predictions, missing links, scores and test metrics by name."""
 
-import difflib
-import os
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,26 +10,24 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ...answer_index import AnswerIndex
 from ...models import LinkPredictor
 from ...models.decoder import SIDES
 from ...options import Side
 from ...runtime.checks import check_choice, check_count
 from ..data.dataset import Dataset, Paths
-from ..data.folders import read_lines
 from ..data.numbering import named_rows
-from ..data.text import cell_text
 from ..data.triples import Reading, load_triples
 from ..training.checkpoint import load_checkpoint
 from ..training.recipe import Recipe
+from .answers import Ranking, answer_queries, known_answers, nearest_entities
+from .completion.links import Completion, complete_graph
 from .export import export_vectors
+from .labels import read_labels
+from .names import Names, among_ids, check_names, relation_ids_of
 from .plot import plot_history
 from .report import Report, make_report
 
-UNKNOWN = "?"  # in a query, the end to predict
-_NAMES_SHOWN = 5  # in a message about unknown names
-
-Names = Iterable[str] | str | os.PathLike[str]  # or the path of a file with one on each line
+UNKNOWN = "?"  # in a query, the part to predict
 
 
 class Scored(NamedTuple):
@@ -65,6 +61,8 @@ class TrainedModel:
         >>> trained = TrainedModel(trainer.model, dataset)
         >>> [name for name, score in trained.predict(head="a", relation="next", include_known=True)]
         ['b', 'c']
+        >>> [name for name, score in trained.predict(head="b", tail="a")]
+        ['next']
     """
 
     # As class attributes, these also serve the objects that were saved before they existed.
@@ -94,34 +92,34 @@ class TrainedModel:
     def predict(
         self,
         *,
-        relation: str,
+        relation: str | None = None,
         head: str | None = None,
         tail: str | None = None,
         k: int = 10,
         include_known: bool = False,
         among: Names | None = None,
+        symmetric: Iterable[str] | str = (),
     ) -> list[tuple[str, float]]:
-        """Lists the best answers to one query.
+        """Lists the best answers to one query. Give two parts of a triple, and it predicts the third.
 
-        The given entity is never listed, unless the relation links some entity to itself.
+        No answer links an entity to itself, unless some triple of that relation does.
 
         Args:
             relation: The relation's name.
-            head: The head's name, to predict tails.
-            tail: The tail's name, to predict heads. Give exactly one of the two.
+            head: The head's name.
+            tail: The tail's name.
             k: The most answers to list.
             include_known: Also list the triples of the model's three splits, and those that its ancestors saw.
-            among: The only names that may be listed, or the path of a file with one on each line. A warning counts
-                those that the model lacks.
+            among: The only entities that may be listed, or the path of a file with one name on each line. A warning
+                counts those that the model lacks.
+            symmetric: The name of a relation whose known triples count as known in reverse too, or several names.
 
         Returns:
-            Pairs of a name and its score, best first.
+            Pairs of a name and its score, best first. A relation has the score that `score` gives its triple.
         """
-        given = head if tail is None else tail
-        if given is None or (head is not None and tail is not None):
-            raise ValueError("give exactly one of head and tail")
-        anchors, relations = self._ids([given], [relation])
-        return self._best(anchors, relations, torch.tensor([tail is None]), k, include_known, among)[0]
+        if [head, relation, tail].count(None) != 1:
+            raise ValueError("give a relation and exactly one of head and tail, or both of those and no relation")
+        return self._answer([(head, relation, tail)], k, include_known, among, symmetric)[0]
 
     def predict_many(
         self,
@@ -130,31 +128,92 @@ class TrainedModel:
         k: int = 10,
         include_known: bool = False,
         among: Names | None = None,
+        symmetric: Iterable[str] | str = (),
         **reading: Unpack[Reading],
     ) -> list[list[Scored]]:
         """Lists the best answers to many queries, as `predict` does to one.
 
         Args:
-            queries: Triples with "?" for one end, in any form that `load_triples` takes.
+            queries: Triples with "?" for one end or for the relation, in any form that `load_triples` takes.
             k: The most answers to list for each query.
             include_known: As in `predict`.
-            among: As in `predict`.
+            among: As in `predict`. It does not restrict relations.
+            symmetric: As in `predict`.
             **reading: The options of `load_triples`.
 
         Returns:
             For each query, its completed triples, best first.
         """
-        rows = named_rows(load_triples(queries, relations=self.relation_ids, **reading))
-        for row in rows:
-            if (row[0] == UNKNOWN) == (row[2] == UNKNOWN):
-                raise ValueError(f"a query has {UNKNOWN} for exactly one end, but one is {', '.join(map(repr, row))}")
-        anchors, relations = self._ids([h if t == UNKNOWN else t for h, _, t in rows], [r for _, r, _ in rows])
-        asks_tail = torch.tensor([t == UNKNOWN for _, _, t in rows])
-        answers = self._best(anchors, relations, asks_tail, k, include_known, among)
+        asked = []
+        for row in named_rows(load_triples(queries, relations=[*self.relations, UNKNOWN], **reading)):
+            asked.append([None if name == UNKNOWN else name for name in row])
+            if UNKNOWN in self.relation_ids and UNKNOWN in row[::2]:  # the graph has a relation of that very name
+                asked[-1][1] = row[1]
+            if asked[-1].count(None) != 1:
+                shown = ", ".join(map(repr, row))
+                raise ValueError(f"a query has {UNKNOWN} for exactly one end or for the relation, but one is {shown}")
         return [
-            [Scored(h, r, name, score) if t == UNKNOWN else Scored(name, r, t, score) for name, score in best]
-            for (h, r, t), best in zip(rows, answers, strict=True)
+            [Scored(h or name, r or name, t or name, score) for name, score in best]
+            for (h, r, t), best in zip(asked, self._answer(asked, k, include_known, among, symmetric), strict=True)
         ]
+
+    def complete(
+        self,
+        *,
+        top: int = 100,
+        relation: Iterable[str] | str | None = None,
+        among: Names | None = None,
+        symmetric: Iterable[str] | str = (),
+        progress: bool = False,
+    ) -> Completion:
+        """Lists the likeliest triples that the model's three splits lack, and that its ancestors did not see.
+
+        The order and the confidence are fitted on the validation triples. With too few of those, a warning says that
+        the order is unfitted. The work is bounded, so on a large graph only some queries are searched.
+
+        Args:
+            top: The most triples to list.
+            relation: The name of the only relation to list, or several names.
+            among: The only entities that may be a head or a tail, as in `predict`.
+            symmetric: As in `predict`. A new link of such a relation is listed in one direction only.
+            progress: Show a progress bar, if standard error is a terminal.
+
+        Returns:
+            A list of `Link`s, best first, whose `coverage` says what was searched.
+        """
+        check_count("top", top, least=1)
+        relations = None if relation is None else relation_ids_of(relation, self.relation_ids)
+        allowed, undirected = among_ids(among, self.entity_ids), relation_ids_of(symmetric, self.relation_ids)
+        with torch.inference_mode(False), torch.no_grad():  # the fit turns gradients on, which inference mode forbids
+            return complete_graph(self.model, self.dataset, top, relations, allowed, undirected, progress)
+
+    def similar(self, name: str, *, k: int = 10, among: Names | None = None) -> list[tuple[str, float]]:
+        """Lists the other trained entities whose vectors, after any encoder, are nearest to an entity's.
+
+        Args:
+            name: The entity's name.
+            k: The most entities to list.
+            among: As in `predict`.
+
+        Returns:
+            Pairs of a name and a score, nearest first. The score is the cosine for DistMult and ComplEx, and the
+            model's distance, negated, for TransE and RotatE.
+        """
+        check_count("k", k, least=1)
+        entity = int(self._ids([name], [])[0])
+        return nearest_entities(self.model, self.dataset, entity, k, among_ids(among, self.entity_ids))
+
+    def read_labels(self, path: str | Path) -> dict[str, str]:
+        """Reads the labels of the model's entities and relations.
+
+        Args:
+            path: A UTF-8 table, perhaps compressed, with names in its first column and labels in its second. Tabs,
+                commas or semicolons separate the cells. Other columns, and rows of other names, are ignored.
+
+        Returns:
+            The first label of each name that has one.
+        """
+        return read_labels(Path(path), {*self.entities, *self.relations})
 
     @torch.no_grad()
     def score(self, triples: Any, *, side: Side = "tail", **reading: Unpack[Reading]) -> list[Scored]:
@@ -215,74 +274,40 @@ class TrainedModel:
         """
         plot_history(self.history, path, force)
 
-    def _ids(self, entities: list[str], relations: list[str]) -> tuple[Tensor, Tensor]:
+    def _ids(self, entities: list[str], relations: list[str], stacklevel: int = 3) -> tuple[Tensor, Tensor]:
         """Returns the ids of the names. Unknown names are an error, and names that were never trained get a warning."""
         found = []
         groups = ("entity", entities, self.entity_ids), ("relation", relations, self.relation_ids)
-        unknown = [(kind, _unknown(kind, names, ids), ids) for kind, names, ids in groups]
-        if lacks := [_describe_unknown(kind, names, ids) for kind, names, ids in unknown if names]:
-            raise ValueError("; and ".join(lacks))
+        check_names(*groups)
         for (kind, names, numbering), is_trained in zip(groups, self.dataset.trained, strict=True):
-            found.append(torch.tensor([numbering[name] for name in names]))
+            found.append(torch.tensor([numbering[name] for name in names], dtype=torch.int64))
             if untrained := list(dict.fromkeys(names[i] for i in (~is_trained[found[-1]]).nonzero()[:, 0].tolist())):
                 more = f", and likewise {len(untrained) - 1:,} more" * (len(untrained) > 1)
                 cause = "no training triple has it, so its scores mean nothing"
-                warnings.warn(f"the {kind} {untrained[0]!r} was never trained{more}: {cause}", stacklevel=3)
+                warnings.warn(f"the {kind} {untrained[0]!r} was never trained{more}: {cause}", stacklevel=stacklevel)
         return found[0], found[1]
 
-    def _best(
-        self, anchors: Tensor, relations: Tensor, asks_tail: Tensor, k: int, include_known: bool, among: Names | None
-    ) -> list[list[tuple[str, float]]]:
-        """Answers B queries. Each anchor is a head where `asks_tail` [B] is true, and a tail elsewhere."""
+    def _answer(
+        self,
+        queries: Sequence[Sequence[str | None]],
+        k: int,
+        include_known: bool,
+        among: Names | None,
+        symmetric: Iterable[str] | str,
+    ) -> list[Ranking]:
+        """Answers triples of names, each of which has None for what it asks."""
         check_count("k", k, least=1)
-        device, true = self.model.entities.weight.device, self.dataset.triples_about(anchors[:, None], relations)
-        allowed = None if among is None else self._allowed(among).to(device)
-        looping_relations = torch.cat([split[split[:, 0] == split[:, 2], 1] for split in self.dataset.splits])
-        self_loops = torch.stack([anchors, relations, anchors], 1)[~torch.isin(relations, looping_relations)]
-        excluded = AnswerIndex(self_loops if include_known else torch.cat([self_loops, true]))
-        k, lists = min(k, len(self.entities if allowed is None else allowed)), {}
-        for side in SIDES:
-            if not len(rows := (asks_tail == (side == "tail")).nonzero()[:, 0]):
-                continue
-            anchor, relation = anchors[rows], relations[rows]
-            exclude = excluded.tails(anchor, relation) if side == "tail" else excluded.heads(relation, anchor)
-            anchor, relation, exclude = anchor.to(device), relation.to(device), exclude.to(device)
-            best = self.model.topk(anchor, relation, k, side=side, exclude=exclude, among=allowed)
-            for row, scores, ids in zip(rows.tolist(), best[0].tolist(), best[1].tolist(), strict=True):
-                lists[row] = [(self.entities[i], score) for i, score in zip(ids, scores, strict=True) if i >= 0]
-        return [lists[row] for row in range(len(anchors))]
-
-    def _allowed(self, among: Names) -> Tensor:
-        if isinstance(among, (str, os.PathLike)):
-            # A spreadsheet puts quotes around a name with a comma in it.
-            among = [line if line in self.entity_ids else cell_text(line, "\t") for line in read_lines(Path(among))]
-        if not (names := list(among)):
-            raise ValueError("among must have at least one name, got none")
-        unknown = _unknown("entity", names, self.entity_ids)
-        if not (ids := [self.entity_ids[name] for name in names if name in self.entity_ids]):
-            raise ValueError(_describe_unknown("entity", unknown, self.entity_ids))
-        if unknown:
-            warnings.warn(f"{_describe_unknown('entity', unknown)}; among goes on with the rest", stacklevel=4)
-        return torch.tensor(ids)
-
-
-def _unknown(kind: str, names: list[str], ids: dict[str, int]) -> list[str]:
-    """The distinct names that `ids` lacks."""
-    for name in names:
-        if not isinstance(name, str):
-            raise TypeError(f"names are text, but the {kind} is the {type(name).__name__} {name!r}")
-    return list(dict.fromkeys(name for name in names if name not in ids))
-
-
-def _describe_unknown(kind: str, unknown: list[str], known: Iterable[str] = ()) -> str:
-    """Counts the unknown names, shows some, and suggests the `known` names that are nearest to the first."""
-    folded, first = {name.casefold(): name for name in known}, unknown[0].casefold()
-    near = difflib.get_close_matches(first, folded, 3) or [key for key in folded if first in key][:3]
-    hint = f"did you mean {' or '.join(repr(folded[key]) for key in near)}?" if near else ""
-    if len(unknown) == 1:
-        return f"the model has no {kind} named {unknown[0]!r}{hint and '; ' + hint}"
-    shown = ", ".join(map(repr, unknown[:_NAMES_SHOWN])) + ", ..." * (len(unknown) > _NAMES_SHOWN)
-    return f"the model lacks {len(unknown):,} of the {kind} names: {shown}{hint and '; for the first, ' + hint}"
+        entities = [name for h, _, t in queries for name in (h, t) if name is not None]
+        self._ids(entities, [r for _, r, _ in queries if r is not None], stacklevel=4)
+        numberings = self.entity_ids, self.relation_ids, self.entity_ids
+        rows = torch.tensor(
+            [[-1 if n is None else ids[n] for n, ids in zip(q, numberings, strict=True)] for q in queries]
+        )
+        if among is not None and (rows[:, 1] < 0).all():
+            raise ValueError("among names entities, so it cannot restrict a list of relations")
+        allowed, undirected = among_ids(among, self.entity_ids, 4), relation_ids_of(symmetric, self.relation_ids)
+        known = rows[:0] if include_known else known_answers(self.dataset, rows, undirected)
+        return answer_queries(self.model, self.dataset, rows, k, known, allowed)
 
 
 def load_model(path: str | Path, device: torch.device | str = "cpu") -> TrainedModel:
