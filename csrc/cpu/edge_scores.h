@@ -1,11 +1,12 @@
-// A number for each edge, in the user's order: the metric of its two rows, or the gradient of its weight.
+// A number for each edge, in the order of the input's edge list: the score of its two ends' rows, or the gradient of
+// its weight in `aggregate`.
 #pragma once
 
 #include "engine/gather.h"
 
 namespace kgscore::KG_TARGET {
 
-// Splits the edges into jobs, and calls visit(thread, node, the node's edges within the job) for each node of a job.
+// Splits the edges evenly among the threads, and calls visit(thread, node, edges) for each node's edges in a share.
 template <class Visit>
 void for_each_run(const Adjacency& graph, int64_t width, int64_t threads, const Resources& resources, Visit visit) {
   const int64_t parts = graph_jobs(graph, width, threads);
@@ -18,7 +19,7 @@ void for_each_run(const Adjacency& graph, int64_t width, int64_t threads, const 
   });
 }
 
-template <class Reader> KG_INLINE void fetch_later_row(const Adjacency& graph, const Reader& reader, int64_t edge) {
+template <class Reader> KG_INLINE void prefetch_neighbour(const Adjacency& graph, const Reader& reader, int64_t edge) {
   constexpr int64_t kAhead = 4;
   const uintptr_t later = reader.address(graph.neighbours[std::min(edge + kAhead, graph.num_edges - 1)]);
   for (int64_t col = 0; col < std::min<int64_t>(reader.width, 256); col += reader.kPerLine) reader.prefetch(later, col);
@@ -33,7 +34,7 @@ template <class Metric> void edge_scores_by(const Adjacency& graph, const EdgeSc
       float* node_row = staged_rows.data() + thread * padded;
       read_row(op.node_rows, node, {0, width}, node_row);
       for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
-        fetch_later_row(graph, reader, edge);
+        prefetch_neighbour(graph, reader, edge);
         float& out = op.out[user_position(graph, edge)];
         out = -kInfinity;
         if (graph.neighbours[edge] < 0) continue;
@@ -57,7 +58,7 @@ inline void add_weight_gradients(const Adjacency& graph, const Aggregate& op, co
                [&](int64_t, int64_t node, Range edges) {
                  for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
                    if (graph.neighbours[edge] < 0) continue;
-                   fetch_later_row(graph, reader, edge);
+                   prefetch_neighbour(graph, reader, edge);
                    const float* rows[MessageGradient::kRows] = {reader.row(graph.neighbours[edge])};
                    for (int i = 1; i < MessageGradient::kRows; ++i)
                      rows[i] = op.extra[i - 1].rows.data ? row_of(op.extra[i - 1], node, edge) : rows[0];

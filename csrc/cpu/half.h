@@ -12,6 +12,7 @@ inline uint32_t as_bits(float x) {
   return bits;
 }
 
+// The name is plural because the vector version shares it.
 inline float as_floats(uint32_t bits) {
   float x;
   std::memcpy(&x, &bits, sizeof x);
@@ -38,6 +39,7 @@ inline uint16_t narrow_float16(float x) {
   if (magnitude >= as_bits(65520.0f)) return sign | 0x7c00;
   // Floats next to 0.5 are 2^-24 apart, like float16's subnormals, so the addition does the rounding.
   if (magnitude < as_bits(0x1p-14f)) return sign | (as_bits(as_floats(magnitude) + 0.5f) - as_bits(0.5f));
+  // Changes the exponent's bias, and rounds away the low 13 bits, with ties to even.
   return sign | (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
 }
 

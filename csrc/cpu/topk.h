@@ -1,4 +1,5 @@
-// The best k entities of each query. A task keeps a shortlist per query and compares each vector of scores with the
+// Top-k from float32 scores; screen/topk.h is the 8-bit path.
+// Each thread keeps a shortlist of every query's best entities so far, and compares each vector of scores with the
 // k-th best so far; after the first blocks almost none passes. No score is stored beyond the shortlists.
 #pragma once
 
@@ -8,7 +9,7 @@
 
 namespace kgscore::KG_TARGET {
 
-// Calls visit(task index, row) for each of the plan's rows, on its threads.
+// Calls visit(task index, row) for each query, in parallel.
 template <class Visit> void for_each_row(const Plan& plan, const Resources& resources, Visit visit) {
   resources.parallel(plan.tasks(), [&](int64_t index) {
     const Range rows = cpu::part_of(plan.rows(), index, plan.tasks());
@@ -33,6 +34,7 @@ inline void exact_topk(const QuerySubset& queries, const TopK& op, int64_t k, co
                               [&](int64_t i) { excluded[i / kLanes] |= 1u << i % kLanes; });
           Vec threshold = broadcast(best.threshold());
           for_each_vector(scores.count, [&](int64_t i, Mask valid) KG_LAMBDA {
+            // The comparison is negated so that a NaN score passes too.
             uint32_t lanes = lane_bits(valid & ~(scores.vector(i) <= threshold));
             if (__builtin_expect(lanes == 0, 1)) return;
             for (lanes &= ~excluded[i / kLanes]; lanes; lanes &= lanes - 1) {

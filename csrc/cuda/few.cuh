@@ -1,6 +1,6 @@
 // The scoring kernel for up to kFewQueries queries, where reading the table takes longer than the arithmetic. A thread
-// scores one entity against all the queries. The block reads the table once, in coalesced 128-byte lines, and passes
-// them through shared memory to give each thread its row.
+// scores one entity against all the queries. A block reads its own rows once, in coalesced 128-byte lines, and passes
+// them through shared memory to give each thread its row. The scores are not stored, but passed to a functor.
 #pragma once
 
 #include "pairs.cuh"

@@ -148,6 +148,8 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
     _run_trials(trainer, destination)
     if trainer.search and not (trainer.epoch or trainer.steps):
         print(f"the options are those of: {plain(_command(options, trainer.recipe))}", flush=True)
+    if destination and trainer.finished:
+        destination.save(trainer)  # --resume may just have validated the last epoch
     while not trainer.finished:
         began = time.perf_counter()
         trainer.run_epoch(partial(_saving_now_and_then, trainer, destination))
@@ -169,7 +171,7 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
 
 def _run_trials(trainer: Trainer, destination: Destination | None) -> None:
     if destination and trainer.search.get("open"):
-        destination.save(trainer)  # so that --resume never finds no run, or the one that --force replaced
+        destination.save(trainer)  # so that --resume works from the first trial on
     began = time.perf_counter()
     for trial in run_trials(trainer, partial(tqdm, desc="trial", leave=False, disable=None)):
         if destination:

@@ -1,4 +1,4 @@
-"""`rank` and `topk`, on scores that depend only on a pair's two rows and its bias."""
+"""`rank` and `topk` in plain torch, and helpers that the backends share. Identical rows always tie."""
 
 from operator import add
 
@@ -23,7 +23,7 @@ def _zeros(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
 
 @custom_op("ordered_scores", fake=_zeros)
 def _ordered_scores(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
-    """The metric along the last axis, one rounded operation at a time in ascending k.
+    """The metric along the last axis, one rounded operation at a time from the first column on.
 
     `mm` and `sum` choose their order by shape, so identical rows would not always tie. This is an op so that a
     compiler does not reorder it either.
@@ -41,7 +41,7 @@ def _scores(queries: Tensor, entities: Tensor, bias: Tensor | None, metric: str)
 
 
 def target_scores(call: RankingCall) -> Tensor:
-    """Each query's score against its target, or 0 if that lies outside the slice. Those of a table's shards add up."""
+    """Each query's score against its target, or 0 if the target is in another shard, so that shards can be summed."""
     assert call.target is not None
     ids = ids_in_range("target", call.target, call.total_entities)
     queries, count = call.queries.detach().to(call.precision), call.entities.shape[0]
@@ -92,7 +92,7 @@ def best_first(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def listable(scores: Tensor, is_excluded: Tensor, bias: Tensor | None, first_id: int) -> tuple[Tensor, Tensor]:
-    """A tile's scores and ids, with the excluded and the masked entities turned into empty slots."""
+    """A tile's scores and ids, with an empty slot for each entity that is excluded or has a bias of -inf."""
     hidden = is_excluded if bias is None else is_excluded | (bias == -torch.inf)
     ids = first_id + torch.arange(scores.shape[1], device=scores.device)
     return scores.masked_fill(hidden, -torch.inf), torch.where(hidden, -1, ids)

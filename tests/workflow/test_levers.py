@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy
 
 import kgscore
 from kgscore.workflow import Dataset, Recipe, TrainedModel, Trainer, load_model, reserve
+from kgscore.workflow.training.average import MovingAverage
 from kgscore.workflow.training.recipe import LOSSES, MODELS
 
 from ..support import assert_near
@@ -74,3 +75,23 @@ def test_the_baseline_ranks_by_each_relations_counts(count):
             expected.append(1 + int((rivals > own).sum()) + int((rivals == own).sum()) / 2)
     model = kgscore.LinkPredictor(kgscore.DistMult(), 15, 3, 4, reciprocal=True)
     assert sorted(TrainedModel(model, data).evaluate().baseline.ranks.tolist()) == sorted(expected)
+
+
+@pytest.mark.parametrize("stage", ["evaluate", "copy"])
+def test_a_last_validation_that_is_interrupted_still_leaves_the_average(run, graph, tmp_path, monkeypatch, stage):
+    arguments = ("train", graph, "--dim", 4, "--epochs", 1, "--batch-size", 4, "--average", 0.9, "--out")
+    run(*arguments, tmp_path / "whole.pt")
+    entries, swap = iter(range(2)), MovingAverage.in_place_of_weights
+
+    def interrupted(average):
+        if next(entries) == (stage == "copy"):
+            raise KeyboardInterrupt
+        return swap(average)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MovingAverage, "in_place_of_weights", interrupted)
+        run(*arguments, tmp_path / "m.pt", status=130)
+    run(*arguments, tmp_path / "m.pt", "--resume")
+    resumed, whole = (torch.load(tmp_path / name) for name in ("m.pt", "whole.pt"))
+    for key in ("weights", "training"):
+        torch.testing.assert_close(resumed[key], whole[key], rtol=0, atol=0)

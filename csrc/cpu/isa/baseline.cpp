@@ -1,4 +1,4 @@
-// What every processor of the architecture has: SSE2 on x86-64, NEON on Arm.
+// Compiles the CPU kernels for the instructions that every processor has: SSE2 on x86-64, NEON on Arm.
 #include "prelude.h"
 
 #define KG_TARGET baseline

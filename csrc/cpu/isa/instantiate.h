@@ -1,4 +1,4 @@
-// Compiles every kernel into the namespace KG_TARGET, on the simd/ header that was included before.
+// Compiles every kernel into the namespace KG_TARGET, and fills its table of functions. Include a simd/ header first.
 #pragma once
 
 #include "../aggregate.h"
@@ -10,6 +10,7 @@
 
 namespace kgscore::KG_TARGET {
 
+// Whether each query's ids ascend and lie within the table.
 inline bool ids_are_valid(const IdSets& sets, int64_t rows, const Resources& resources) {
   for (int64_t row = 0; row < rows; ++row) {
     resources.throw_if_cancelled();

@@ -1,3 +1,4 @@
+// Screening bounds the scores in 8 bits, and computes in float32 only the pairs that the bounds leave undecided.
 // A cost model that says whether screening is faster than the exact path. The unit is one float32 multiply-add of the
 // exact tile, and the constants are fitted to measurements. Both paths give the same result, so a wrong estimate costs
 // only time.
@@ -21,6 +22,7 @@ class Costs {
     exact_pair_ = (formulation == Formulation::elementwise ? 1.6 : 1) * width + (expands ? 40 : 20);
     screened_pair_ = width / 4 + (expands ? 40 : 22);
     rescored_pair_ = 13 * width + 500;
+    // Once for each entity: packing its row, or quantising it.
     exact_row_ = (expands ? 30 : 18) * width;
     screened_row_ = screen.codes ? 5 * width : 32 * width;
     // Quantising a query, and rescoring in vectors that are partly empty.
@@ -43,8 +45,8 @@ class Costs {
 };
 
 // Estimates how many entities top-k must rescore if the embeddings are random; trained embeddings leave fewer. Random
-// scores are normally distributed, and an interval's size, in their standard deviations, grows with the root of the
-// width.
+// scores are normally distributed, and a quantised score's error bound, in their standard deviations, grows with the
+// root of the width.
 inline double random_survivors(const Slice& slice, int64_t k) {
   const double entities = slice.entities.rows;
   const double interval =

@@ -1,4 +1,4 @@
-// AVX2 with FMA: 16 registers of 8 floats. portable.h says what each function means.
+// AVX2 with FMA: 16 registers of 8 floats. portable.h documents the functions on floats.
 #pragma once
 
 #define KG_LANES 8
@@ -14,7 +14,7 @@ KG_INLINE Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
 KG_INLINE Vec estimate_inverse_root(Vec x) { return _mm256_rsqrt_ps(x); }
 KG_INLINE uint32_t lane_bits(Mask mask) { return _mm256_movemask_ps((Vec)mask); }
 
-// The bits of -2.0f are the integer negation of the bits of 2.0f, so one integer instruction does it.
+// 2 * sign(x) takes one integer instruction, since the bits of -2.0f are the integer negation of those of 2.0f.
 KG_INLINE Vec twice_sign(Vec x) { return (Vec)_mm256_sign_epi32((__m256i)broadcast(2.0f), (__m256i)x); }
 
 KG_INLINE Vec zip_low(Vec a, Vec b) { return _mm256_unpacklo_ps(a, b); }
@@ -46,13 +46,15 @@ KG_INLINE void store_float16(uint16_t* to, Vec x) {
   _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// Arithmetic on bytes, for the screen. An instruction set without it always takes the exact path.
+// 8-bit arithmetic, for the quantised first pass of rank and top-k. Without it, every pair is scored in float32.
 #define KG_BYTE_ARITHMETIC
 
-// Codes lie within +-kProductLevels, so two products with one side offset, 2 * 180 * 90, do not saturate 16 bits.
+// Values are quantised to codes within +-kProductLevels. One side adds that much to be unsigned, and a sum of two
+// products, 2 * 180 * 90, still fits in 16 bits.
 constexpr int kProductLevels = 90;
-// Each 16-bit half of a lane accumulates with wraparound, for this many words. The true sum fits in 16 bits if the 40
-// codes that a half sees have a norm of at most 181 in both rows. Rounding to integers adds up to 3.2 to that norm.
+// Each 16-bit half of a lane accumulates with wraparound, for this many groups of four columns. The true sum fits in
+// 16 bits if the 40 codes that a half sees have a norm of at most 181 in both rows. Rounding to integers adds up to 3.2
+// to that norm.
 constexpr int64_t kSegmentWords = 20;
 constexpr float kMaxHalfNorm = 177.5f;
 
@@ -64,10 +66,11 @@ KG_INLINE Bits add_byte_products(Bits sums, Bits unsigned_bytes, Bits signed_byt
   asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes)));
   return sums;
 }
+// Negates the 16-bit sums, which gives the starting value that cancels the unsigned side's offset.
 KG_INLINE Bits negate_byte_products(Bits sums) { return (Bits)_mm256_sub_epi16(__m256i{}, (__m256i)sums); }
 KG_INLINE Mask total_byte_products(Bits sums) { return (Mask)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
-// The L1 distance between the eight unsigned bytes of each lane.
+// The L1 distance between the eight unsigned bytes of each 64-bit lane.
 KG_INLINE Wide byte_distances(Wide a, Wide b) { return (Wide)_mm256_sad_epu8((__m256i)a, (__m256i)b); }
 KG_INLINE uint32_t lanes_above(Vec a, Vec b) { return lane_bits(a > b); }
 

@@ -1,4 +1,4 @@
-// The primitives of an instruction set, in plain C++ for any number of lanes.
+// The vector primitives in plain C++, for SSE2 and the emulated AVX-512. The other simd/ headers have the same ones.
 #pragma once
 
 #include "types.h"
@@ -15,8 +15,8 @@ template <class Lane> KG_INLINE Vec from_lanes(Lane lane) {
 
 KG_INLINE Vec broadcast(float x) { return x - Vec{}; }
 
-// Two roundings: SSE2 has no fused instruction, and the library's is twenty times slower. Every pair still gets the
-// same arithmetic.
+// The multiply-add rounds twice, since SSE2 has no fused instruction and std::fma is twenty times slower. All scores
+// round alike, so ties stay ties.
 KG_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
 KG_INLINE Vec sqrt(Vec x) {
@@ -33,10 +33,10 @@ KG_INLINE uint32_t lane_bits(Mask mask) {
   return lanes;
 }
 
-// 2, -2 or 0. The argument is never -0.
+// 2 * sign(x), for any x but -0.
 KG_INLINE Vec twice_sign(Vec x) { return (Vec)((((Bits)x & 0x80000000u) | 0x40000000u) & (Bits)(x != 0.0f)); }
 
-// Not (lane % 2 ? b : a)[from], which GCC 12 miscompiles under its undefined-behaviour sanitizer.
+// One lane of a zip. GCC 12 miscompiles the shorter (lane % 2 ? b : a)[from] under its undefined-behaviour sanitizer.
 KG_INLINE float zipped(Vec a, Vec b, int lane, int first) {
   const int from = lane / 4 * 4 + lane % 4 / 2 + first;
   return lane % 2 ? b[from] : a[from];

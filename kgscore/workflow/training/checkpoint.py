@@ -46,7 +46,8 @@ def write_checkpoint(file: BinaryIO, trainer: Trainer) -> None:
         **names_by_key,
         "splits": [split.int() for split in dataset.splits],
         "ancestry": {"train": ancestry.train.int(), "valid": ancestry.valid.int()},
-        "weights": trainer.best_weights or training["weights"],  # no epoch may have been validated yet
+        # No epoch may have been validated yet, or the copying of the best one may have been interrupted.
+        "weights": trainer.best_weights or training["weights"] | training["average"],
         "training": training,
     }
     try:

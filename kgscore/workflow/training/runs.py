@@ -100,6 +100,7 @@ def resumed_trainer(
     Returns:
         A trainer at the step where the run was saved.
     """
+    check_choice("effort", effort or "normal", EFFORTS)
     saved = load_checkpoint(path, weights=False, training=False, untrained=True)
     search = saved.training["search"]
     if effort and EFFORTS.index(effort) != search.get("effort"):
@@ -110,7 +111,7 @@ def resumed_trainer(
     recipe = replace(saved.recipe, **given)
     # The trials' length follows from the run's, and the rules' values are not yet the run's own.
     if search.get("open") and (recipe != saved.recipe or given.keys() & search["open"].keys()):
-        raise ValueError(f"{path} was stopped during its trials; resume it with the options that it was started with")
+        raise ValueError(f"{path} has saved only its trials; resume it with the options that it was started with")
     _check_kept(path, saved.recipe, recipe, [name for name in given if name not in _STOPPING])
     if not saved.dataset.is_read_from(read_splits(as_paths(data), *saved.dataset.numberings(), **reading or {})):
         raise ValueError(
@@ -169,10 +170,10 @@ def trainer_from(
         dataset,
         recipe.for_graph(dataset, device),
         torch.device(device),
-        2 * weight_bytes(parent.dataset, parent.recipe),
+        (3 if parent.recipe.average else 2) * weight_bytes(parent.dataset, parent.recipe),
     )
     parent = load_checkpoint(path)
-    del parent.training["weights"]
+    del parent.training["weights"], parent.training["average"]
     trainer = Trainer(replace(dataset, notes=(*dataset.notes, *notes)), recipe, device)
     _carry_over(parent, trainer, entities, relations)
     return trainer

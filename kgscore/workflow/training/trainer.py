@@ -272,13 +272,13 @@ class Trainer:
             The filtered metrics, or None if there are no validation triples. The latest weights are then kept.
         """
         metrics = self.evaluate(self.validation) if len(self.validation) else None
+        if metrics and self.history:
+            self.history[-1]["mrr"] = metrics.mrr
         if metrics is None or metrics.mrr > self.best_mrr:
             # The last copy is freed first, or there would be two for a moment.
             self.best_weights, self.best_mrr, self.best_epoch = {}, metrics.mrr if metrics else 0.0, self.epoch
             with self.average.in_place_of_weights():
                 self.best_weights = {name: x.to("cpu", copy=True) for name, x in self.model.state_dict().items()}
-        if metrics and self.history:
-            self.history[-1]["mrr"] = metrics.mrr
         return metrics
 
     def evaluate(self, triples: Tensor) -> Metrics:

@@ -15,7 +15,7 @@ from .trainer import Progress, Trainer
 TRIED_VALUES = {
     "n3": (0.0, 0.001, 0.003, 0.01, 0.025, 0.05, 0.1, 0.2),
     "lr": (0.01, 0.03, 0.1, 0.3, 1.0),
-    "relation_weight": (0.0, 0.5, 4.0),
+    "relation_weight": (0.0, 0.25, 1.0, 2.0, 4.0),
 }
 _TRIAL_DIM = 96
 # A trial takes at most this share of the run's epochs. It needs two, since relation prediction starts with the second.
@@ -25,8 +25,8 @@ _VALIDATIONS = 3
 _QUERY_NOISE = 0.15
 # A trial is dropped once it is this far behind the leader's MRR at the same epoch, beyond that noise.
 _HOPELESS = 0.02
-# A short, narrow run overfits less than the real one, so it flatters weaker regularisation. Less N3 or relation
-# prediction must therefore win by this much more.
+# A short, narrow run flatters whatever fits fast: less N3, less relation prediction, or a higher rate. A move in those
+# directions must therefore win by this much more.
 _HANDICAP = 0.005
 
 
@@ -73,7 +73,7 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
     def challenge(recipe: Recipe, margin: float) -> Generator[Trial, None, bool]:
         nonlocal leader, leading_curve
         if is_new := (curve := next(saved, None)) is None:
-            floors = [mrr - noise - _HOPELESS for mrr in leading_curve]
+            floors = [mrr - noise - _HOPELESS for mrr in leading_curve if leading_curve[-1]]  # 0 if it diverged
             curves.append(curve := _validation_curve(trainer, recipe, floors, progress))
         if leads := not leading_curve or (len(curve) >= len(leading_curve) and curve[-1] > leading_curve[-1] + margin):
             leader, leading_curve = recipe, curve
@@ -85,7 +85,7 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
     yield from challenge(leader, 0)
     for name, start in starts.items():
         higher, lower = [x for x in TRIED_VALUES[name] if x > start], [x for x in TRIED_VALUES[name][::-1] if x < start]
-        for values, handicap in (higher, 0), (lower, _HANDICAP * (name != "lr")):
+        for values, handicap in (higher, _HANDICAP * (name == "lr")), (lower, _HANDICAP * (name != "lr")):
             for value in values:
                 if not (yield from challenge(replace(leader, **{name: value}), noise + handicap)):
                     break
