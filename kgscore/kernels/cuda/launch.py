@@ -39,7 +39,7 @@ def launch(op: Any, like: Tensor, *arguments: Any) -> None:
 
 
 def advice(error: int, device: torch.device) -> str:
-    if error in _NO_CODE_FOR_THE_CARD:
+    if error in _NO_CODE_FOR_THE_CARD and device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         return (
             f". This build of kgscore has no code for the {torch.cuda.get_device_name(device)} (sm_{major}{minor}); "

@@ -6,7 +6,7 @@ same options on a busy machine as on an idle one. Two AVX2 cores do about 1.3e11
 
 import math
 from dataclasses import replace
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from typing_extensions import Unpack
 
@@ -60,7 +60,7 @@ def recipe_for(dataset: Dataset, effort: Effort, **given: Unpack[RecipeOptions])
     allowance, recipe = ALLOWANCES[effort], Recipe.of(**given)
     entities, examples = len(dataset.entities), 2 * len(dataset.train)
 
-    def choose(**options: object) -> None:
+    def choose(**options: Any) -> None:
         nonlocal recipe
         recipe = replace(recipe, **{name: value for name, value in options.items() if name not in given})
 

@@ -12,7 +12,7 @@ from .trainer import Progress, Trainer
 
 # The values that are tried for each option, in this order of options. A search walks from the rule's value to the next
 # one up or, failing that, down, for as long as each wins.
-TRIED_VALUES = {
+TRIED_VALUES: dict[str, tuple[Any, ...]] = {
     "n3": (0.0, 0.001, 0.003, 0.01, 0.025, 0.05, 0.1, 0.2),
     "lr": (0.01, 0.03, 0.1, 0.3, 1.0),
     "relation_weight": (0.0, 0.25, 1.0, 2.0, 4.0),
@@ -67,7 +67,8 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
         return
     # The walk depends only on the curves, so a resumed search retraces it along those that were saved.
     curves, saved = trainer.search["curves"], iter(list(trainer.search["curves"]))
-    leader, leading_curve = _trial_recipe(trainer.dataset, trainer.recipe, EFFORTS[trainer.search["effort"]]), []
+    leader = _trial_recipe(trainer.dataset, trainer.recipe, EFFORTS[trainer.search["effort"]])
+    leading_curve: list[float] = []
     noise = _QUERY_NOISE / math.sqrt(2 * len(trainer.validation))
 
     def challenge(recipe: Recipe, margin: float) -> Generator[Trial, None, bool]:
@@ -109,7 +110,8 @@ def _validated_epochs(recipe: Recipe) -> list[int]:
 def _validation_curve(trainer: Trainer, recipe: Recipe, floors: list[float], progress: Progress) -> list[float]:
     """Trains by the recipe, and lists its validation MRRs up to the first that is under its floor."""
     blind = replace(trainer.dataset, test=trainer.dataset.test[:0])  # the test triples do not even filter
-    trial, curve = Trainer(blind, recipe, trainer.device), []
+    trial = Trainer(blind, recipe, trainer.device)
+    curve: list[float] = []
     for i, epoch in enumerate(_validated_epochs(recipe)):
         try:
             while trial.epoch < epoch:
