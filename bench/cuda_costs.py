@@ -37,8 +37,9 @@ Shape = tuple[int, int, int]
 # Each shape, and the tiny one and workspace that stand in for it when the host is timed.
 SHAPES: dict[str, tuple[Shape, Shape, int]] = {
     "small": ((1024, 14541, 200), (8, 29, 4), 256_000_000),
-    "large": ((512, 1_000_000, 256), (8, 4000, 4), 16_000),
+    "large": ((512, 1_000_000, 256), (8, 4000, 4), 250_000),
 }
+CARD_WORKSPACE = 4_000_000_000  # the default on a card of 80 GB
 OPS = ("score", "bce_loss", "cross_entropy", "rank", "topk", "single_topk", "score_candidates", "aggregate")
 CASES = [
     *((op, "dot", dtype) for op in OPS[:3] for dtype in (torch.float32, torch.bfloat16, torch.float16)),
@@ -259,6 +260,7 @@ def host_microseconds(*rivals: Callable[[], Any]) -> list[float]:
 
 def line(op: str, metric: str, dtype: torch.dtype, size: str) -> list[str]:
     shape, tiny, tiny_limit = SHAPES[size]
+    kgscore.set_workspace_limit(CARD_WORKSPACE)
     ours, eager = map(count, calls(op, metric, dtype, shape))
     unit = math.prod(shape[op == "single_topk" :])
     kgscore.set_workspace_limit(tiny_limit)
