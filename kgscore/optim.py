@@ -96,9 +96,7 @@ class _RowOptimizer(torch.optim.Optimizer):
             count = len(table) if table.ndim > 1 or ids is not None else 1
             table, rows = table.view(count, -1), rows.reshape(-1, table.numel() // count)
         kernels.update_rows(table, ids, rows.detach().contiguous(), self._next_update(group, self.state[parameter]))
-        torch.autograd.graph.increment_version(
-            parameter
-        )  # so that autograd notices a stale graph, as it does for torch's
+        torch.autograd.graph.increment_version(parameter)  # so that autograd notices a stale graph
         return True
 
     def _torch_step_without(self, updated: list[tuple[Tensor, Tensor]]) -> None:

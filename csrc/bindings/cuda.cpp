@@ -83,10 +83,13 @@ template <class Op> void list_ops(Op op) {
   // Defines a launcher's op. `Read` gives a tuple of the launcher and its arguments, in braces, which fix their order.
   auto launcher = [&]<class Read>(const char* name, const std::string& arguments, Read) {
     op(schema_of(name, "int device, int stream, " + arguments), [](Arguments& in) -> int64_t {
-      // The runtime is linked statically, so it must be told the device even though torch's copy knows it.
-      const int error = use_device(in.integer());
+      const int device = in.integer();
       const auto stream = reinterpret_cast<Stream>(in.integer());
-      auto call = [&](auto launch, const auto&... views) { return error ? error : launch(views..., stream); };
+      auto call = [&](auto launch, const auto&... views) {
+        // The runtime is linked statically, so it must be told the device even though torch's copy knows it.
+        const int error = use_device(device);
+        return error ? error : launch(views..., stream);
+      };
       return std::apply(call, Read()(in));
     });
   };

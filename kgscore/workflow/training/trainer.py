@@ -205,7 +205,9 @@ class Trainer:
         if penalties:
             loss = loss.add(reduce(torch.add, penalties), alpha=self.recipe.n3 / len(batch))
         loss.backward()
-        self.optimizer.step()
+        # Without the kernels this is torch's Adagrad, which warns unless it is told whether to check sparse tensors.
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
 
