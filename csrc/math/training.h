@@ -3,17 +3,20 @@
 
 namespace kgscore::KG_TARGET {
 
+// Doubles near 1.5 * 2^52 are 1 apart, so the addition rounds. SSE2 has no instruction for std::rint.
+KG_INLINE double nearest_integer(double x) { return x + 0x1.8p52 - 0x1.8p52; }
+
 // The cosine and sine of an angle, to about one unit in the last place of 1. The angle is reduced in double precision,
 // with no table and no branch, so the CPU's loop vectorises and the GPU's needs no local memory.
 KG_INLINE Pair<float> cos_and_sin(float angle) {
   constexpr double kQuarterTurn = 1.5707963267948966;
-  const double quarters = angle * (1 / kQuarterTurn), whole = std::rint(quarters);
+  const double quarters = angle * (1 / kQuarterTurn), whole = nearest_integer(quarters);
   const float x = static_cast<float>((quarters - whole) * kQuarterTurn), xx = x * x;
   const float sine = x + x * xx * (-1.0f / 6 + xx * (1.0f / 120 + xx * (-1.0f / 5040 + xx * (1.0f / 362880))));
   const float cosine =
       1 + xx * (-0.5f + xx * (1.0f / 24 + xx * (-1.0f / 720 + xx * (1.0f / 40320 + xx * (-1.0f / 3628800)))));
   // The whole quarter turns, from -2 to 2, as the factor cos + i sin.
-  const float turn = static_cast<float>(whole - 4 * std::rint(whole / 4));
+  const float turn = static_cast<float>(whole - 4 * nearest_integer(whole / 4));
   const float real = 1 - abs(turn), imaginary = turn * (2 - abs(turn));
   return {cosine * real - sine * imaginary, cosine * imaginary + sine * real};
 }
