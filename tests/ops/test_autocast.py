@@ -170,14 +170,18 @@ def test_a_backward_pass_keeps_the_backend_of_its_forward_pass(backend, op):
 @pytest.mark.parametrize("limit", [60_000, 10**8])
 @pytest.mark.parametrize("op", ["bce_loss", "cross_entropy"])
 def test_a_scaled_loss_rounds_a_bfloat16_table_s_gradient_once(op, limit, num_queries):
-    call = differentiable_calls(num_queries, 500)[op]
     inputs = random_operands(num_queries, 500, 32, torch.bfloat16)[:2]
 
-    def error(factor):
-        with workspace(limit):
-            gradient = value_and_gradients(lambda *leaves: call(kgscore, *leaves) * factor, inputs)[2]
-        precise = value_and_gradients(lambda *leaves: call(kgscore, *leaves) * factor, [x.double() for x in inputs])[2]
-        return (gradient - precise).norm() / precise.norm()
+    def error(reduction):
+        torch.manual_seed(0)
+        call = differentiable_calls(num_queries, 500, reduction=reduction)[op]
 
-    # A second rounding multiplies the error by up to 1.41.
-    assert error(0.2) < 1.12 * error(1)
+        def gradient(operands):
+            return value_and_gradients(lambda *leaves: call(kgscore, *leaves).mean() * 0.2, operands)[2]
+
+        precise = gradient([x.double() for x in inputs])
+        with workspace(limit):
+            return (gradient(inputs) - precise).norm() / precise.norm()
+
+    # Per-query losses compute their gradient once the scale is known. A second rounding would add up to 41%.
+    assert error("mean") < 1.12 * error("none")
