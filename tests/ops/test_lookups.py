@@ -81,7 +81,7 @@ def test_n3_equals_the_cubed_moduli_of_gathered_rows(layout, count, width):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize(("dtype", "strides"), zip([*DTYPES, *DTYPES[:2]], LAYOUTS, strict=True), ids=str)
+@pytest.mark.parametrize(("dtype", "strides"), [*zip([*DTYPES, *DTYPES[:2]], LAYOUTS, strict=True)], ids=str)
 def test_any_dtype_and_strides(dtype, strides, sparse):
     cases = [query_case(decoder, 30, 22, dtype, "head", sparse) for decoder in DECODERS]
     for fused, plain, tables in cases + [n3_case(layout, 30, 22, dtype, sparse) for layout in COMPLEX]:
