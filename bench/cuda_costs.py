@@ -131,7 +131,7 @@ class Counter(TorchDispatchMode):
             weights = named.pop("weights")
             return [named, [weights] * 2] if named.pop("near_weights") is None else [named]
         if name in ("aggregate", "edge_scores"):  # a row for each edge
-            rows = named.pop("x" if name == "aggregate" else "other")
+            rows = named.pop("x" if name == "aggregate" else "neighbour_rows")
             return [named, torch.empty(len(named["neighbours"]), rows.shape[1], dtype=rows.dtype, device="meta")]
         return [value for key, value in named.items() if key not in _BARELY_TOUCHED.get(name, ())]
 
@@ -191,6 +191,7 @@ def calls(op: str, metric: str, dtype: torch.dtype, shape: Shape) -> tuple[Calla
 
 @contextmanager
 def _without_kernels(widening_product: Callable[..., Any]) -> Iterator[None]:
+    kgscore.backend()  # runs the self-check, which skipped launches would fail
     skips = _emulator("skips_launches", ctypes.c_bool)
     skips.value = True
     try:

@@ -159,3 +159,9 @@ def test_a_sampled_step_takes_at_most_thirty_launches_and_never_waits():
     # Only Adagrad's two counts of steps are read, and they stay on the host.
     assert names.count("_local_scalar_dense") == 2
     assert not any(word in name for name in names for word in ("unique", "nonzero", "coalesce", "masked_select"))
+
+
+@pytest.mark.parametrize(("op", "metric", "dtype"), cuda_costs.CASES, ids=str)
+def test_every_documented_case_can_be_counted(op, metric, dtype):
+    counted = cuda_costs.count(cuda_costs.calls(op, metric, dtype, SMALL)[0])
+    assert 1 <= counted.launches <= 21 and counted.bytes > 4 * SMALL[1] * SMALL[2] / 2
