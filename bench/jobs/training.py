@@ -16,7 +16,7 @@ from ..harness.job import OURS, Call, Job, Setting, Unavailable, compiled
 from ..harness.plain_trainer import PlainTrainer
 
 RELATIONS = 237
-# The documented recipes of FB15k-237 and WN18RR, CoDEx-S's default one, and the wide one of published results.
+# The sizes of FB15k-237, WN18RR and CoDEx-S, and the first at the width of the published results.
 SHAPES = [(500, 14541, 200), (200, 40943, 200), (500, 2034, 256), (100, 14541, 2000)]
 SAMPLED_SHAPES = [
     (500, 14541, 128, 500),
