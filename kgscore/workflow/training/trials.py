@@ -26,8 +26,8 @@ _QUERY_NOISE = 0.15
 # A trial is dropped once it is this far behind the leader's MRR at the same epoch, beyond that noise.
 _HOPELESS = 0.02
 # A short, narrow run flatters whatever fits fast: less N3, less relation prediction, or a higher rate. A move in those
-# directions must therefore win by this much more.
-_HANDICAP = 0.005
+# directions must therefore win by this much more, and by most where the real run is widest and longest.
+_HANDICAPS = {"normal": 0.005, "best": 0.015}
 
 
 class Trial(NamedTuple):
@@ -67,7 +67,8 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
         return
     # The walk depends only on the curves, so a resumed search retraces it along those that were saved.
     curves, saved = trainer.search["curves"], iter(list(trainer.search["curves"]))
-    leader = _trial_recipe(trainer.dataset, trainer.recipe, EFFORTS[trainer.search["effort"]])
+    effort = EFFORTS[trainer.search["effort"]]
+    leader, handicap = _trial_recipe(trainer.dataset, trainer.recipe, effort), _HANDICAPS.get(effort, 0.0)
     leading_curve: list[float] = []
     noise = _QUERY_NOISE / math.sqrt(2 * len(trainer.validation))
 
@@ -86,9 +87,9 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
     yield from challenge(leader, 0)
     for name, start in starts.items():
         higher, lower = [x for x in TRIED_VALUES[name] if x > start], [x for x in TRIED_VALUES[name][::-1] if x < start]
-        for values, handicap in (higher, _HANDICAP * (name == "lr")), (lower, _HANDICAP * (name != "lr")):
+        for values, is_flattered in (higher, name == "lr"), (lower, name != "lr"):
             for value in values:
-                if not (yield from challenge(replace(leader, **{name: value}), noise + handicap)):
+                if not (yield from challenge(replace(leader, **{name: value}), noise + handicap * is_flattered)):
                     break
             if getattr(leader, name) != start:
                 break
