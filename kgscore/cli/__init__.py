@@ -5,31 +5,27 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .. import __version__
 from ..workflow.training.memory import is_out_of_memory
-from . import complete, evaluate, export, info, predict, score, similar, train
+from . import info, model_commands, train
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command, and turns a user's mistake into one line on standard error.
-
-    Args:
-        arguments: The words after `kgscore`. By default they are the process's.
-
-    Returns:
-        The exit status.
-    """
+    """Runs a command, and returns the exit status. A user's mistake becomes one line on standard error."""
     parser = argparse.ArgumentParser("kgscore", description="Knowledge-graph completion on fused kernels.")
     parser.add_argument("--version", action="version", version=f"kgscore {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, evaluate, predict, complete, similar, score, export, info):
-        command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
-        )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+
+    def add_command(name: str, run: Callable[..., None], description: str | None = None) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=description or run.__doc__, description=description or run.__doc__)
+        command.set_defaults(run=run)
+        return command
+
+    for module in (train, info):
+        module.add_arguments(add_command(module.__name__.rpartition(".")[2], module.run, module.__doc__))
+    model_commands.add_commands(add_command)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks

@@ -1,4 +1,4 @@
-"""Options and output that several commands share."""
+"""Arguments and output that several commands share."""
 
 import argparse
 import re
@@ -13,15 +13,13 @@ from ..workflow import Dataset
 from ..workflow.data.triples import Reading
 from ..workflow.trained.report import Report
 
-
-class Once(argparse.Action):
-    """Refuses a repeated option, of which argparse would keep only the last."""
-
-    def __call__(self, parser: argparse.ArgumentParser, options: Any, value: Any, flag: str | None = None) -> None:
-        if getattr(options, self.dest) is not None:
-            advice = "; --queries answers many queries" * (self.dest in ("head", "relation", "tail"))
-            parser.error(f"{flag} may be given only once{advice}")
-        setattr(options, self.dest, value)
+# The counts of a `Report`, and what each says of the test triples.
+_CAVEATS = {
+    "unseen": "have an entity unseen in training, and are kept",
+    "unknown": "have a name that the model has no row for, and count with the worst rank",
+    "trained_on": "are training triples too",
+    "validated_on": "are validation triples too, which chose the best epoch",
+}
 
 
 def _device(text: str) -> torch.device:
@@ -43,12 +41,15 @@ def _separator(text: str) -> str:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    """Adds --device."""
     parser.add_argument("--device", type=_device, default="cpu", help="such as cpu or cuda (default: cpu)")
 
 
+def add_model(parser: argparse.ArgumentParser, nargs: Literal["?"] | None = None) -> None:
+    parser.add_argument("model", type=Path, help="a file written by `kgscore train --out`", nargs=nargs)
+
+
 def add_reading(parser: argparse.ArgumentParser) -> None:
-    """Adds the options of `load_triples`."""
+    """Adds the options of `load_triples`, whose values `reading_of` collects."""
     description = "the head, relation and tail columns, as names in the header or as numbers from 1"
     parser.add_argument("--columns", type=_columns, metavar="H,R,T", help=description)
     description = "whether the first row is a header (default: only if it has known words)"
@@ -59,24 +60,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
 
 
 def reading_of(options: argparse.Namespace) -> Reading:
-    """The values of the options that `add_reading` adds."""
-    return cast(Reading, {name: getattr(options, name) for name in Reading.__annotations__})
-
-
-def add_model(parser: argparse.ArgumentParser, nargs: Literal["?"] | None = None) -> None:
-    """Adds the model file's argument. `nargs="?"` makes it optional."""
-    parser.add_argument("model", type=Path, help="a file written by `kgscore train --out`", nargs=nargs)
-
-
-def add_among(parser: argparse.ArgumentParser, description: str = "the names to choose from") -> None:
-    """Adds --among."""
-    parser.add_argument("--among", action=Once, type=Path, metavar="FILE", help=f"{description}, one a line")
-
-
-def add_symmetric(parser: argparse.ArgumentParser) -> None:
-    """Adds --symmetric."""
-    description = "count this relation's reversed triples as known; may be repeated"
-    parser.add_argument("--symmetric", action="append", default=[], metavar="NAME", help=description)
+    return cast(Reading, {name: value for name, value in vars(options).items() if name in Reading.__annotations__})
 
 
 def plain(name: str) -> str:
@@ -85,11 +69,8 @@ def plain(name: str) -> str:
 
 
 def sizes_of(dataset: Dataset) -> str:
-    """Describes the numbers of names and triples."""
-    return (
-        f"{len(dataset.entities):,} entities, {len(dataset.relations):,} relations; "
-        f"{' / '.join(f'{len(split):,}' for split in dataset.splits)} train / valid / test triples"
-    )
+    splits = f"{' / '.join(f'{len(split):,}' for split in dataset.splits)} train / valid / test triples"
+    return f"{len(dataset.entities):,} entities, {len(dataset.relations):,} relations; {splits}"
 
 
 def describe_epoch(epoch: dict[str, Any]) -> str:
@@ -109,30 +90,13 @@ def print_caveats(report: Report) -> None:
         print(note, file=sys.stderr)
     if report.left_out:
         print(f"{report.left_out:,} training triples were left out; --include-trained tests them too", file=sys.stderr)
-    caveats = {
-        "have an entity unseen in training, and are kept": report.unseen,
-        "have a name that the model has no row for, and count with the worst rank": report.unknown,
-        "are training triples too": report.trained_on,
-        "are validation triples too, which chose the best epoch": report.validated_on,
-    }
-    for caveat, count in caveats.items():
-        if count:
+    for name, caveat in _CAVEATS.items():
+        if count := getattr(report, name):
             print(f"{count:,} of the {report.triples:,} test triples {caveat}", file=sys.stderr)
 
 
-def summary(metrics: Metrics) -> str:
-    """Describes the metrics on one line."""
-    hits = "  ".join(f"Hits@{k} {metrics.hits(k):.4f}" for k in (1, 3, 10))
-    return f"MRR {metrics.mrr:.4f}  {hits}  mean rank {metrics.mean_rank:.1f}"
-
-
-def print_report(report: Report) -> None:
-    """Prints a report's caveats and its pooled metrics."""
-    print_caveats(report)
-    print("filtered test", summary(report.metrics))
-
-
-def print_baseline(report: Report) -> None:
-    """Prints the metrics that a model must beat to have learnt anything."""
-    if report.baseline:
-        print(f"{'baseline':>13} {summary(report.baseline)}  (each relation's commonest answers)")
+def print_metrics(label: str, metrics: Metrics | None) -> None:
+    if metrics:
+        hits = "  ".join(f"Hits@{k} {metrics.hits(k):.4f}" for k in (1, 3, 10))
+        meaning = "  (each relation's commonest answers)" * (label == "baseline")
+        print(f"{label:>13} MRR {metrics.mrr:.4f}  {hits}  mean rank {metrics.mean_rank:.1f}{meaning}")

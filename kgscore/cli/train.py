@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
@@ -18,40 +19,12 @@ from ..runtime.backends import backend
 from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, run_trials, trainer_from
 from ..workflow.data.folders import input_files
 from ..workflow.training.destination import Destination, reserve
-from ..workflow.training.recipe import CHOICES
+from ..workflow.training.recipe import CHOICES, WORDS
 from ..workflow.training.rules import AVERAGE, EFFORTS
 from ..workflow.training.trials import TRIED_VALUES
-from .common import (
-    add_device,
-    add_reading,
-    describe_best,
-    describe_epoch,
-    plain,
-    print_baseline,
-    print_report,
-    reading_of,
-    sizes_of,
-)
+from . import common
 
-_RECIPE_OPTIONS = {
-    "model": "the decoder",
-    "encoder": "a graph convolution over the training triples; compgcn also sees their relations",
-    "loss": "cross-entropy or binary cross-entropy",
-    "dim": "reals in each vector",
-    "epochs": "the most epochs",
-    "patience": "stop after this many epochs without a better validation MRR",
-    "batch_size": "queries in each step",
-    "lr": "Adagrad's learning rate",
-    "n3": "the weight of the N3 penalty",
-    "relation_weight": "the weight of predicting the relation of (head, ?, tail); 0 turns it off",
-    "average": "the memory of the weights' moving average, as a share of the steps so far; 0 turns it off",
-    "label_smoothing": "the share of the label that is spread over all entities",
-    "p": "the norm of TransE, or of RotatE, whose own default is 1",
-    "precision": "what the loss's dot products may round their inputs to; auto is bfloat16 where that is faster",
-    "negatives": "entities sampled for each step, or all",
-    "holdout": "the share held out for validation, and again for test; auto is a tenth, at most 20,000",
-    "seed": "for the split of a single file, the weights and the batches",
-}
+_DEFAULTS = vars(Recipe())
 # The options that are chosen for the graph, each with what the help gives as its default.
 _CHOSEN = {
     **dict.fromkeys(("dim", "epochs", "batch_size", "negatives"), "by the graph's sizes"),
@@ -63,24 +36,16 @@ _CHOSEN = {
 SECONDS_BETWEEN_SAVES = 180
 
 
-def _negatives(text: str) -> int | str:
-    if text not in ("all", "auto") and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a number of entities, or all, got {text!r}")
-    return int(text) if text.isdecimal() else text
-
-
-def _share(text: str) -> float | str:
+def _number_or_word(name: str, text: str) -> float | str:
+    words = WORDS[name]
     try:
-        return text if text == "auto" else float(text)
+        return text if text in words else int(text) if name == "negatives" else float(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"expected a share such as 0.05, got {text!r}") from None
-
-
-_TYPES = {"negatives": _negatives, "holdout": _share}
+        raise argparse.ArgumentTypeError(f"expected a number, or {' or '.join(words)}, got {text!r}") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declares the arguments of `kgscore train`."""
+    """Declares the arguments. The help for a field of `Recipe` is its line in that class's docstring."""
     parser.add_argument("data", type=Path, nargs="+", help="a folder of train, valid and test files, or files to split")
     parser.add_argument("--out", type=Path, help="where to save the model, after every epoch and every few minutes")
     existing = parser.add_mutually_exclusive_group()
@@ -88,14 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     existing.add_argument("--force", action="store_true", help="overwrite --out")
     description = "start from a trained model's vectors and options, on data that may have new triples and names"
     parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help=description)
-    add_device(parser)
-    add_reading(parser)
+    common.add_device(parser)
+    common.add_reading(parser)
     description = "how much work the options that you leave out may cost (default: normal)"
     parser.add_argument("--effort", choices=EFFORTS, help=description)
-    for name, description in _RECIPE_OPTIONS.items():
-        fixed = getattr(Recipe(), name)
-        text = f"{description} (default: {_CHOSEN.get(name, fixed)})"
-        parser.add_argument(_flag(name), type=_TYPES.get(name, type(fixed)), choices=CHOICES.get(name), help=text)
+    descriptions = dict(re.findall(r"(?m)^ +(\w+): (.*)\.$", Recipe.__doc__ or ""))
+    for name, default in _DEFAULTS.items():
+        parse: Any = partial(_number_or_word, name) if name in WORDS else type(default)
+        description = f"{descriptions.get(name)} (default: {_CHOSEN.get(name, default)})"
+        parser.add_argument(_flag(name), type=parse, choices=CHOICES.get(name), help=description)
 
 
 def _flag(name: str) -> str:
@@ -116,7 +82,6 @@ def _saving_now_and_then(
 
 
 def run(options: argparse.Namespace) -> None:
-    """Runs `kgscore train`."""
     if options.resume and options.start:
         raise ValueError("--resume continues --out, and --from begins a new run; give only one of them")
     if options.effort and options.start:
@@ -128,14 +93,14 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _train(options: argparse.Namespace, destination: Destination | None) -> None:
-    given = {name: getattr(options, name) for name in _RECIPE_OPTIONS if getattr(options, name) is not None}
+    given = {name: value for name, value in vars(options).items() if name in _DEFAULTS and value is not None}
     if destination and destination.path.exists():
         if any(map(destination.path.samefile, input_files(options.data))):
             raise ValueError(f"--out {options.out} would overwrite the triples")
         if not (options.resume or options.force):
             advice = "give --resume in place of --from" if options.start else "add --resume"
             raise ValueError(f"{options.out} exists; {advice} to continue it, or --force to overwrite it")
-    start = options.data, options.device, reading_of(options)
+    start = options.data, options.device, common.reading_of(options)
     if options.resume:
         trainer = resumed_trainer(options.out, *start, effort=options.effort, defer_trials=True, **given)
     elif options.start:
@@ -147,7 +112,7 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
         print("this run will not be saved; give --out to save a model", flush=True)
     _run_trials(trainer, destination)
     if trainer.search and not (trainer.epoch or trainer.steps):
-        print(f"the options are those of: {plain(_command(options, trainer.recipe))}", flush=True)
+        print(f"the options are those of: {common.plain(_command(options, trainer.recipe))}", flush=True)
     if destination and trainer.finished:
         destination.save(trainer)  # --resume may just have validated the last epoch
     while not trainer.finished:
@@ -158,15 +123,16 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
         finally:  # the epoch is kept even if validation fails or is interrupted, and --resume then validates it
             if destination:
                 destination.save(trainer)
-        print(f"{describe_epoch(trainer.history[-1])} ({time.perf_counter() - began:.1f} s)", flush=True)
+        print(f"{common.describe_epoch(trainer.history[-1])} ({time.perf_counter() - began:.1f} s)", flush=True)
     saved = f", saved in {options.out}" if options.out else ""
-    print(describe_best(trainer.best_epoch, trainer.best_mrr) + saved, flush=True)
+    print(common.describe_best(trainer.best_epoch, trainer.best_mrr) + saved, flush=True)
     if len(trainer.dataset.without_inherited(trainer.dataset.test)):
         trainer.model.load_state_dict(trainer.best_weights)
         trained = TrainedModel(trainer.model, trainer.dataset)
         del trainer  # frees the optimiser's state and the best epoch's copy, which leaves room for testing
-        print_baseline(report := trained.evaluate())
-        print_report(report)
+        common.print_caveats(report := trained.evaluate())
+        common.print_metrics("baseline", report.baseline)
+        common.print_metrics("filtered test", report.metrics)
 
 
 def _run_trials(trainer: Trainer, destination: Destination | None) -> None:
@@ -184,11 +150,8 @@ def _run_trials(trainer: Trainer, destination: Destination | None) -> None:
 
 def _command(options: argparse.Namespace, recipe: Recipe) -> str:
     """The command that trains the same model without trials."""
-    words = [
-        "kgscore",
-        "train",
-        *(os.path.join(".", path) if str(path)[0] == "-" else str(path) for path in options.data),
-    ]
+    paths = (os.path.join(".", path) if str(path)[0] == "-" else str(path) for path in options.data)
+    words = ["kgscore", "train", *paths]
     if options.columns:
         words.append(f"--columns={','.join(map(str, options.columns))}")
     if options.separator:
@@ -197,19 +160,15 @@ def _command(options: argparse.Namespace, recipe: Recipe) -> str:
     words += {None: [], True: ["--header"], False: ["--no-header"]}[options.header]
     words += ["--skip-incomplete"] * options.skip_incomplete
     words += ["--device", str(options.device)] * (options.device.type != "cpu")
-    for name in _RECIPE_OPTIONS:
-        if (
-            name in _CHOSEN
-            or getattr(recipe, name) != getattr(Recipe(), name)
-            or (name, recipe.model) == ("p", "rotate")
-        ):
-            words += [_flag(name), str(getattr(recipe, name))]
+    for name, value in vars(recipe).items():
+        if name in _CHOSEN or value != _DEFAULTS[name] or (name, recipe.model) == ("p", "rotate"):
+            words += [_flag(name), str(value)]
     return shlex.join(words)
 
 
 def _print_start(trainer: Trainer) -> None:
     dataset = trainer.dataset
-    print(f"{sizes_of(dataset)}; {trainer.recipe.model} on {backend(trainer.device)}")
+    print(f"{common.sizes_of(dataset)}; {trainer.recipe.model} on {backend(trainer.device)}")
     if dataset.first:
         print("first triple: head {!r}, relation {!r}, tail {!r}".format(*dataset.first))
     for note in dataset.notes:

@@ -44,7 +44,7 @@ _LIMITS = {
     "holdout": 0.5,
 }
 # The words that a numeric option takes too.
-_WORDS = {"negatives": ("auto", "all"), "holdout": ("auto",)}
+WORDS = {"negatives": ("auto", "all"), "holdout": ("auto",)}
 _LEAST_COUNTS = {"dim": 1, "epochs": 1, "patience": 1, "batch_size": 1, "negatives": 1, "seed": 0}
 
 # A saved recipe that lacks an option takes this value, which gives the behaviour from before the option existed.
@@ -91,7 +91,7 @@ class Recipe:
 
     Attributes:
         model: The decoder.
-        encoder: A graph convolution over the training triples, or "none".
+        encoder: A graph convolution over the training triples; "compgcn" also sees their relations.
         loss: Cross-entropy for each triple, or binary cross-entropy for each distinct query with all its answers.
         dim: The number of reals in a vector, so twice the complex dimensions of ComplEx or RotatE.
         epochs: The most epochs.
@@ -100,14 +100,13 @@ class Recipe:
         lr: Adagrad's learning rate.
         n3: The weight of the N3 penalty.
         label_smoothing: The share of the label that is spread over all candidates.
-        p: The norm of TransE or RotatE.
+        p: The norm of TransE, or of RotatE, whose own default is 1.
         seed: The seed of the split, the weights, the batches and the negatives.
         precision: What the loss's dot products may round their inputs to. "auto" is bfloat16 where that is faster.
         negatives: The number of entities that a step samples, or "all". "auto" follows the graph's sizes.
-        holdout: The share of the triples that is drawn for validation, and again for test.
-        relation_weight: The weight of a cross-entropy over the relations for (head, ?, tail), from the second epoch on.
-        average: The memory of the weights' moving average, as a share of the steps so far. The average is what is
-            validated and kept. 0 keeps the weights themselves.
+        holdout: The share held out for validation, and again for test; "auto" is a tenth, at most 20,000.
+        relation_weight: The weight of predicting the relation of (head, ?, tail); 0 turns it off.
+        average: The memory of the weights' moving average, as a share of the steps so far; 0 turns it off.
     """
 
     model: Model = "complex"
@@ -244,7 +243,7 @@ def _checked_option(name: str, value: Any) -> Any:
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(value, bool):
         raise TypeError(f"{name} must not be a bool, got {value}")
-    choices: Any = CHOICES.get(name) or _WORDS.get(name, ())
+    choices: Any = CHOICES.get(name) or WORDS.get(name, ())
     if name in CHOICES or value in choices:
         check_choice(name, value, choices)
         return choices[choices.index(value)]
