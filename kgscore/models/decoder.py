@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, TypeGuard, get_args
 
 import torch
 from torch import Tensor, nn
@@ -28,17 +28,9 @@ from ..options import (
     TopkOptions,
 )
 from ..prepared import Prepared
-from ..runtime.checks import (
-    as_ids,
-    as_triples,
-    check_choice,
-    check_length,
-    check_same_device,
-    check_tensor,
-    ids_in_range,
-)
+from ..runtime.checks import as_triples, check_choice, check_length, check_same_device
 from ..runtime.rows import check_leaf
-from .triple_scores import Vectors, gather_vectors, tensors_of, triple_scores
+from .triple_scores import Vectors, gather_vectors, rows_by_id, table_and_ids, triple_scores
 
 SIDES: tuple[Side, ...] = get_args(Side)
 _QUERY_METHODS = ("query", "tail_query", "head_query")
@@ -49,16 +41,22 @@ Table = Vectors | ShardedEntities
 class Decoder(nn.Module):
     """A scoring function for triples, which offers all the fused ops.
 
-    A decoder maps a known entity (the *anchor*) and a relation to a query vector, and compares that with the rows of
-    the entity table by a metric. Its methods take vectors; [`LinkPredictor`][kgscore.LinkPredictor] offers them on ids.
-    The table may be [`ShardedEntities`][kgscore.distributed.ShardedEntities].
+    A decoder maps a known entity and a relation to a query vector, and compares that with the rows of the entity table
+    by a metric. To write one, subclass this, set `metric`, and define `tail_query` and `head_query`.
 
-    To write a decoder, subclass this, set `metric`, and define `tail_query` and `head_query`.
+    Its methods take vectors, and [`LinkPredictor`][kgscore.LinkPredictor] offers them on ids. They share arguments:
+
+    - `anchor`: the known entities [..., d]: the heads if `side` is `"tail"`, and else the tails. `bce_loss` and
+      `score_candidates` take one leading dimension, B.
+    - `relation`: a relation's vector for each anchor [..., `relation_width(d)`]. `relations` is the table of them.
+    - `entities`: the table [N, d]. The ops' methods also take [`ShardedEntities`][kgscore.distributed.ShardedEntities].
+    - `side`: the end of the triple that is asked for.
+    - `**options`: the keywords of the op that the method links to, apart from `metric`.
 
     Attributes:
         metric: how a query is compared with an entity, as in [`score`][kgscore.score]. An unknown metric raises in
             every method that scores.
-        margin: added to every score. It is a number, or a tensor of one element that may have a gradient.
+        margin: added to every score. It is a number, or a tensor of one element. A `Parameter` is trained.
 
     Examples:
         >>> class Translation(kgscore.Decoder):
@@ -73,6 +71,7 @@ class Decoder(nn.Module):
 
     metric: Metric = "dot"
     margin: float | Tensor
+    _query_fields: Callable[[Side], dict[str, Any]]  # a built-in decoder's query map, as fields of a `QueryCall`
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,76 +87,31 @@ class Decoder(nn.Module):
             self.margin = 0.0
 
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
-        """Maps (head, relation, ?) to the vector that `metric` compares with each candidate tail.
-
-        Args:
-            head: [..., d].
-            relation: [..., `relation_width(d)`].
-
-        Returns:
-            The queries [..., d].
-        """
+        """Maps (head, relation, ?) to the vectors [..., d] that `metric` compares with each candidate tail."""
         raise NotImplementedError(f"{type(self).__name__} must define tail_query")
 
     def head_query(self, relation: Tensor, tail: Tensor) -> Tensor:
-        """Maps (?, relation, tail) to the vector that `metric` compares with each candidate head.
-
-        A decoder that is asked for heads only through inverse relations need not define this.
-
-        Args:
-            relation: [..., `relation_width(d)`].
-            tail: [..., d].
-
-        Returns:
-            The queries [..., d].
-        """
+        """Maps (?, relation, tail) likewise. It is not needed if heads are asked for through inverse relations."""
         raise NotImplementedError(
             f"{type(self).__name__} defines no head_query; define it, or ask tail queries of inverse relations"
         )
 
     def as_real(self, vectors: Vectors) -> Tensor:
-        """Converts vectors to one real tensor, in this decoder's layout.
-
-        Args:
-            vectors: [..., d], in any form that the decoder takes. A real tensor is returned as it is.
-
-        Returns:
-            A real tensor [..., d].
-        """
+        """Converts vectors, in any form that the decoder takes, to one real tensor [..., d] in its layout."""
         if not isinstance(vectors, Tensor):
             raise TypeError(f"{type(self).__name__} takes tensors of vectors, got {type(vectors).__name__}")
         return vectors
 
     def relation_width(self, dim: int) -> int:
-        """Tells `LinkPredictor` how wide to make its relation table.
-
-        Args:
-            dim: the number of reals in an entity's vector.
-
-        Returns:
-            The number of reals in a relation's vector.
-        """
+        """Returns the number of reals in a relation's vector, if an entity's has `dim`."""
         return dim
 
     def reset_relations(self, weight: Tensor) -> None:
-        """Initialises a relation table in place, for `LinkPredictor`.
-
-        Args:
-            weight: [R, `relation_width(d)`].
-        """
+        """Initialises a relation table [R, `relation_width(d)`] in place, for `LinkPredictor`."""
         nn.init.xavier_normal_(weight)
 
     def query(self, anchor: Vectors, relation: Vectors, side: Side = "tail") -> Tensor:
-        """Applies `tail_query` or `head_query`.
-
-        Args:
-            anchor: the known entities [..., d]: the heads if `side` is `"tail"`, and else the tails.
-            relation: the relations' vectors.
-            side: the end of the triple that is asked for.
-
-        Returns:
-            The `queries` [..., d] for the ops, as one real tensor.
-        """
+        """Applies `tail_query` or `head_query`, and returns the `queries` [..., d] for the ops as one real tensor."""
         # The metric is checked on use, because a subclass may set it at any time, and every score begins with a query.
         if side not in SIDES or self.metric not in METRICS:
             check_choice("metric", self.metric, METRICS)
@@ -177,17 +131,10 @@ class Decoder(nn.Module):
         *,
         sparse_grad: bool = False,
     ) -> Tensor:
-        """`query` on rows that are given by id.
+        """`query` on the rows with the ids `anchors` [B] and `relation_ids` [B].
 
         For a built-in decoder on real tables, the lookups and the query map are one kernel, forward and backward.
-
-        Args:
-            entities: the entity table [N, d].
-            relations: the relation table.
-            anchors: the known entities' ids [B].
-            relation_ids: [B].
-            side: the end of the triple that is asked for.
-            sparse_grad: gives both tables sparse gradients, so that no cost depends on N. They must be leaf tensors.
+        With `sparse_grad`, both tables get sparse gradients, so that no cost depends on N. They must be leaf tensors.
 
         Returns:
             The `queries` [B, d] for the ops. Give those the decoder's `metric`, and its `margin` as a bias.
@@ -199,56 +146,30 @@ class Decoder(nn.Module):
             >>> torch.allclose(queries, decoder.query(entities[heads], relations[kinds]), atol=1e-6)
             True
         """
-        fields = self._fused_query(entities, relations, side)
-        if fields is None or not (isinstance(entities, Tensor) and isinstance(relations, Tensor)):
-            anchor = _rows_by_id("entities", entities, "anchors", anchors, sparse_grad)
-            relation = _rows_by_id("relations", relations, "relation_ids", relation_ids, sparse_grad)
+        if not (_is_real_table(entities) and _is_real_table(relations) and self._fuses(entities, relations, side)):
+            anchor = rows_by_id("entities", entities, "anchors", anchors, sparse_grad)
+            relation = rows_by_id("relations", relations, "relation_ids", relation_ids, sparse_grad)
             check_length("relation_ids", relation_ids.shape[0], anchors.shape[0], "anchor")
             return self.query(anchor, relation, side)
         anchors = checked_lookup("entities", entities, "anchors", anchors, sparse_grad)
         relation_ids = checked_lookup("relations", relations, "relation_ids", relation_ids, sparse_grad)
         check_length("relation_ids", relation_ids.shape[0], anchors.shape[0], "anchor")
         check_same_device("relations", relations, "entities", entities)
-        dtype = (
-            entities.dtype
-            if entities.dtype is relations.dtype
-            else torch.promote_types(entities.dtype, relations.dtype)
-        )
+        fields, dtype = self._query_fields(side), torch.promote_types(entities.dtype, relations.dtype)
         return QUERY(QueryCall(entities, relations, anchors, relation_ids, sparse_grad, **fields, dtype=dtype))
 
-    def _query_fields(self, side: Side) -> dict[str, Any] | None:
-        """A built-in decoder's query map, as fields of a `QueryCall`."""
-        return None
-
-    def _fused_query(self, entities: Vectors, relations: Vectors, side: Side) -> dict[str, Any] | None:
-        """`_query_fields`, if the kernel serves this decoder and these tables. `query` raises the errors of others."""
-        is_built_in = "_query_fields" in type(self).__dict__ and not any(
-            name in self.__dict__ for name in _QUERY_METHODS
-        )
-        if not (is_built_in and side in SIDES and isinstance(entities, Tensor) and isinstance(relations, Tensor)):
-            return None
-        if (
-            entities.ndim != 2
-            or relations.ndim != 2
-            or not (entities.is_floating_point() and relations.is_floating_point())
-        ):
-            return None
-        fields, width = self._query_fields(side), entities.shape[1]
-        if fields is None or (fields["message"] == "complex" and width % 2) or self.metric not in METRICS:
-            return None
-        return fields if relations.shape[1] == self.relation_width(width) else None
+    def _fuses(self, entities: Tensor, relations: Tensor, side: Side) -> bool:
+        """Whether the query kernel serves this decoder and these tables. `query` raises the errors of others."""
+        is_changed = not _is_built_in(self) or any(name in self.__dict__ for name in _QUERY_METHODS)
+        width = entities.shape[1]
+        if is_changed or (width % 2 and self._query_fields(side)["message"] == "complex"):
+            return False
+        return side in SIDES and self.metric in METRICS and relations.shape[1] == self.relation_width(width)
 
     def score_triples(self, head: Vectors, relation: Vectors, tail: Vectors, side: Side = "tail") -> Tensor:
-        """Scores single triples, given as vectors. Their leading axes broadcast.
+        """Returns the scores [...] of single triples, given as vectors [..., d] whose leading dimensions broadcast.
 
-        Args:
-            head: [..., d].
-            relation: the relations' vectors.
-            tail: [..., d].
-            side: the end that is scored as the answer to the other two, which selects the query map.
-
-        Returns:
-            The scores [...].
+        `side` is the end that is scored as the answer to the other two, which selects the query map.
         """
         anchor, answer = (head, tail) if side == "tail" else (tail, head)
         return self._score_answers(self.query(anchor, relation, side), answer, side)
@@ -267,26 +188,16 @@ class Decoder(nn.Module):
     def score_ids(
         self, entities: Vectors, relations: Vectors, triples: Tensor, side: Side = "tail", *, sparse_grad: bool = False
     ) -> Tensor:
-        """Scores single triples, given as ids. It gathers a few rows at a time, so no [T, d] tensor exists.
+        """`score_triples` on `triples` of ids [T, 3], as head, relation, tail. It returns the scores [T].
 
-        A subclass may have weights, dropout or batch statistics, so it gets all the rows at once, except in evaluation
-        mode under `no_grad`. So does a decoder whose margin is a tensor.
-
-        Args:
-            entities: the entity table [N, d].
-            relations: the relation table.
-            triples: ids [T, 3], as head, relation, tail.
-            side: as in `score_triples`.
-            sparse_grad: gives both tables sparse gradients, and gathers each distinct row once. The tables must be
-                leaf tensors.
-
-        Returns:
-            The scores [T].
+        It gathers a few rows at a time, so no [T, d] tensor exists. But a subclass may have weights, dropout or batch
+        statistics, so it gets all the rows at once, except in evaluation mode under `no_grad`. So does a decoder whose
+        margin is a tensor. `sparse_grad` is as in `query_ids`, and gathers each distinct row once.
         """
         triples = as_triples("triples", triples)
-        entities, ends = _table_and_ids("entities", entities, "an entity column", triples[:, ::2], sparse_grad)
-        relations, kinds = _table_and_ids("relations", relations, "the relation column", triples[:, 1], sparse_grad)
-        has_no_weights = type(self).__module__.startswith("kgscore.models.") and not isinstance(self.margin, Tensor)
+        entities, ends = table_and_ids("entities", entities, "an entity column", triples[:, ::2], sparse_grad)
+        relations, kinds = table_and_ids("relations", relations, "the relation column", triples[:, 1], sparse_grad)
+        has_no_weights = _is_built_in(self) and not isinstance(self.margin, Tensor)
         is_pure = has_no_weights or not (self.training or torch.is_grad_enabled())
         anchors, answers = ends.unbind(1) if side == "tail" else ends.flip(1).unbind(1)
 
@@ -299,18 +210,7 @@ class Decoder(nn.Module):
     def forward(
         self, anchor: Vectors, relation: Vectors, entities: Table, side: Side = "tail", **options: Unpack[ScoreOptions]
     ) -> Tensor:
-        """Scores every entity as the answer to each query. Call the decoder itself for this.
-
-        Args:
-            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
-            relation: a relation's vector for each anchor.
-            entities: the table [N, d].
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`score`][kgscore.score], apart from `metric`.
-
-        Returns:
-            The scores [B, N].
-        """
+        """[`score`][kgscore.score]: the scores [..., N] of every entity as the answer. Call the decoder for this."""
         return self._run("score", self.query(anchor, relation, side), entities, options)
 
     if TYPE_CHECKING:  # torch declares that a module takes any arguments
@@ -325,19 +225,7 @@ class Decoder(nn.Module):
         side: Side = "tail",
         **options: Unpack[BceLossOptions],
     ) -> Tensor:
-        """Computes binary cross-entropy on the scores of all entities, without storing the scores.
-
-        Args:
-            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
-            relation: a relation's vector for each anchor.
-            entities: the table [N, d].
-            answers: the entities with label 1, for each query.
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`bce_loss`][kgscore.bce_loss], apart from `metric`.
-
-        Returns:
-            A scalar, or [B] with `reduction="none"`.
-        """
+        """[`bce_loss`][kgscore.bce_loss] on the scores of all entities, with the label 1 for each query's `answers`."""
         return self._run("bce_loss", self.query(anchor, relation, side), entities, options, answers)
 
     def cross_entropy(
@@ -349,19 +237,7 @@ class Decoder(nn.Module):
         side: Side = "tail",
         **options: Unpack[CrossEntropyOptions],
     ) -> Tensor:
-        """Computes softmax cross-entropy over all entities, without storing the scores.
-
-        Args:
-            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
-            relation: a relation's vector for each anchor.
-            entities: the table [N, d].
-            target: the right answers' ids [B], or `Answers` for several to a query.
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`cross_entropy`][kgscore.cross_entropy], apart from `metric`.
-
-        Returns:
-            A scalar, or [B] with `reduction="none"`.
-        """
+        """[`cross_entropy`][kgscore.cross_entropy] over all entities, for the right answers' ids [...] or `Answers`."""
         return self._run("cross_entropy", self.query(anchor, relation, side), entities, options, target)
 
     def rank(
@@ -373,19 +249,7 @@ class Decoder(nn.Module):
         side: Side = "tail",
         **options: Unpack[RankOptions],
     ) -> Tensor:
-        """Ranks each query's target among all entities.
-
-        Args:
-            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
-            relation: a relation's vector for each anchor.
-            entities: the table [N, d], or what `prepare` made of it.
-            target: the right answers' ids [B].
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`rank`][kgscore.rank], apart from `metric`.
-
-        Returns:
-            Float64 ranks [B] that start at 1, or [2, B] with `ties="bounds"`.
-        """
+        """[`rank`][kgscore.rank]: the ranks [...] of the ids `target` [...] among all entities, starting at 1."""
         return self._run("rank", self.query(anchor, relation, side), entities, options, target)
 
     def topk(
@@ -397,19 +261,7 @@ class Decoder(nn.Module):
         side: Side = "tail",
         **options: Unpack[TopkOptions],
     ) -> tuple[Tensor, Tensor]:
-        """Finds each query's best answers.
-
-        Args:
-            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
-            relation: a relation's vector for each anchor.
-            entities: the table [N, d], or what `prepare` made of it.
-            k: how many answers to list.
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`topk`][kgscore.topk], apart from `metric`.
-
-        Returns:
-            The scores [B, k] and the ids [B, k], best first.
-        """
+        """[`topk`][kgscore.topk]: the scores [..., k] and the ids [..., k] of each query's best answers, best first."""
         return self._run("topk", self.query(anchor, relation, side), entities, options, k)
 
     def score_candidates(
@@ -421,30 +273,11 @@ class Decoder(nn.Module):
         side: Side = "tail",
         **options: Unpack[ScoreCandidatesOptions],
     ) -> Tensor:
-        """Scores a separate short list of entities for each query.
-
-        Args:
-            anchor: the known entities [B, d]: the heads if `side` is `"tail"`, and else the tails.
-            relation: a relation's vector for each anchor.
-            entities: the table [N, d].
-            candidates: ids [B, K]. The id -1 scores -inf.
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`score_candidates`][kgscore.score_candidates], apart from `metric`.
-
-        Returns:
-            The scores [B, K].
-        """
+        """[`score_candidates`][kgscore.score_candidates]: the scores [B, K] of each query's `candidates` [B, K]."""
         return self._run("score_candidates", self.query(anchor, relation, side), entities, options, candidates)
 
     def prepare(self, entities: Vectors) -> Prepared:
-        """Calls [`prepare`][kgscore.prepare] with this decoder's metric and layout.
-
-        Args:
-            entities: the table [N, d], in any form that the decoder takes, but not sharded.
-
-        Returns:
-            A snapshot for this decoder's `rank` and `topk`, which gives the same ranks and lists as `entities`.
-        """
+        """[`prepare`][kgscore.prepare]: a snapshot for this decoder's `rank` and `topk`, which changes no result."""
         if isinstance(entities, ShardedEntities):
             raise TypeError("a sharded table cannot be prepared; pass it to `rank` and `topk` as it is")
         return self._prepare_with(ops.prepare, entities)
@@ -516,34 +349,9 @@ class Decoder(nn.Module):
         return (bias.float() if bias.element_size() < 4 else bias) + margin
 
 
-def _checked_ids(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Tensor:
-    """Checks a table in any of its forms, and ids of its rows."""
-    tensors = tensors_of(table)
-    for tensor in tensors:
-        check_tensor(table_name, tensor, ("N", "d"))
-        check_same_device(table_name, tensor, name, ids)
-        if sparse_grad:
-            check_leaf(table_name, tensor)
-    if not isinstance(table, Tensor) and (len(tensors) != 2 or tensors[0].shape != tensors[1].shape):
-        raise ValueError(
-            f"{table_name} as (real, imaginary) must have one shape, got {[list(t.shape) for t in tensors]}"
-        )
-    return ids_in_range(name, ids, tensors[0].shape[0])
+def _is_built_in(decoder: Decoder) -> bool:
+    return type(decoder).__module__ in ("kgscore.models.decoders", "kgscore.models.rotate")
 
 
-def _rows_by_id(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Vectors:
-    ids = _checked_ids(table_name, table, name, as_ids(name, ids, ("B",)), sparse_grad)
-    return gather_vectors(table, ids, sparse_grad)
-
-
-def _table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_grad: bool) -> tuple[Vectors, Tensor]:
-    """Checks one table of `score_ids` and its ids. With `sparse_grad`, returns only the rows that the ids name, and
-    each id's position among those rows."""
-    ids = _checked_ids(name, table, f"{column} of triples", ids, sparse_grad)
-    if not sparse_grad:
-        return table, ids
-    if torch.compiler.is_compiling():  # a compiled graph needs the number of rows beforehand, so it keeps repeats
-        named, positions = ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
-    else:
-        named, positions = ids.unique(return_inverse=True)
-    return gather_vectors(table, named, sparse_grad=True), positions
+def _is_real_table(table: Vectors) -> TypeGuard[Tensor]:
+    return isinstance(table, Tensor) and table.ndim == 2 and table.is_floating_point()

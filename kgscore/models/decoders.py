@@ -10,7 +10,8 @@ from torch import Tensor
 from ..options import Layout, Side
 from ..prepared import Prepared
 from ..runtime.checks import check_choice
-from .decoder import Decoder, Vectors
+from .decoder import Decoder
+from .triple_scores import Vectors, check_pair, real_view
 
 
 def _check_widths(entity: Tensor, relation: Tensor) -> None:
@@ -43,11 +44,7 @@ class DistMult(Decoder):
 
 
 class TransE(Decoder):
-    """Scores a triple as `margin - ||head + relation - tail||_p`.
-
-    Args:
-        p: 1 for the L1 distance, or 2 for the L2 distance.
-        margin: a number, or a tensor of one element. A `Parameter` is trained with the model.
+    """Scores a triple as `margin - ||head + relation - tail||_p`, with `p` 1 or 2, and `margin` as in `Decoder`.
 
     Examples:
         >>> head, relation, tail = torch.tensor([[1.0, 2.0], [1.0, -1.0], [0.0, 3.0]])
@@ -86,21 +83,11 @@ class ComplexDecoder(Decoder):
         self.layout = layout
 
     def parts(self, vectors: Vectors) -> tuple[Tensor, Tensor]:
-        """Splits complex vectors into their parts, without copying.
-
-        Args:
-            vectors: reals [..., d] in this decoder's layout, complex numbers [..., d / 2], or a pair of parts.
-
-        Returns:
-            The real parts and the imaginary parts, each [..., d / 2].
-        """
+        """Splits vectors in any form into views of their real parts and their imaginary parts, each [..., d / 2]."""
         if isinstance(vectors, (tuple, list)):
-            if len(vectors) != 2 or vectors[0].shape != vectors[1].shape:
-                raise ValueError(f"(real, imaginary) must have one shape, got {[list(part.shape) for part in vectors]}")
+            check_pair("(real, imaginary)", vectors)
             return vectors[0], vectors[1]
-        if not isinstance(vectors, Tensor):
-            raise TypeError(f"{type(self).__name__} takes tensors of vectors, got {type(vectors).__name__}")
-        if vectors.is_complex():
+        if (vectors := super().as_real(vectors)).is_complex():
             return vectors.real, vectors.imag
         if vectors.shape[-1] % 2:
             raise ValueError(
@@ -113,23 +100,34 @@ class ComplexDecoder(Decoder):
 
     def as_real(self, vectors: Vectors) -> Tensor:
         """Returns one real tensor in this decoder's layout: a view if the layout allows, and else a copy."""
-        if isinstance(vectors, Tensor) and not vectors.is_complex():
-            return vectors
-        if isinstance(vectors, Tensor) and self.layout == "interleaved":
-            return _real_view(vectors)
-        return _join(*self.parts(vectors), self.layout)
+        return self._in_layout(vectors, self.layout)
 
-    def _interleaved(self, vectors: Vectors) -> Tensor:
-        if isinstance(vectors, Tensor) and vectors.is_complex():
-            return _real_view(vectors)
-        return _join(*self.parts(vectors), "interleaved")
+    def _in_layout(self, vectors: Vectors, layout: Layout) -> Tensor:
+        if isinstance(vectors, Tensor) and layout == ("interleaved" if vectors.is_complex() else self.layout):
+            return real_view(vectors)
+        return _join(*self.parts(vectors), layout)
 
-    def _product(self, entity: Vectors, relation: Vectors, conjugate: bool, layout: Layout) -> Tensor:
-        """``entity * relation``, or with the relation's conjugate, as reals in `layout`."""
+    def tail_query(self, head: Vectors, relation: Vectors) -> Tensor:
+        """Returns `head * relation`, as reals."""
+        return self._product(head, relation, conjugate=False)
+
+    def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
+        """Returns `tail * conj(relation)`, as reals."""
+        return self._product(tail, relation, conjugate=True)
+
+    def _product(self, entity: Vectors, relation: Vectors, conjugate: bool) -> Tensor:
         (a, b), (c, d) = self.parts(entity), self.parts(relation)
         _check_widths(a, c)
         d = -d if conjugate else d
-        return _join(a * c - b * d, a * d + b * c, layout)
+        return _join(a * c - b * d, a * d + b * c, self._query_layout)
+
+    def _query_fields(self, side: Side) -> dict[str, Any]:
+        layouts = {"entity_layout": self.layout, "relation_layout": self.layout, "query_layout": self._query_layout}
+        return {"message": "complex", "inverts": side == "head", **layouts}
+
+    @property
+    def _query_layout(self) -> Layout:
+        return self.layout
 
     def extra_repr(self) -> str:
         return f"layout={self.layout!r}"
@@ -156,31 +154,17 @@ class ComplEx(ComplexDecoder):
         torch.Size([2, 3])
     """
 
-    def tail_query(self, head: Vectors, relation: Vectors) -> Tensor:
-        """Returns `head * relation`, as reals."""
-        return self._product(head, relation, conjugate=False, layout=self.layout)
-
-    def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
-        """Returns `tail * conj(relation)`, as reals."""
-        return self._product(tail, relation, conjugate=True, layout=self.layout)
-
-    def _query_fields(self, side: Side) -> dict[str, Any]:
-        layouts = dict.fromkeys(("entity_layout", "relation_layout", "query_layout"), self.layout)
-        return {"message": "complex", "inverts": side == "head", **layouts}
-
     def _in_one_layout(self, queries: Tensor, entities: Vectors | Prepared) -> tuple[Tensor, Tensor | Prepared]:
-        if isinstance(entities, PreparedComplex):
-            return self._interleaved(queries), entities.interleaved
-        if isinstance(entities, Prepared) or (isinstance(entities, Tensor) and not entities.is_complex()):
-            return queries, entities
         # A complex table is interleaved in memory. Rearranging the queries saves a copy of the table.
-        if self.layout == "halves" and isinstance(entities, Tensor):
-            return self._interleaved(queries), _real_view(entities)
-        return queries, self.as_real(entities)
+        if isinstance(entities, Tensor):
+            return self._in_layout(queries, "interleaved") if entities.is_complex() else queries, real_view(entities)
+        if isinstance(entities, PreparedComplex):
+            return self._in_layout(queries, "interleaved"), entities.interleaved
+        return super()._in_one_layout(queries, entities)
 
     def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
         if self.layout == "halves" and isinstance(entities, Tensor) and entities.is_complex():
-            return PreparedComplex(make(_real_view(entities), metric=self.metric))
+            return PreparedComplex(make(real_view(entities), metric=self.metric))
         return super()._prepare_with(make, entities)
 
 
@@ -215,10 +199,6 @@ class PreparedComplex(Prepared):
 
 
 torch.serialization.add_safe_globals([PreparedComplex])
-
-
-def _real_view(vectors: Tensor) -> Tensor:
-    return torch.view_as_real(vectors.resolve_conj()).flatten(-2)
 
 
 def _join(real: Tensor, imaginary: Tensor, layout: Layout) -> Tensor:

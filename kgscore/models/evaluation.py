@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, Literal, TypedDict, get_args
+from typing import Literal, TypedDict, get_args
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,14 @@ from ..answers import Answers, _first_from
 from ..distributed import ShardedEntities
 from ..distributed.agreement import agreeing
 from ..formulas.piecewise import spans
-from ..formulas.ranking import rank_from_counts
+from ..formulas.ranking import count_candidates, rank_from_counts
 from ..options import Bias, Side
 from ..prepared import Prepared
 from ..runtime.checks import as_ids, as_triples, check_choice, check_length, check_range
 from ..runtime.workspace import workspace_limit
-from .decoder import SIDES, Decoder, Table, Vectors
+from .decoder import SIDES, Decoder, Table
 from .metrics import Metrics
+from .triple_scores import Vectors, map_vectors, tensors_of
 
 # Enough queries to amortise a pass over the table, and few enough for the activations of a convolutional query map.
 _QUERIES_AT_ONCE = 2048
@@ -74,9 +75,7 @@ def evaluate(
     an entity, if they fit half the workspace.
 
     Args:
-        decoder: the scoring function.
-        entities: the entity table [N, d], in any form that the decoder takes.
-        relations: the relation table.
+        entities: the entity table [N, d], in any form that the decoder takes, as is the table `relations`.
         triples: ids [T, 3], as head, relation, tail.
         known: an index of all the true triples, whose other answers do not count against a target. None gives
             unfiltered ranks.
@@ -92,10 +91,7 @@ def evaluate(
         ties: as in [`rank`][kgscore.rank].
 
     Returns:
-        The metrics of all the ranks together. Their `head` and `tail` give one side's.
-
-    Raises:
-        ValueError: if a rank is NaN.
+        The metrics of all the ranks together. Their `head` and `tail` give one side's. A NaN rank raises.
 
     Examples:
         >>> entities, relations = torch.tensor([[0.0], [1.0], [1.2], [5.0]]), torch.tensor([[1.0]])
@@ -111,33 +107,33 @@ def evaluate(
     sides = [sides] if isinstance(sides, str) else list(dict.fromkeys(sides))
     if not sides:
         raise ValueError('sides must name "head", "tail" or both, got none')
-    for side in sides:
-        check_choice("each of sides", side, SIDES)
+    if not (candidates is None or isinstance(candidates, Mapping)):
+        raise TypeError(f'candidates must map "head" and "tail" to ids [T, K], got {type(candidates).__name__}')
     subsets = among if isinstance(among, Mapping) else dict.fromkeys(SIDES, among)
-    for side in subsets:
-        check_choice("each key of among", side, SIDES)
+    for name, named in (("of sides", sides), ("key of among", subsets), ("key of candidates", candidates or ())):
+        for side in named:
+            check_choice(f"each {name}", side, SIDES)
     if candidates is not None and among is not None:
-        raise ValueError(
-            "give among, which all the triples share, or candidates, which differ for each triple; not both"
-        )
+        raise ValueError("give among, which all triples share, or candidates, which differ for each triple; not both")
     with evaluation_mode(decoder):
         # A tensor is left in the form that it came in, so that the ranks are those that `decoder.rank` gives on it.
         entities = entities if isinstance(entities, (Tensor, ShardedEntities)) else decoder.as_real(entities)
-        relations = decoder._relation(relations)
-        parts = [relations] if isinstance(relations, Tensor) else list(relations)  # real and imaginary
+        relations, device, size = decoder._relation(relations), entities.device, len(entities)
         # On shards, a process with other triples would make more or fewer calls, and leave its peers waiting.
         with nullcontext() if isinstance(entities, Tensor) else agreeing(entities.peers, "evaluate") as call:
-            triples = as_triples("triples", triples).to(entities.device)
+            triples, num_relations = as_triples("triples", triples).to(device), len(tensors_of(relations)[0])
+            if len(triples) == 0:
+                raise ValueError("triples must hold at least one triple, got none")
             if inverse is not None:
-                inverse = as_ids("inverse", inverse, ("R",)).to(entities.device)
-                check_range("inverse", inverse, len(parts[0]))
-            _check_triples(
-                triples, len(entities), len(parts[0]) if inverse is None else min(len(inverse), len(parts[0]))
-            )
-            lists = {} if candidates is None else _checked_candidates(candidates, sides, triples, len(entities))
+                check_range("inverse", inverse := as_ids("inverse", inverse, ("R",)).to(device), num_relations)
+                num_relations = min(len(inverse), num_relations)
+            check_range("the head column of triples", triples[:, 0], size)
+            check_range("the relation column of triples", triples[:, 1], num_relations)
+            check_range("the tail column of triples", triples[:, 2], size)
+            lists = {side: _listed(candidates, side, triples, size) for side in sides if candidates is not None}
             if call is not None:
                 call.same(triples=triples, sides=sides, candidates=bool(lists))
-        known = known and known.to(entities.device)
+        known = known and known.to(device)
         # Nothing changes the table during this call, so it needs no copy.
         table: Table | Prepared = entities
         # A large table's 8-bit codes are made again for each batch instead, so that memory does not grow with it.
@@ -146,26 +142,21 @@ def evaluate(
             table = decoder._prepare_with(Prepared, entities)
 
         def ranks(span: slice, side: Side) -> Tensor:
-            batch, listed = triples[span], lists[side][span].to(entities.device) if lists else None
-            heads, kinds, tails = batch.unbind(1)
+            heads, kinds, tails = triples[span].unbind(1)
             anchors, targets = (heads, tails) if side == "tail" else (tails, heads)
-            exclude = None
-            if known is not None:
-                exclude = known.tails(heads, kinds) if side == "tail" else known.heads(kinds, tails)
-            subset = subsets.get(side)
-            subset = None if subset is None else as_ids("among", subset, ("M",)).to(entities.device)
-            if side == "head" and inverse is not None:
-                kinds, side = inverse[kinds], "tail"
+            exclude = known and (known.tails(heads, kinds) if side == "tail" else known.heads(kinds, tails))
+            asked, kinds = ("tail", inverse[kinds]) if side == "head" and inverse is not None else (side, kinds)
             rows = entities.index_select(0, anchors) if isinstance(entities, Tensor) else entities.lookup(anchors)
-            chosen = tuple(part.index_select(0, kinds) for part in parts)
-            vectors: tuple[Tensor, Any] = rows, chosen[0] if len(chosen) == 1 else chosen
-            if listed is not None:
-                return _ranks_among_candidates(
-                    decoder, decoder.query(*vectors, side), table, targets, listed, exclude, bias, ties
-                )
-            return decoder.rank(
-                *vectors, table, targets, side=side, exclude=exclude, bias=bias, among=subset, ties=ties
-            )
+            vectors = rows, map_vectors(lambda part: part.index_select(0, kinds), relations)
+            if lists:
+                listed = torch.column_stack([targets, lists[side][span].to(device)])
+                queries = decoder.query(*vectors, asked)
+                # The scores have the queries' dtype at least. In 16 bits, candidates would tie that `rank` tells apart.
+                queries = queries.to(torch.promote_types(queries.dtype, torch.float32))
+                scores = decoder._run("score_candidates", queries, table, {"bias": bias}, listed)
+                return _ranks_among_candidates(scores, listed, exclude, ties)
+            ids = None if subsets.get(side) is None else as_ids("among", subsets[side], ("M",)).to(device)
+            return decoder.rank(*vectors, table, targets, side=asked, exclude=exclude, bias=bias, among=ids, ties=ties)
 
         widest = max((ids.shape[1] for ids in lists.values()), default=0)
         batches = spans(len(triples), max(min(_QUERIES_AT_ONCE, _CANDIDATES_AT_ONCE // (widest + 1)), 1))
@@ -175,51 +166,23 @@ def evaluate(
     return Metrics(torch.cat([metrics.ranks for metrics in by_side.values()]), by_side)
 
 
-def _checked_candidates(
-    candidates: Mapping[Side, Tensor], sides: Sequence[Side], triples: Tensor, num_entities: int
-) -> dict[Side, Tensor]:
-    if not isinstance(candidates, Mapping):
-        raise TypeError(f'candidates must map "head" and "tail" to ids [T, K], got {type(candidates).__name__}')
-    for side in candidates:
-        check_choice("each key of candidates", side, SIDES)
-    checked = {}
-    for side in sides:
-        if side not in candidates:
-            raise ValueError(f"candidates has no {side!r}; to rank only one side, name it in sides")
-        checked[side] = as_ids(name := f"candidates[{side!r}]", candidates[side], ("T", "K"))
-        check_length(name, len(checked[side]), len(triples), "triple")
-        check_range(name, checked[side], num_entities, least=-1)
-    return checked
+def _listed(candidates: Mapping[Side, Tensor], side: Side, triples: Tensor, num_entities: int) -> Tensor:
+    """One side's candidates, checked."""
+    if side not in candidates:
+        raise ValueError(f"candidates has no {side!r}; to rank only one side, name it in sides")
+    ids = as_ids(name := f"candidates[{side!r}]", candidates[side], ("T", "K"))
+    check_length(name, len(ids), len(triples), "triple")
+    check_range(name, ids, num_entities, least=-1)
+    return ids
 
 
-def _ranks_among_candidates(
-    decoder: Decoder,
-    queries: Tensor,
-    table: Table | Prepared,
-    targets: Tensor,
-    candidates: Tensor,
-    exclude: Answers | None,
-    bias: Bias,
-    ties: TieRule,
-) -> Tensor:
-    # The scores have the queries' dtype at least. In 16 bits, candidates would tie that `rank` tells apart.
-    queries = queries.to(torch.promote_types(queries.dtype, torch.float32))
-    ids = torch.cat([targets[:, None], candidates], 1)
-    scores = decoder._run("score_candidates", queries, table, {"bias": bias}, ids)
-    competes = (candidates >= 0) & (candidates != targets[:, None])
+def _ranks_among_candidates(scores: Tensor, ids: Tensor, exclude: Answers | None, ties: TieRule) -> Tensor:
+    """The first column of `ids` [B, 1 + K] and of their `scores` is the target, and the rest are its candidates."""
+    candidates = ids[:, 1:]
+    competes = (candidates >= 0) & (candidates != ids[:, :1])
     if exclude is not None and len(exclude.ids):
         starts, ends = (bounds.repeat_interleave(candidates.shape[1]) for bounds in (exclude.starts, exclude.ends))
         places = _first_from(candidates.flatten(), starts, ends, exclude.ids)  # type: ignore[arg-type]
         is_known = (places < ends) & (exclude.ids[places.clamp(max=len(exclude.ids) - 1)] == candidates.flatten())
         competes &= ~is_known.view(candidates.shape)
-    target, others = scores[:, :1], scores[:, 1:]
-    counts = torch.stack([(test & competes).sum(1) for test in (others > target, others == target, others.isnan())])
-    return rank_from_counts(counts, target[:, 0], ties)
-
-
-def _check_triples(triples: Tensor, num_entities: int, num_relations: int) -> None:
-    if len(triples) == 0:
-        raise ValueError("triples must hold at least one triple, got none")
-    check_range("the head column of triples", triples[:, 0], num_entities)
-    check_range("the relation column of triples", triples[:, 1], num_relations)
-    check_range("the tail column of triples", triples[:, 2], num_entities)
+    return rank_from_counts(count_candidates(scores[:, 1:], scores[:, 0], competes), scores[:, 0], ties)

@@ -1,6 +1,6 @@
 """A whole model: the two tables, an optional encoder and a decoder."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,9 @@ from .triple_scores import gather
 class LinkPredictor(nn.Module):
     """A whole model: an entity table, a relation table, an optional encoder and a decoder.
 
-    It offers the decoder's methods on ids in place of vectors.
+    It offers the methods of [`Decoder`][kgscore.Decoder], with the same `side` and `**options`, on ids in place of
+    vectors. `anchors` are the known entities' ids [...], and `relations` are the relations' ids in the same shape. With
+    `sparse_grad`, the anchors' rows get sparse gradients too.
 
     Args:
         decoder: the scoring function, such as `ComplEx()`.
@@ -91,11 +93,7 @@ class LinkPredictor(nn.Module):
         self.decoder.reset_relations(self.relations.weight)
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        """Runs the encoder, if there is one.
-
-        Returns:
-            The entity table [N, d] and the relation table, as the decoder sees them.
-        """
+        """Runs any encoder, and returns the entity table [N, d] and the relation table as the decoder sees them."""
         table, relations = self.entities.weight, self.relations.weight
         if self.encoder is None:
             return table, relations
@@ -114,20 +112,8 @@ class LinkPredictor(nn.Module):
     def forward(
         self, anchors: Tensor, relations: Tensor, side: Side = "tail", **options: Unpack[ScoreOptions]
     ) -> Tensor:
-        """Scores every entity as the answer to each query. Call the model itself for this.
-
-        Args:
-            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
-            relations: the relations' ids [B].
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`score`][kgscore.score], apart from `metric`.
-                With `sparse_grad`, the anchors' rows get sparse gradients too.
-
-        Returns:
-            The scores [B, N].
-        """
-        anchor, relation, table, side = self._look_up(anchors, relations, side, options.get("sparse_grad", False))
-        return self.decoder(anchor, relation, table, side=side, **options)
+        """[`score`][kgscore.score]: the scores [..., N] of every entity as the answer. Call the model for this."""
+        return self._ask(self.decoder, anchors, relations, side, options)
 
     if TYPE_CHECKING:  # torch declares that a module takes any arguments
         __call__ = forward
@@ -140,21 +126,8 @@ class LinkPredictor(nn.Module):
         side: Side = "tail",
         **options: Unpack[BceLossOptions],
     ) -> Tensor:
-        """Computes binary cross-entropy on the scores of all entities, without storing the scores.
-
-        Args:
-            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
-            relations: the relations' ids [B].
-            answers: the entities with label 1, for each query.
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`bce_loss`][kgscore.bce_loss], apart from `metric`.
-                With `sparse_grad`, the anchors' rows get sparse gradients too.
-
-        Returns:
-            A scalar, or [B] with `reduction="none"`.
-        """
-        anchor, relation, table, side = self._look_up(anchors, relations, side, options.get("sparse_grad", False))
-        return self.decoder.bce_loss(anchor, relation, table, answers, side=side, **options)
+        """[`bce_loss`][kgscore.bce_loss] on the scores of all entities, with the label 1 for each query's `answers`."""
+        return self._ask(self.decoder.bce_loss, anchors, relations, side, options, answers)
 
     def cross_entropy(
         self,
@@ -164,59 +137,22 @@ class LinkPredictor(nn.Module):
         side: Side = "tail",
         **options: Unpack[CrossEntropyOptions],
     ) -> Tensor:
-        """Computes softmax cross-entropy over all entities, without storing the scores.
-
-        Args:
-            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
-            relations: the relations' ids [B].
-            target: the right answers' ids [B], or `Answers` for several to a query.
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`cross_entropy`][kgscore.cross_entropy], apart from `metric`.
-                With `sparse_grad`, the anchors' rows get sparse gradients too.
-
-        Returns:
-            A scalar, or [B] with `reduction="none"`.
-        """
-        anchor, relation, table, side = self._look_up(anchors, relations, side, options.get("sparse_grad", False))
-        return self.decoder.cross_entropy(anchor, relation, table, target, side=side, **options)
+        """[`cross_entropy`][kgscore.cross_entropy] over all entities, for the right answers' ids [...] or `Answers`."""
+        return self._ask(self.decoder.cross_entropy, anchors, relations, side, options, target)
 
     @torch.no_grad()
     def rank(
         self, anchors: Tensor, relations: Tensor, target: Tensor, side: Side = "tail", **options: Unpack[RankOptions]
     ) -> Tensor:
-        """Ranks each query's target among all entities.
-
-        Args:
-            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
-            relations: the relations' ids [B].
-            target: the right answers' ids [B].
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`rank`][kgscore.rank], apart from `metric`.
-
-        Returns:
-            Float64 ranks [B] that start at 1, or [2, B] with `ties="bounds"`.
-        """
-        anchor, relation, table, side = self._look_up(anchors, relations, side)
-        return self.decoder.rank(anchor, relation, table, target, side=side, **options)
+        """[`rank`][kgscore.rank]: the ranks [...] of the ids `target` [...] among all entities, starting at 1."""
+        return self._ask(self.decoder.rank, anchors, relations, side, options, target)
 
     @torch.no_grad()
     def topk(
         self, anchors: Tensor, relations: Tensor, k: int, side: Side = "tail", **options: Unpack[TopkOptions]
     ) -> tuple[Tensor, Tensor]:
-        """Finds each query's best answers.
-
-        Args:
-            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
-            relations: the relations' ids [B].
-            k: how many answers to list.
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`topk`][kgscore.topk], apart from `metric`.
-
-        Returns:
-            The scores [B, k] and the ids [B, k], best first.
-        """
-        anchor, relation, table, side = self._look_up(anchors, relations, side)
-        return self.decoder.topk(anchor, relation, table, k, side=side, **options)
+        """[`topk`][kgscore.topk]: the scores [..., k] and the ids [..., k] of each query's best answers, best first."""
+        return self._ask(self.decoder.topk, anchors, relations, side, options, k)
 
     def score_candidates(
         self,
@@ -226,51 +162,22 @@ class LinkPredictor(nn.Module):
         side: Side = "tail",
         **options: Unpack[ScoreCandidatesOptions],
     ) -> Tensor:
-        """Scores a separate short list of entities for each query.
-
-        Args:
-            anchors: the known entities' ids [B]: the heads if `side` is `"tail"`, and else the tails.
-            relations: the relations' ids [B].
-            candidates: ids [B, K]. The id -1 scores -inf.
-            side: the end of the triple that is asked for.
-            **options: the keywords of [`score_candidates`][kgscore.score_candidates], apart from `metric`.
-                With `sparse_grad`, the anchors' rows get sparse gradients too.
-
-        Returns:
-            The scores [B, K].
-        """
-        anchor, relation, table, side = self._look_up(anchors, relations, side, options.get("sparse_grad", False))
-        return self.decoder.score_candidates(anchor, relation, table, candidates, side=side, **options)
+        """[`score_candidates`][kgscore.score_candidates]: the scores [B, K] of each query's `candidates` [B, K]."""
+        return self._ask(self.decoder.score_candidates, anchors, relations, side, options, candidates)
 
     def score_triples(self, heads: Tensor, relations: Tensor, tails: Tensor, side: Side = "tail") -> Tensor:
-        """Scores single triples.
+        """Returns the scores [...] that `forward` gives single triples of ids [...], whose shapes broadcast.
 
-        Args:
-            heads: ids [B].
-            relations: ids [B].
-            tails: ids [B].
-            side: the end that is scored as the answer to the other two. With `reciprocal`, the two sides differ.
-
-        Returns:
-            The scores [B], as `forward` gives them for that side.
+        `side` is the end that is scored as the answer to the other two. With `reciprocal`, the two sides differ.
         """
         table, relation_table, decoder_side = self._tables_for(side)
         columns = ("heads", heads, table), ("relations", relations, relation_table), ("tails", tails, table)
         ids = [_checked_ids(*column) for column in columns]
-        triples = torch.stack(torch.broadcast_tensors(*(ids if side == decoder_side else ids[::-1])), 1)
-        return self.decoder.score_ids(table, relation_table, triples, decoder_side)
+        triples = torch.stack(torch.broadcast_tensors(*(ids if side == decoder_side else ids[::-1])), -1)
+        return self.decoder.score_ids(table, relation_table, triples.view(-1, 3), decoder_side).view(triples.shape[:-1])
 
     def evaluate(self, triples: Tensor, *, known: AnswerIndex | None, **options: Unpack[EvaluateOptions]) -> Metrics:
-        """Calls [`evaluate`][kgscore.evaluate] on this model, in evaluation mode.
-
-        Args:
-            triples: ids [T, 3], as head, relation, tail.
-            known: an index of all the true triples, or None for unfiltered ranks.
-            **options: the other keywords of `evaluate`. With `reciprocal`, the model supplies `inverse`.
-
-        Returns:
-            The metrics of both sides together, and of each side.
-        """
+        """[`evaluate`][kgscore.evaluate] on this model, in evaluation mode. With `reciprocal` it supplies `inverse`."""
         if self.reciprocal:
             options.setdefault("inverse", torch.arange(self.num_relations) + self.num_relations)
         with evaluation_mode(self):
@@ -284,16 +191,14 @@ class LinkPredictor(nn.Module):
             return table, relations[self.num_relations :], "tail"
         return table, relations, side
 
-    def _look_up(
-        self, anchors: Tensor, relations: Tensor, side: Side, sparse_grad: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor, Side]:
-        """The decoder's `anchor`, `relation`, `entities` and `side` for these ids."""
+    def _ask(self, method: Any, anchors: Tensor, relations: Tensor, side: Side, options: Any, *arguments: Any) -> Any:
+        """Calls one of the decoder's methods on the vectors of these ids."""
         table, relation_table, side = self._tables_for(side)
-        anchor = gather(table, _checked_ids("anchors", anchors, table), sparse_grad)
+        anchor = gather(table, _checked_ids("anchors", anchors, table), options.get("sparse_grad", False))
         relation = gather(relation_table, _checked_ids("relations", relations, relation_table))
-        if anchor.shape[0] != relation.shape[0]:
-            raise ValueError(f"there are {anchor.shape[0]} anchors but {relation.shape[0]} relations")
-        return anchor, relation, table, side
+        if anchors.shape != relations.shape:
+            raise ValueError(f"anchors have shape {list(anchors.shape)} but relations {list(relations.shape)}")
+        return method(anchor, relation, table, *arguments, side=side, **options)
 
 
 def _checked_ids(name: str, ids: Tensor, table: Tensor) -> Tensor:

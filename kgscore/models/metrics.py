@@ -24,14 +24,7 @@ class Metrics:
 
     @staticmethod
     def from_ranks(ranks: Tensor) -> "Metrics":
-        """Summarises ranks from any source.
-
-        Args:
-            ranks: of any shape, starting at 1. NaN raises.
-
-        Returns:
-            Their metrics, with no `head` or `tail`.
-        """
+        """Summarises ranks from any source and of any shape, which start at 1. The result has no `head` or `tail`."""
         ranks = torch.as_tensor(ranks).detach().cpu().double().flatten()
         if ranks.numel() == 0:
             raise ValueError("ranks must hold at least one rank, got none")
@@ -55,14 +48,7 @@ class Metrics:
         return self.ranks.mean().item()
 
     def hits(self, k: int) -> float:
-        """Computes Hits@k.
-
-        Args:
-            k: the worst rank that counts as a hit.
-
-        Returns:
-            The fraction of the ranks that are at most k.
-        """
+        """Returns Hits@k: the fraction of the ranks that are at most `k`."""
         return (self.ranks <= k).double().mean().item()
 
     @property

@@ -11,8 +11,8 @@ from torch.nn.functional import logsigmoid
 from ..options import Layout, Side
 from ..prepared import Prepared
 from ..runtime.checks import check_choice, check_floats, check_length, check_same_device
-from .decoder import Vectors
 from .decoders import ComplexDecoder
+from .triple_scores import Vectors
 
 
 class PreparedPairs(Prepared):
@@ -35,7 +35,7 @@ class RotatE(ComplexDecoder):
 
     Args:
         p: 1 for the sum of the moduli, as in the paper, or 2 for the L2 distance, as in PyKEEN and PyG.
-        margin: a number, or a tensor of one element. A `Parameter` is trained with the model.
+        margin: as in `Decoder`.
         layout: how a real tensor holds complex numbers, as in `ComplEx`.
 
     Examples:
@@ -59,37 +59,27 @@ class RotatE(ComplexDecoder):
         """Draws the phases uniformly from [-pi, pi]."""
         nn.init.uniform_(weight, -math.pi, math.pi)
 
-    def tail_query(self, head: Vectors, relation: Vectors) -> Tensor:
-        """Returns the head rotated by the relation, as reals."""
-        return self._product(head, self._rotation(relation, head), conjugate=False, layout=self._query_layout)
-
-    def head_query(self, relation: Vectors, tail: Vectors) -> Tensor:
-        """Returns the tail rotated back by the relation, as reals."""
-        return self._product(tail, self._rotation(relation, tail), conjugate=True, layout=self._query_layout)
-
     def _query_fields(self, side: Side) -> dict[str, Any]:
-        layouts = {"entity_layout": self.layout, "relation_layout": "phases", "query_layout": self._query_layout}
-        return {"message": "complex", "inverts": side == "head", **layouts}
+        return {**super()._query_fields(side), "relation_layout": "phases"}
 
     def _relation(self, relation: Vectors) -> Vectors:
         return relation  # as a real tensor, a complex one would be mistaken for phases
 
-    def _rotation(self, relation: Vectors, entity: Vectors) -> Vectors:
-        if not isinstance(relation, Tensor) or relation.is_complex():
-            return relation
-        if relation.shape[-1] != (numbers := self.parts(entity)[0].shape[-1]):
-            raise ValueError(
-                f"a real relation holds one phase for each of an entity's {numbers} complex numbers, "
-                f"got {relation.shape[-1]}"
-            )
-        return relation.cos(), relation.sin()
+    def _product(self, entity: Vectors, relation: Vectors, conjugate: bool) -> Tensor:
+        if isinstance(relation, Tensor) and not relation.is_complex():
+            if (phases := relation.shape[-1]) != (numbers := self.parts(entity)[0].shape[-1]):
+                raise ValueError(
+                    f"a real relation holds one phase for each of an entity's {numbers} complex numbers, got {phases}"
+                )
+            relation = relation.cos(), relation.sin()
+        return super()._product(entity, relation, conjugate)
 
     @property
     def _query_layout(self) -> Layout:
         return "interleaved" if self.p == 1 else self.layout
 
     def _for_metric(self, vectors: Vectors) -> Tensor:
-        return self.as_real(vectors) if self._query_layout == self.layout else self._interleaved(vectors)
+        return self._in_layout(vectors, self._query_layout)
 
     def _prepare_with(self, make: Callable[..., Prepared], entities: Vectors) -> Prepared:
         made = super()._prepare_with(make, entities)
@@ -111,7 +101,7 @@ class RotatE(ComplexDecoder):
 def self_adversarial_loss(
     positive: Tensor, negatives: Tensor, *, temperature: float = 1.0, weights: Tensor | None = None
 ) -> Tensor:
-    """Computes RotatE's loss on sampled negatives.
+    """Computes RotatE's loss on sampled negatives, and returns its mean over the queries.
 
     A query's loss is `-(log sigmoid(positive) + sum(p * log sigmoid(-negatives))) / 2`, where
     `p = softmax(temperature * negatives)` favours the hardest negatives and carries no gradient.
@@ -122,9 +112,6 @@ def self_adversarial_loss(
             `score_candidates` gives for an empty slot, adds nothing.
         temperature: 0 weights all the negatives equally.
         weights: [B], for a weighted mean.
-
-    Returns:
-        The mean over the queries, as a scalar.
 
     Examples:
         >>> kgscore.self_adversarial_loss(torch.tensor([0.0]), torch.tensor([[0.0, -torch.inf]]))

@@ -1,7 +1,7 @@
-"""Scores of single triples, given as ids. Rows are gathered, scored and dropped while they are in cache, forward and
-backward, so nothing of size [T, d] exists."""
+"""Rows that are given by id, and the scores of single triples on them. The rows are gathered, scored and dropped while
+they are in cache, forward and backward, so nothing of size [T, d] exists."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from ..arguments.subsets import distinct_candidates
 from ..formulas.piecewise import WHOLE, gradients_of, spans
 from ..ops.dispatch import placed
+from ..runtime.checks import as_ids, check_same_device, check_tensor, ids_in_range
 from ..runtime.modes import can_be_kept
 from ..runtime.registration import dense, savable
-from ..runtime.rows import add_rows
+from ..runtime.rows import add_rows, check_leaf
 
 # A tensor or, for ComplEx and RotatE, also a (real, imaginary) pair of tensors.
 Vectors = Tensor | tuple[Tensor, Tensor]
@@ -25,8 +27,18 @@ _REALS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 23}
 
 
 def tensors_of(vectors: Vectors) -> tuple[Tensor, ...]:
-    """The tensor alone, or both tensors of a pair."""
+    """The tensor alone, or each of several."""
     return tuple(vectors) if isinstance(vectors, (tuple, list)) else (vectors,)
+
+
+def map_vectors(function: Callable[[Tensor], Tensor], vectors: Vectors) -> Any:
+    """Applies a function to the tensor alone, or to each of several."""
+    return function(vectors) if isinstance(vectors, Tensor) else tuple(map(function, vectors))
+
+
+def real_view(vectors: Tensor) -> Tensor:
+    """Complex numbers as (re, im, re, im, ...) along the last axis, without a copy. Real vectors stay as they are."""
+    return torch.view_as_real(vectors.resolve_conj()).flatten(-2) if vectors.is_complex() else vectors
 
 
 def gather(table: Tensor, ids: Tensor, sparse_grad: bool = False) -> Tensor:
@@ -35,8 +47,7 @@ def gather(table: Tensor, ids: Tensor, sparse_grad: bool = False) -> Tensor:
         return embedding(ids, table, sparse=sparse_grad)
     if sparse_grad:
         return _SparseComplexRows.apply(table, ids)
-    rows = embedding(ids, torch.view_as_real(table.resolve_conj()).flatten(1))
-    return torch.view_as_complex(rows.unflatten(-1, (table.shape[1], 2)))
+    return torch.view_as_complex(embedding(ids, real_view(table)).unflatten(-1, (table.shape[1], 2)))
 
 
 class _SparseComplexRows(torch.autograd.Function):
@@ -56,23 +67,53 @@ class _SparseComplexRows(torch.autograd.Function):
 def gather_vectors(table: Vectors, ids: Tensor, sparse_grad: bool) -> Any:
     """`gather` for a table in any form. A row's repeated gradients add up in float32 at least: in bfloat16, a sum of
     ones stops growing at 256."""
-    rows = []
-    for tensor in tensors_of(table):
+
+    def rows(tensor: Tensor) -> Tensor:
         widens = tensor.element_size() < 4 and not sparse_grad and tensor.requires_grad and torch.is_grad_enabled()
-        rows.append(gather(tensor.float() if widens else tensor, ids, sparse_grad).to(tensor.dtype))
-    return rows[0] if isinstance(table, Tensor) else tuple(rows)
+        return gather(tensor.float() if widens else tensor, ids, sparse_grad).to(tensor.dtype)
+
+    return map_vectors(rows, table)
+
+
+def _checked_ids(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Tensor:
+    """Checks a table in any of its forms, and ids of its rows."""
+    for tensor in (tensors := tensors_of(table)):
+        check_tensor(table_name, tensor, ("N", "d"))
+        check_same_device(table_name, tensor, name, ids)
+        if sparse_grad:
+            check_leaf(table_name, tensor)
+    if not isinstance(table, Tensor):
+        check_pair(f"{table_name} as (real, imaginary)", tensors)
+    return ids_in_range(name, ids, tensors[0].shape[0])
+
+
+def check_pair(name: str, parts: Sequence[Tensor]) -> None:
+    if len(parts) != 2 or parts[0].shape != parts[1].shape:
+        raise ValueError(f"{name} must have one shape, got {[list(part.shape) for part in parts]}")
+
+
+def rows_by_id(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Vectors:
+    ids = _checked_ids(table_name, table, name, as_ids(name, ids, ("B",)), sparse_grad)
+    return gather_vectors(table, ids, sparse_grad)
+
+
+def table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_grad: bool) -> tuple[Vectors, Tensor]:
+    """Checks one table of `score_ids` and its ids. With `sparse_grad`, returns only the rows that the ids name, and
+    each id's position among those rows."""
+    ids = _checked_ids(name, table, f"{column} of triples", ids, sparse_grad)
+    if not sparse_grad:
+        return table, ids
+    named, positions = distinct_candidates(ids)
+    return gather_vectors(table, named, sparse_grad=True), positions
 
 
 def triple_scores(
     scores: Callable[..., Tensor], entities: Vectors, relations: Vectors, ids: Tensor, is_pure: bool
 ) -> Tensor:
-    """The scores of all the triples.
+    """The scores of all the triples, of which `ids` is one column.
 
-    Args:
-        scores: takes the two tables, a slice of the triples, and whether the tables' gradients are to be sparse.
-        ids: one of the triples' columns.
-        is_pure: whether `scores` has no weights to train and gives a triple the same score in any batch, every time.
-            If not, it has to see all the triples at once.
+    `scores` takes the two tables, a slice of the triples, and whether the tables' gradients are to be sparse. It gets
+    all the triples at once, unless it `is_pure`: it has no weights to train, and a triple's score never varies.
     """
     tables, count = tensors_of(entities) + tensors_of(relations), len(tensors_of(entities))
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ... import models
 from ...answers import Answers
+from ...models.triple_scores import tensors_of
 from ..unmodified import CALL_HOOKS
 
 # An embedding module, or its weight or an encoder's output as a plain tensor.
@@ -18,10 +19,6 @@ Prediction = Tensor | tuple[Tensor, Tensor, Tensor]
 _MIN_WORK = 20_000_000
 
 
-def _weight(table: Table) -> Tensor:
-    return table if isinstance(table, Tensor) else table.weight
-
-
 class _Layer(nn.Module):
     def __init__(self, decoder: models.Decoder, input_dropout: float, loss_name: str) -> None:
         super().__init__()
@@ -29,11 +26,9 @@ class _Layer(nn.Module):
 
     def _plain_logits(self, anchor: Any, relation: Any, table: Tensor, follow_autocast: bool = False) -> Tensor | None:
         """The original's product, if it is too small for a kernel to be faster, or autocast is to choose its dtype."""
-        anchors = anchor if isinstance(anchor, Tensor) else anchor[0]
-        if torch.is_autocast_enabled(table.device.type):
-            plain = follow_autocast
-        else:
-            plain = len(anchors) * table.numel() < _MIN_WORK and anchors.dtype == table.dtype
+        anchors = tensors_of(anchor)[0]
+        is_small = len(anchors) * table.numel() < _MIN_WORK and anchors.dtype == table.dtype
+        plain = follow_autocast if torch.is_autocast_enabled(table.device.type) else is_small
         return self.decoder.query(anchor, relation).mm(table.T) if plain and self.decoder.metric == "dot" else None
 
     def _predict(self, vectors: tuple[Any, Any, Any], multi_label: Tensor | None) -> Prediction:
@@ -74,42 +69,28 @@ class _RealLayer(_Layer):
     def forward(
         self, e1_emb: Tensor, rel_emb: Tensor, all_node_emb: Table, multi_label: Tensor | None = None
     ) -> Prediction:
-        """Scores every entity as the tail.
-
-        Args:
-            e1_emb: the heads [B, d].
-            rel_emb: the relations [B, d].
-            all_node_emb: an embedding module, or a table [N, d].
-            multi_label: labels [B, N] of 0 and 1.
-
-        Returns:
-            The scores [B, N] after a sigmoid or tanh. With labels, also the scores at the ones and at the zeros.
-        """
+        """Scores every entity as the tail, as `DistMultLayer` describes."""
         return self._predict(self._vectors(e1_emb, rel_emb, all_node_emb), multi_label)
 
     def loss(
         self, e1_emb: Tensor, rel_emb: Tensor, all_node_emb: Table, multi_label: Labels, label_smoothing: float = 0.0
     ) -> Tensor:
-        """`forward` and the mean binary cross-entropy, in one fused step.
-
-        Args:
-            e1_emb: the heads [B, d].
-            rel_emb: the relations [B, d].
-            all_node_emb: an embedding module, or a table [N, d].
-            multi_label: labels [B, N] of 0 and 1, or `Answers`.
-            label_smoothing: e, which turns a label y into (1 - e) y + 1/N.
-
-        Returns:
-            A scalar.
-        """
+        """`forward` and the mean binary cross-entropy in one fused step, as `DistMultLayer` describes."""
         return self._loss((e1_emb, rel_emb, all_node_emb), multi_label, label_smoothing)
 
     def _vectors(self, head: Tensor, relation: Tensor, table: Table) -> tuple[Tensor, Tensor, Tensor]:
-        return self.inp_drop(head), self.inp_drop(relation), _weight(table)
+        return self.inp_drop(head), self.inp_drop(relation), getattr(table, "weight", table)
 
 
 class DistMultLayer(_RealLayer):
     """Scores a triple as ``sum(head * relation * tail)``.
+
+    `forward` takes the heads `e1_emb` [B, d], the relations `rel_emb` [B, d] and the entities `all_node_emb`, as an
+    embedding module or a table [N, d]. It returns the scores [B, N] of every tail, after a sigmoid or tanh. Given the
+    labels `multi_label` [B, N] of 0 and 1, it also returns the scores at the ones and at the zeros.
+
+    `loss` takes the same, or `Answers` as the labels, and returns the mean binary cross-entropy from one fused step.
+    Its `label_smoothing`, e, turns a label y into (1 - e) y + 1/N.
 
     Args:
         input_dropout: the dropout on the heads and the relations.
@@ -126,14 +107,7 @@ class DistMultLayer(_RealLayer):
 
 
 class TransELayer(_RealLayer):
-    """Scores a triple as ``margin - ||head + relation - tail||_p``, so that a true triple scores high.
-
-    Args:
-        input_dropout: the dropout on the heads and the relations.
-        loss_name: ``"SoftMarginLoss"`` passes the scores through tanh, and any other name through a sigmoid.
-        p_norm: 1 or 2.
-        margin: the score at a distance of 0.
-    """
+    """Like `DistMultLayer`, with the score ``margin - ||head + relation - tail||_p``. `p_norm` is 1 or 2."""
 
     def __init__(
         self, input_dropout: float = 0.0, loss_name: str = "BCELoss", p_norm: Literal[1, 2] = 1, margin: float = 9.0
@@ -142,12 +116,7 @@ class TransELayer(_RealLayer):
 
 
 class ComplExLayer(_Layer):
-    """Scores a triple as ``Re sum(head * relation * conj(tail))``.
-
-    Args:
-        input_dropout: the dropout on the heads and the relations.
-        loss_name: ``"SoftMarginLoss"`` passes the scores through tanh, and any other name through a sigmoid.
-    """
+    """Like `DistMultLayer`, with the score ``Re sum(head * relation * conj(tail))``."""
 
     def __init__(self, input_dropout: float = 0.0, loss_name: str = "BCELoss") -> None:
         super().__init__(models.ComplEx("halves"), input_dropout, loss_name)
@@ -162,20 +131,7 @@ class ComplExLayer(_Layer):
         all_node_emb_img: Table,
         multi_label: Tensor | None = None,
     ) -> Prediction:
-        """Scores every entity as the tail.
-
-        Args:
-            e1_embedded_real: the heads' real parts [B, d].
-            e1_embedded_img: their imaginary parts.
-            rel_embedded_real: the relations' real parts [B, d].
-            rel_embedded_img: their imaginary parts.
-            all_node_emb_real: an embedding module, or a table [N, d], of the entities' real parts.
-            all_node_emb_img: the same for their imaginary parts.
-            multi_label: labels [B, N] of 0 and 1.
-
-        Returns:
-            The scores [B, N] after a sigmoid or tanh. With labels, also the scores at the ones and at the zeros.
-        """
+        """`DistMultLayer.forward`, with the heads, the relations and the entities as real and imaginary parts."""
         queries = (e1_embedded_real, e1_embedded_img, rel_embedded_real, rel_embedded_img)
         return self._predict(self._vectors(*queries, all_node_emb_real, all_node_emb_img), multi_label)
 
@@ -190,28 +146,14 @@ class ComplExLayer(_Layer):
         multi_label: Labels,
         label_smoothing: float = 0.0,
     ) -> Tensor:
-        """`forward` and the mean binary cross-entropy, in one fused step.
-
-        Args:
-            e1_embedded_real: the heads' real parts [B, d].
-            e1_embedded_img: their imaginary parts.
-            rel_embedded_real: the relations' real parts [B, d].
-            rel_embedded_img: their imaginary parts.
-            all_node_emb_real: an embedding module, or a table [N, d], of the entities' real parts.
-            all_node_emb_img: the same for their imaginary parts.
-            multi_label: labels [B, N] of 0 and 1, or `Answers`.
-            label_smoothing: e, which turns a label y into (1 - e) y + 1/N.
-
-        Returns:
-            A scalar.
-        """
+        """`DistMultLayer.loss`, on the arguments of `forward`."""
         queries = (e1_embedded_real, e1_embedded_img, rel_embedded_real, rel_embedded_img)
         return self._loss((*queries, all_node_emb_real, all_node_emb_img), multi_label, label_smoothing)
 
     def _vectors(self, h_re: Tensor, h_im: Tensor, r_re: Tensor, r_im: Tensor, *table: Table) -> tuple[Any, Any, Any]:
         # The masks are drawn in the original's order, so that a seeded run gives the same numbers.
         h_re, r_re, h_im, r_im = (self.inp_drop(part) for part in (h_re, r_re, h_im, r_im))
-        return (h_re, h_im), (r_re, r_im), (_weight(table[0]), _weight(table[1]))
+        return (h_re, h_im), (r_re, r_im), tuple(getattr(part, "weight", part) for part in table)
 
 
 class _Wrapper(nn.Module):
@@ -220,9 +162,7 @@ class _Wrapper(nn.Module):
         self.classifier, self.loss_name = classifier, classifier.loss_name
 
     def _annotate(self, graph: Any, *inputs: Any) -> Any:
-        outputs = self.classifier(*inputs)
-        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-        for name, value in zip(("logits", "p_score", "n_score"), outputs, strict=False):
+        for name, value in zip(("logits", "p_score", "n_score"), tensors_of(self.classifier(*inputs)), strict=False):
             graph.graph_attributes[name] = value
         return graph
 
@@ -231,42 +171,20 @@ class _RealWrapper(_Wrapper):
     def forward(
         self, input_graph: Any, e1_emb: Tensor, rel_emb: Tensor, all_node_emb: Table, multi_label: Tensor | None = None
     ) -> Any:
-        """Scores every entity as the tail.
-
-        Args:
-            input_graph: the `GraphData` that receives the results.
-            e1_emb: the heads [B, d].
-            rel_emb: the relations [B, d].
-            all_node_emb: an embedding module, or a table [N, d].
-            multi_label: labels [B, N] of 0 and 1.
-
-        Returns:
-            The same graph, with the layer's results as the attributes "logits", "p_score" and "n_score".
-        """
+        """Calls the layer on the other arguments, and returns `input_graph` with the results as its attributes."""
         return self._annotate(input_graph, e1_emb, rel_emb, all_node_emb, multi_label)
 
 
 class DistMult(_RealWrapper):
-    """A `DistMultLayer`, as `classifier`, that writes its results into a graph.
-
-    Args:
-        input_dropout: the dropout on the heads and the relations.
-        loss_name: ``"SoftMarginLoss"`` passes the scores through tanh, and any other name through a sigmoid.
-    """
+    """A `DistMultLayer`, as `classifier`, with the same arguments. Its `forward` takes a `GraphData` first, and returns
+    that graph with the layer's results as the attributes "logits", "p_score" and "n_score"."""
 
     def __init__(self, input_dropout: float = 0.0, loss_name: str = "BCELoss") -> None:
         super().__init__(DistMultLayer(input_dropout, loss_name))
 
 
 class TransE(_RealWrapper):
-    """A `TransELayer`, as `classifier`, that writes its results into a graph.
-
-    Args:
-        input_dropout: the dropout on the heads and the relations.
-        loss_name: ``"SoftMarginLoss"`` passes the scores through tanh, and any other name through a sigmoid.
-        p_norm: 1 or 2.
-        margin: the score at a distance of 0.
-    """
+    """Like `DistMult`, around a `TransELayer`."""
 
     def __init__(
         self, input_dropout: float = 0.0, loss_name: str = "BCELoss", p_norm: Literal[1, 2] = 1, margin: float = 9.0
@@ -275,12 +193,7 @@ class TransE(_RealWrapper):
 
 
 class ComplEx(_Wrapper):
-    """A `ComplExLayer`, as `classifier`, that writes its results into a graph.
-
-    Args:
-        input_dropout: the dropout on the heads and the relations.
-        loss_name: ``"SoftMarginLoss"`` passes the scores through tanh, and any other name through a sigmoid.
-    """
+    """Like `DistMult`, around a `ComplExLayer`."""
 
     def __init__(self, input_dropout: float = 0.0, loss_name: str = "BCELoss") -> None:
         super().__init__(ComplExLayer(input_dropout, loss_name))
@@ -296,20 +209,6 @@ class ComplEx(_Wrapper):
         all_node_emb_img: Table,
         multi_label: Tensor | None = None,
     ) -> Any:
-        """Scores every entity as the tail. As in the original, the queries' order differs from `ComplExLayer`'s.
-
-        Args:
-            input_graph: the `GraphData` that receives the results.
-            e1_embedded_real: the heads' real parts [B, d].
-            rel_embedded_real: the relations' real parts [B, d].
-            e1_embedded_img: the heads' imaginary parts.
-            rel_embedded_img: the relations' imaginary parts.
-            all_node_emb_real: an embedding module, or a table [N, d], of the entities' real parts.
-            all_node_emb_img: the same for their imaginary parts.
-            multi_label: labels [B, N] of 0 and 1.
-
-        Returns:
-            The same graph, with the layer's results as the attributes "logits", "p_score" and "n_score".
-        """
+        """Like `DistMult.forward`. As in the original, the queries' parts come in another order than in the layer."""
         queries = (e1_embedded_real, e1_embedded_img, rel_embedded_real, rel_embedded_img)
         return self._annotate(input_graph, *queries, all_node_emb_real, all_node_emb_img, multi_label)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...graph import Graph
 from ...models.gcn import Convolution, Features, Function, activate, propagate
+from ...runtime.checks import check_choice
 from ..graph_cache import cache_of
 
 # What follows "weight" and "bias", and "res_fc", in each option's state keys.
@@ -92,8 +93,6 @@ class GCN(nn.Module):
     """graph4nlp's graph convolutional encoder.
 
     Args:
-        num_layers: the number of layers.
-        input_size: the width of the input features.
         hidden_size: the width between layers, or a list of ``num_layers - 1`` widths.
         output_size: the width of the last layer. Under ``"bi_sep"`` the output is twice as wide.
         direction_option: whether edges are followed as given, in two separate streams, or both ways through a gate.
@@ -124,15 +123,11 @@ class GCN(nn.Module):
         residual: bool = True,
     ) -> None:
         super().__init__()
-        if direction_option not in _SUFFIXES:
-            raise ValueError(f"direction_option must be 'undirected', 'bi_sep' or 'bi_fuse', got {direction_option!r}")
-        if gcn_norm not in ("both", "right", "none"):
-            raise ValueError(f"gcn_norm must be 'both', 'right' or 'none', got {gcn_norm!r}")
+        check_choice("direction_option", direction_option, _SUFFIXES)
+        check_choice("gcn_norm", gcn_norm, ("both", "right", "none"))
         hidden = [hidden_size] * (num_layers - 1) if isinstance(hidden_size, int) else list(hidden_size or [])
         if num_layers < 1 or len(hidden) < num_layers - 1:
-            raise ValueError(
-                f"{num_layers} layers need at least one layer and {num_layers - 1} hidden sizes, got {hidden}"
-            )
+            raise ValueError(f"num_layers must be from 1 to one more than the hidden sizes {hidden}, got {num_layers}")
         self.num_layers, self.direction_option = num_layers, direction_option
         self.gcn_norm, self.use_edge_weight = gcn_norm, use_edge_weight
         self.gcn_layers = nn.ModuleList(
@@ -141,14 +136,7 @@ class GCN(nn.Module):
         )
 
     def forward(self, graph: Any) -> Any:
-        """Encodes a graph's nodes.
-
-        Args:
-            graph: a `GraphData` with ``node_features["node_feat"]`` [V, input_size].
-
-        Returns:
-            The same graph, with the result in ``node_features["node_emb"]``.
-        """
+        """Encodes a `GraphData`'s node feature "node_feat" [V, input_size], and returns the graph with "node_emb"."""
         x = graph.node_features["node_feat"]
         sorted_graph = self._sorted(graph, x.device)
         edge_weights: list[Tensor | None] = [None, None]
@@ -166,9 +154,8 @@ class GCN(nn.Module):
         edges, num_nodes = list(map(tuple, graph.get_all_edges())), graph.get_node_num()
 
         def build() -> Graph:
-            return Graph(
-                torch.tensor(edges, dtype=torch.int64, device=device).view(-1, 2).T, num_nodes, norm=self.gcn_norm
-            )
+            edge_index = torch.tensor(edges, dtype=torch.int64, device=device).view(-1, 2).T
+            return Graph(edge_index, num_nodes, norm=self.gcn_norm)
 
         cache, key = cache_of(self), (num_nodes, device, self.gcn_norm, edges)
         return cache.find(key) or cache.add(build, key)

@@ -31,9 +31,7 @@ class KGLoss(nn.Module):
 
     Args:
         loss_type: one of three losses of torch, or SoftplusLoss or SigmoidLoss, which are the same pairwise loss.
-        size_average: torch's deprecated option.
-        reduce: torch's deprecated option.
-        reduction: for the losses of torch. The pairwise loss ignores it.
+        reduction: for the losses of torch, as are the deprecated `size_average` and `reduce`.
         adv_temperature: for the pairwise loss, the temperature of a softmax that weights the negatives.
         weight: for BCELoss, each element's weight.
     """
@@ -66,17 +64,8 @@ class KGLoss(nn.Module):
         p_score: Tensor | None = None,
         n_score: Tensor | None = None,
     ) -> Tensor:
-        """Computes the loss.
-
-        Args:
-            input: the predictions, for the losses of torch.
-            target: their labels, in the same shape.
-            p_score: the scores of true triples, for the pairwise loss.
-            n_score: the scores of false triples.
-
-        Returns:
-            The loss, which is a scalar unless `reduction` is ``"none"``.
-        """
+        """A loss of torch takes the predictions `input` and their labels `target`. The pairwise loss takes the scores
+        of true triples, `p_score`, and of false triples, `n_score`."""
         pairwise = isinstance(self.loss_function, _PairLoss)
         first, second = (p_score, n_score) if pairwise else (input, target)
         if first is None or second is None:

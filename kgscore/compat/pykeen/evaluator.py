@@ -5,7 +5,7 @@ arguments. If PyKEEN drops that method, the evaluation is PyKEEN's throughout.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -19,14 +19,15 @@ from tqdm.auto import tqdm
 from ...answer_index import AnswerIndex
 from ...answers import Answers
 from ...formulas.ranking import count_candidates, rank_from_counts
+from ...models.triple_scores import tensors_of
 from ...ops import prepare, rank
 from ...options import Side
 from ...runtime.workspace import workspace_limit
 from ..unmodified import are_ids
 from . import guards
+from .formula import MAX_CANCELLATION, LazyScores, Vectors, as_matrix, gather
 from .guards import NotFused
 from .interactions import model_formula
-from .interactions.formula import MAX_CANCELLATION, LazyScores, Vectors, as_list, as_matrix, gather
 
 _PARAMETERS = ("model", "mapped_triples", "device", "all_pos_triples", "targets", "tqdm_kwargs")
 _QUERIES_AT_ONCE, _ENCODED_AT_ONCE = 1024, 8192
@@ -51,15 +52,7 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
     _more_filter_triples: Sequence[Tensor] | None = None
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
-        """Ranks the head and the tail of each triple.
-
-        Args:
-            *arguments: PyKEEN's: the model, the triples [T, 3] and so on.
-            **options: PyKEEN's. A fused evaluation needs no `batch_size` or `slice_size`, and ignores them.
-
-        Returns:
-            PyKEEN's `RankBasedMetricResults`.
-        """
+        """Ranks the head and the tail of each triple, as PyKEEN does. If fused, it needs no batch or slice size."""
         call = inspect.signature(super().evaluate).bind(*arguments, **options)
         try:
             guards.require_method(evaluation.RankBasedEvaluator, "_evaluate_on_device", *_PARAMETERS)
@@ -104,16 +97,11 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
                 rankers = [_Ranker(model, self.mode, triples, side, num_entities) for side in targets]
             index = AnswerIndex(options["all_pos_triples"]) if self.filtered else None
             self.clear()
-            self.num_entities, done = num_entities if among is None else len(among), 0
+            self.num_entities, (heads, kinds, tails) = num_entities if among is None else len(among), triples.T
             with tqdm(**{**style, **options["tqdm_kwargs"]}) as progress:
                 for side, ranker in zip(targets, rankers, strict=True):
-                    (heads, relations, tails), known = triples.unbind(1), None
-                    if index is not None:
-                        known = index.tails(heads, relations) if side == "tail" else index.heads(relations, tails)
-                    bounds = triples.new_empty((2, len(triples)), dtype=torch.float64)
-                    for positions, values in ranker.bounds(known, among):
-                        bounds[:, positions], done = values, done + len(positions)
-                        progress.update(done // len(rankers) - (done - len(positions)) // len(rankers))
+                    known = index and (index.tails(heads, kinds) if side == "tail" else index.heads(kinds, tails))
+                    bounds = ranker.bounds(known, among, lambda count: progress.update(count / len(rankers)))
                     self._record(side, bounds.cpu(), known, among)
             return self.finalize()
 
@@ -148,7 +136,7 @@ class _Ranker:
         self.model, self.mode = model, mode
         self.formula = formula = model_formula(model, "tail" if model.use_inverse_triples else side)
         guards.require_rowwise(model)
-        formula.activations += [torch.sigmoid] if model.predict_with_sigmoid else []
+        formula.activations += (torch.sigmoid,) if model.predict_with_sigmoid else ()
         self.anchors, self.relations, self.targets = triples.unbind(1)[:: 1 if side == "tail" else -1]
         if model.use_inverse_triples:
             self.relations = model.relation_inverter.map(batch=triples, index=1, invert=side == "head")[:, 1]
@@ -176,16 +164,16 @@ class _Ranker:
             return vectors(None)
         # An encoder such as NodePiece's needs many times its output's memory while it runs.
         pieces = map(vectors, torch.arange(num_entities, device=self.anchors.device).split(_ENCODED_AT_ONCE))
-        joined = list(map(torch.cat, zip(*map(as_list, pieces), strict=True)))
+        joined = list(map(torch.cat, zip(*map(tensors_of, pieces), strict=True)))
         return joined[0] if len(joined) == 1 else joined
 
     def _query_vectors(self, positions: Tensor) -> list[Vectors]:
         relations = self.relations[positions[:1] if self.by_relation else positions]
         return self.formula.fetch(self.model, self.anchors[positions], relations, self.targets[:1], self.mode)[:2]
 
-    def bounds(self, known: Answers | None, among: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields each batch's positions among the triples, with its optimistic and pessimistic ranks [2, B]."""
-        formula, table = self.formula, None
+    def bounds(self, known: Answers | None, among: Tensor | None, on_batch: Callable[[int], Any]) -> Tensor:
+        """The optimistic and pessimistic ranks [2, T]. `on_batch` is told the size of each batch that is done."""
+        formula, table, bounds = self.formula, None, self.anchors.new_empty((2, len(self.anchors)), dtype=torch.float64)
         groups: Sequence[Tensor] = [torch.arange(len(self.anchors), device=self.anchors.device)]
         if self.by_relation:
             relations, order = self.relations.sort(stable=True)
@@ -200,7 +188,9 @@ class _Ranker:
                 reused = not formula.per_relation and among is None and len(positions) < len(self.anchors)
                 entities = _table_for_kernel(scores, reused)
             exclude = None if known is None else known[positions]
-            yield positions, _bounds(scores, entities, self.targets[positions], exclude, among)
+            bounds[:, positions] = _bounds(scores, entities, self.targets[positions], exclude, among)
+            on_batch(len(positions))
+        return bounds
 
 
 def _require_finite(*tensors: Tensor | None) -> None:

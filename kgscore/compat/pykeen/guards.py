@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from ..unmodified import agree, are_library_functions, is_dense, is_unmodified, library_class
 
-logger = logging.getLogger(__package__)
+_log_once = lru_cache(maxsize=1024)(logging.getLogger(__package__).log)
 
 # With fewer multiply-adds than this, PyKEEN's broadcast is done before a kernel call has been checked.
 # `python -m bench.pykeen_figures small` times the jobs on both sides of each limit that is derived from it.
@@ -31,7 +31,7 @@ WORK_PER_QUERY = 12_000
 SAMPLE_RELATIONS, SAMPLE_ENTITIES = 4, 16
 
 # No 16-bit dtypes: PyKEEN rounds those scores into ties that the kernels, which keep float32, would not see.
-REAL_DTYPES = (torch.float32, torch.float64)
+REAL_DTYPES, COMPLEX_DTYPES = (torch.float32, torch.float64), (torch.complex64, torch.complex128)
 
 # The methods that a subclass may override and still be fused.
 _RESETS = ("reset_parameters", "reset_parameters_", "_reset_parameters_")
@@ -67,11 +67,6 @@ class OtherVersion(NotFused):
 
     def __init__(self, missing: str) -> None:
         super().__init__(f"PyKEEN {get_version()} lacks {missing}, which the adapter relies on")
-
-
-@lru_cache(maxsize=1024)
-def _log_once(level: int, message: str) -> None:
-    logger.log(level, message)
 
 
 def kernel_is_faster(work: float) -> bool:

@@ -12,8 +12,8 @@ from ...answers import Answers
 from ...ops import bce_loss, cross_entropy
 from ...runtime.modes import without_autocast
 from ..unmodified import agree, is_unmodified
+from .formula import MAX_CANCELLATION, LazyScores
 from .guards import SAMPLE_ENTITIES, NotFused, failures_as_reasons
-from .interactions.formula import MAX_CANCELLATION, LazyScores
 
 # Below about -27.6, torch's `binary_cross_entropy` clamps a divisor and the gradient fades. Above about 16.6, a
 # float32 sigmoid is exactly 1, where the loss jumps to 100 and the gradient is 0.

@@ -65,30 +65,12 @@ class _FusedModel:
     """Scores each query's candidates, ids [B, K], without gathering their rows."""
 
     def score_t(self: Any, hr_batch: Tensor, *, tails: Tensor | None = None, **options: Any) -> Tensor:
-        """Scores tails.
-
-        Args:
-            hr_batch: (head, relation) pairs [B, 2].
-            tails: the ids [K] or [B, K] of the candidates; by default all entities.
-            **options: PyKEEN's `slice_size` and `mode`.
-
-        Returns:
-            The scores [B, N] or [B, K].
-        """
+        """Scores (head, relation) pairs [B, 2] against all entities, or against the ids `tails` [K] or [B, K]."""
         scores = self._score_candidates(hr_batch, tails, "tail", **options)
         return super().score_t(hr_batch, tails=tails, **options) if scores is None else scores  # type: ignore[misc]
 
     def score_h(self: Any, rt_batch: Tensor, *, heads: Tensor | None = None, **options: Any) -> Tensor:
-        """Scores heads.
-
-        Args:
-            rt_batch: (relation, tail) pairs [B, 2].
-            heads: the ids [K] or [B, K] of the candidates; by default all entities.
-            **options: PyKEEN's `slice_size` and `mode`.
-
-        Returns:
-            The scores [B, N] or [B, K].
-        """
+        """Scores (relation, tail) pairs [B, 2] against all entities, or against the ids `heads` [K] or [B, K]."""
         scores = self._score_candidates(rt_batch, heads, "head", **options)
         return super().score_h(rt_batch, heads=heads, **options) if scores is None else scores  # type: ignore[misc]
 
@@ -108,9 +90,8 @@ class _FusedModel:
         entities, relations = self.entity_representations[0], self.relation_representations[0]
         if not (isinstance(self.interaction, _FusedInteraction) and isinstance(relations, type(entities))):
             return False
-        if not (only_looks_up(entities) and has_plain_gradient(entities)) or (
-            slice_size and not only_looks_up(relations)
-        ):
+        is_plain = only_looks_up(entities) and has_plain_gradient(entities)
+        if not is_plain or (slice_size and not only_looks_up(relations)):
             return False
         alike = entities.is_complex == relations.is_complex == self.interaction.is_complex  # type: ignore[attr-defined]
         alike = alike and len(entities.shape) == 1 and entities.shape == relations.shape

@@ -29,16 +29,7 @@ def _fused_class(kind: type, job: str) -> type:
 
 @wraps(api.pipeline, assigned=("__doc__", "__annotations__"))
 def pipeline(*, training_loop: Any = None, evaluator: Any = None, **options: Any) -> Any:
-    """Trains and evaluates a model, as `pykeen.pipeline.pipeline` does. `help` shows that function's arguments.
-
-    Args:
-        training_loop: as in PyKEEN. Its LCWA and sLCWA loops are fused.
-        evaluator: as in PyKEEN. Its `RankBasedEvaluator` is fused.
-        **options: PyKEEN's other arguments.
-
-    Returns:
-        PyKEEN's `PipelineResult`, which holds none of kgscore's classes.
-    """
+    """`pykeen.pipeline.pipeline`, with its two training loops and its `RankBasedEvaluator` fused."""
     loop_class = training.training_loop_resolver.lookup(training_loop)
     given = isinstance(evaluator, evaluation.Evaluator)
     evaluator_class = type(evaluator) if given else evaluation.evaluator_resolver.lookup(evaluator)
@@ -95,14 +86,7 @@ _search = _calling(hpo.hpo_pipeline, _Objective)
 
 @wraps(hpo.hpo_pipeline, assigned=("__doc__", "__annotations__"))
 def hpo_pipeline(**options: Any) -> Any:
-    """Searches hyper-parameters, as `pykeen.hpo.hpo_pipeline` does, with a fused `pipeline` for each trial.
-
-    Args:
-        **options: PyKEEN's arguments, which `help` shows.
-
-    Returns:
-        PyKEEN's `HpoPipelineResult`.
-    """
+    """`pykeen.hpo.hpo_pipeline`, with a fused `pipeline` for each trial."""
     if options.get("training_loop") is SLCWATrainingLoop:
         options["training_loop"] = training.SLCWATrainingLoop
     result = _search(**options)

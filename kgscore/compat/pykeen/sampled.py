@@ -11,11 +11,12 @@ import torch
 from pykeen import regularizers, training
 from torch import Tensor
 
+from ...models.triple_scores import tensors_of
 from ..unmodified import is_unmodified
 from . import guards
+from .formula import Formula, Vectors, gather
 from .guards import NotFused, TooSmall
 from .interactions import model_formula
-from .interactions.formula import Formula, Vectors, as_list, gather
 from .models import LpRegularizer
 from .training import FusedLoop
 
@@ -28,10 +29,7 @@ _CALLS_PER_STEP = 8
 
 
 class SLCWATrainingLoop(FusedLoop, training.SLCWATrainingLoop):
-    """PyKEEN's loop with sampled negatives, with its arguments.
-
-    It fuses the scores of many negatives, for the models of plain embeddings that docs/pykeen.md lists.
-    """
+    """PyKEEN's loop with sampled negatives, with its arguments. It fuses the scores that docs/pykeen.md lists."""
 
     _batch_keys = frozenset({"positives", "negatives", "masks", "pos_weights", "neg_weights"})
 
@@ -115,7 +113,7 @@ def _negative_scores(model: Any, formulas: Sequence[Formula], positives: Tensor,
     formulas[0].require_dtypes(*vectors)
 
     new_head = negatives[..., 0] != positives[:, :1]
-    scores = as_list(vectors[0])[0].real.new_zeros(new_head.shape)
+    scores = tensors_of(vectors[0])[0].real.new_zeros(new_head.shape)
     for formula, end, chosen in ((formulas[0], 0, new_head), (formulas[1], 2, ~new_head)):
         # PyKEEN's basic sampler gives most positives negatives on one side only.
         if len(rows := chosen.any(1).nonzero()[:, 0]):

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader
 from ...answers import Answers
 from ..unmodified import is_unmodified
 from . import guards
+from .formula import Formula, LazyScores
 from .guards import NotFused
 from .interactions import model_formula
-from .interactions.formula import Formula, LazyScores
 from .losses import fused_loss, loss_agrees, saturates
 
 _STEP_PARAMETERS = ("batch", "start", "stop", "label_smoothing", "slice_size")
@@ -49,15 +49,7 @@ class FusedLoop(training.TrainingLoop):
     _fusing: bool | None = None
 
     def train(self, *arguments: Any, **options: Any) -> Any:
-        """Trains the model, with the batches, negatives and dropout masks that PyKEEN's loop would draw.
-
-        Args:
-            *arguments: PyKEEN's: the triples factory, the number of epochs and so on.
-            **options: PyKEEN's.
-
-        Returns:
-            The loss of each epoch.
-        """
+        """PyKEEN's `train`, with the batches, negatives and dropout masks that its loop would draw."""
         with _leaving_to_pykeen(self):
             guards.require_method(training.TrainingLoop, "_process_batch", *_STEP_PARAMETERS, exactly=True)
             guards.require_method(training.TrainingLoop, "_create_training_data_loader", "triples_factory")

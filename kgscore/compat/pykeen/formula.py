@@ -1,35 +1,28 @@
 """How an interaction is written for the kernels: as a query, a table, a metric and a bias.
 
 An anchor is the known end of a triple, and the candidates are the entities for its other end. All vectors come as
-PyKEEN holds them, with an axis of size 1 after the first: a tensor [B, 1, ...], or a list of such tensors for a model
-with several representations.
+PyKEEN holds them, with an axis of size 1 after the first: a tensor [B, 1, ...], or a sequence of such tensors for a
+model with several representations.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....ops import score, score_candidates
-from ....options import Metric, Side
-from ....runtime.modes import without_autocast
-from ..guards import REAL_DTYPES, NotFused
+from ...models.triple_scores import map_vectors, real_view, tensors_of
+from ...ops import score, score_candidates
+from ...options import Metric
+from ...runtime.modes import without_autocast
+from .guards import REAL_DTYPES, NotFused
 
 Vectors = Any
+Map = Callable[[Vectors, Vectors], Tensor]
 
 # A difference is trusted only if its terms are at most this factor larger than it, so that it loses at most 4 bits.
 MAX_CANCELLATION = 16
-
-
-def as_list(vectors: Vectors) -> list[Tensor]:
-    """The tensor of each representation."""
-    return [vectors] if isinstance(vectors, Tensor) else list(vectors)
-
-
-def map_vectors(function: Callable[[Tensor], Tensor], vectors: Vectors) -> Vectors:
-    """Applies a function to the tensor of each representation."""
-    return function(vectors) if isinstance(vectors, Tensor) else list(map(function, vectors))
 
 
 def gather(vectors: Vectors, rows: Tensor) -> Vectors:
@@ -39,12 +32,7 @@ def gather(vectors: Vectors, rows: Tensor) -> Vectors:
 
 def as_matrix(vectors: Tensor) -> Tensor:
     """One row of reals for each element of the first axis. Contiguous vectors are not copied."""
-    return (torch.view_as_real(vectors.resolve_conj()) if vectors.is_complex() else vectors).flatten(1)
-
-
-def dot(left: Tensor, right: Tensor) -> Tensor:
-    """The dot product along the last axis."""
-    return (left * right).sum(-1)
+    return real_view(vectors).flatten(1)
 
 
 class LazyScores(NamedTuple):
@@ -102,49 +90,42 @@ def _scores(queries: Tensor, table: Tensor, ids: Tensor | None, metric: Metric =
         return score_candidates(queries, table, ids, metric=metric, bias=bias).masked_fill(ids < 0, 0)
 
 
+@dataclass
 class Formula:
-    """How one interaction scores the candidates on one side. By default, as a dot product with their vectors.
+    """How one interaction scores the candidates on one side. By default, as a dot product with their vectors."""
 
-    A subclass has the name of PyKEEN's class, less "Interaction". In its docstring, h, r and t are the vectors of the
-    head, the relation and the tail.
-    """
-
+    query: Map  # of the anchor and the relation: the vector that is compared with the table's rows
+    table: Map = lambda candidates, relation: candidates  # a row for each candidate
+    offset: Map | None = None  # of the anchor and the relation: a term that all the scores of a query have in common
+    bias: Callable[[Vectors], Tensor] | None = None  # of the candidates: a term for each
+    scale: Callable[[Vectors], Tensor] | None = None  # of the relation: the table is then ``candidates[0] * scale``
     metric: Metric = "dot"
-    squared = False  # the L2 distance is squared
-    per_relation = False  # the table depends on the relation, so all the queries against a table must share a relation
-    trainable = True  # `scores` takes queries with different relations, as a training batch has
-    has_matrices = False  # each relation is a matrix, which its queries should share where they can
+    squared: bool = False  # the L2 distance is squared
+    activations: tuple[Callable[[Tensor], Tensor], ...] = ()
+    per_relation: bool = False  # the table depends on the relation, so all the queries against it must share one
+    has_matrices: bool = False  # each relation is a matrix, which its queries should share where they can
     dtypes: tuple[torch.dtype, ...] = REAL_DTYPES
-    ignores_autocast = False  # PyKEEN's formula has no operation that autocast would round
+    ignores_autocast: bool = False  # PyKEEN's formula has no operation that autocast would round
+    interaction: Any = None  # this and `tail`, the side, are set by `formula_of`
+    tail: bool = True
 
-    def __init__(self, interaction: Any, side: Side) -> None:
-        self.interaction, self.tail = interaction, side == "tail"
-        self.activations: list[Callable[[Tensor], Tensor]] = []
-
-    def query(self, anchor: Vectors, relation: Vectors) -> Tensor:
-        """The vector that is compared with the table's rows."""
-        raise NotImplementedError
-
-    def offset(self, anchor: Vectors, relation: Vectors) -> Tensor | None:
-        """The term that all the scores of a query have in common. Ranks do not depend on it."""
-        return None
-
-    def table(self, candidates: Vectors, relation: Vectors) -> Tensor:
-        """A row for each candidate."""
-        return candidates
-
-    def bias(self, candidates: Vectors) -> Tensor | None:
-        """A term for each candidate."""
-        return None
+    @property
+    def trainable(self) -> bool:
+        """Whether `scores` takes queries with different relations, as a training batch has."""
+        return not self.per_relation or self.scale is not None
 
     def scores(self, anchor: Vectors, relation: Vectors, candidates: Vectors) -> LazyScores:
         """Every query against every candidate."""
-        return self.scores_on(as_matrix(self.table(candidates, relation)), anchor, relation, candidates)
+        if self.scale is None:
+            return self.scores_on(as_matrix(self.table(candidates, relation)), anchor, relation, candidates)
+        scores = self.scores_on(as_matrix(candidates[0]), anchor, relation, candidates)
+        return scores._replace(scale=as_matrix(self.scale(relation)).expand_as(scores.queries))
 
     def scores_on(self, table: Tensor, anchor: Vectors, relation: Vectors, candidates: Vectors) -> LazyScores:
         """`scores`, with the table [N, d] of an earlier call."""
-        queries, terms = as_matrix(self.query(anchor, relation)), (self.bias(candidates), self.offset(anchor, relation))
-        bias, offset = (None if term is None else term.flatten() for term in terms)
+        queries = as_matrix(self.query(anchor, relation))
+        bias = None if self.bias is None else self.bias(candidates).flatten()
+        offset = None if self.offset is None else self.offset(anchor, relation).flatten()
         return LazyScores(queries, table, self.metric, self.squared, bias, offset, activations=self.activations)
 
     def triple_scores(self, anchor: Vectors, relation: Vectors, candidates: Vectors, ids: Tensor) -> Tensor:
@@ -168,5 +149,5 @@ class Formula:
 
     def require_dtypes(self, *vectors: Vectors) -> None:
         """PyKEEN runs any interaction on any dtype, and its L1 norm of complex numbers is not that of their parts."""
-        for tensor in (tensor for group in vectors for tensor in as_list(group) if tensor.dtype not in self.dtypes):
-            raise NotFused(f"{type(self.interaction).__name__} is given vectors of {tensor.dtype}")
+        if others := {tensor.dtype for group in vectors for tensor in tensors_of(group)}.difference(self.dtypes):
+            raise NotFused(f"{type(self.interaction).__name__} is given vectors of {min(map(str, others))}")
