@@ -1,6 +1,6 @@
 """A directed graph, sorted once into the form that `aggregate` reads."""
 
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -22,6 +22,10 @@ MOST_EDGES = 2**31 - 1
 # Each relation takes 8 bytes even if no edge has it, so a stray huge type would otherwise ask for gigabytes.
 MOST_RELATIONS = 2**26
 
+# A Graph's attributes: those that hold tensors, and the rest.
+_PARTS = ("sources", "targets", "incoming", "outgoing", "types", "kept", "stand_ins")
+_SETTINGS = ("num_sources", "num_targets", "num_edges", "num_relations", "norm", "self_loops")
+
 
 class Adjacency(NamedTuple):
     """Edges grouped by one end (CSR)."""
@@ -42,8 +46,8 @@ class Adjacency(NamedTuple):
         """Reorders one value for each edge from the order of `edge_index` to this adjacency's."""
         return per_edge if self.edges is None else per_edge.index_select(0, self.edges)
 
-    def unnormalised(self) -> "Adjacency":
-        return Adjacency(self.offsets, self.neighbours, self.edges, None)
+    def with_factors(self, per_edge: Tensor) -> "Adjacency":
+        return self._replace(factors=self.arranged(per_edge))
 
     def to(self, device: torch.device | str) -> "Adjacency":
         edges, factors = (None if part is None else part.to(device) for part in (self.edges, self.factors))
@@ -77,7 +81,8 @@ class Graph:
 
     Args:
         edge_index: ids [2, E], as source and target. Edges are followed in that direction, and repeats each count.
-        num_nodes: V.
+        num_nodes: V, or the numbers of sources and of targets of a rectangular (bipartite) graph. Where the two
+            differ, `self_loops` and `norm="weighted"` have no meaning and raise.
         norm: the factor on each edge, as in the table.
         self_loops: gives a loop of weight 1 to each node that has none. It cannot go with `edge_type`.
         edge_type: each edge's relation, as ids [E], for the `relations` of `aggregate`.
@@ -89,18 +94,19 @@ class Graph:
         tensor([0., 0., 3.])
     """
 
-    # Defaults for a graph that an earlier version saved without these attributes.
+    # The defaults also serve a graph that an earlier version saved without these attributes.
     types: Types | None = None
     num_relations: int | None = None
     self_loops: bool = False
     kept: Tensor | None = None  # of a masked graph: which edges exist, added loops included
     # Of a masked graph with `self_loops`: the masked loops that are reused as a node's added loop of weight 1.
     stand_ins: Tensor | None = None
+    _reversed: "Graph | None" = None
 
     def __init__(
         self,
         edge_index: Tensor,
-        num_nodes: int,
+        num_nodes: int | tuple[int, int],
         *,
         norm: Norm = "both",
         self_loops: bool = False,
@@ -110,15 +116,17 @@ class Graph:
         edge_index = as_ids("edge_index", edge_index, ("2", "E"))
         if edge_index.shape[0] != 2:
             raise ValueError(f"edge_index must have shape [2, E], as source and target, got {list(edge_index.shape)}")
-        check_count("num_nodes", num_nodes)
+        sizes = num_nodes if isinstance(num_nodes, tuple) and len(num_nodes) == 2 else (num_nodes, num_nodes)
+        for ends, size in zip(edge_index, sizes, strict=True):
+            check_count("num_nodes", size)
+            check_range("edge_index", ends, size)
         check_choice("norm", norm, get_args(Norm))
-        self.num_nodes, self.num_edges, self.norm = int(num_nodes), edge_index.shape[1], norm
-        if self.num_nodes + self.num_edges > MOST_EDGES:
-            raise ValueError(
-                f"a Graph holds at most {MOST_EDGES} nodes and edges, got {num_nodes} and {self.num_edges}"
-            )
-        check_range("edge_index", edge_index, self.num_nodes)
-        self.self_loops = self_loops
+        self.num_sources, self.num_targets = map(int, sizes)
+        self.num_edges, self.norm, self.self_loops = edge_index.shape[1], norm, self_loops
+        if max(self.num_sources, self.num_targets) + self.num_edges > MOST_EDGES:
+            raise ValueError(f"a Graph holds at most {MOST_EDGES} nodes and edges, got {num_nodes}, {self.num_edges}")
+        if self.num_sources != self.num_targets and (self_loops or norm == "weighted"):
+            raise ValueError(f'self_loops and norm="weighted" need as many sources as targets, got {num_nodes}')
         if edge_type is not None:
             edge_type, self.num_relations = self._checked_types(edge_type, num_relations, edge_index)
         elif num_relations is not None:
@@ -127,30 +135,27 @@ class Graph:
         with torch.inference_mode(False):
             edges = edge_index.int()
             if self_loops:
-                lacking = edges.new_ones(self.num_nodes, dtype=torch.bool)
+                lacking = edges.new_ones(self.num_targets, dtype=torch.bool)
                 lacking[edges[0, edges[0] == edges[1]]] = False
                 edges = torch.cat([edges, lacking.nonzero().T.int().expand(2, -1)], 1)
             # The edges of `edge_index`, then the added loops.
             self.sources, self.targets = edges[0], edges[1]
             # A node's edges of one type lie together, so that the type's row is still in the nearest cache.
             types = None if edge_type is None else edge_type.int()
-            self.incoming = Adjacency.grouped_by(self.targets, self.sources, self.num_nodes, types)
-            self.outgoing = Adjacency.grouped_by(self.sources, self.targets, self.num_nodes, types)
+            self.incoming = Adjacency.grouped_by(self.targets, self.sources, self.num_targets, types)
+            self.outgoing = Adjacency.grouped_by(self.sources, self.targets, self.num_sources, types)
             if types is not None:
                 grouped = Adjacency.grouped_by(types, self.targets, self.num_relations or 0, self.sources)
                 sides = self.incoming.arranged(types), self.outgoing.arranged(types)
                 self.types = Types(types, *sides, grouped, grouped.arranged(self.sources))
             self._normalise()
-        self._reversed: Graph | None = None
 
     def _checked_types(self, edge_type: Tensor, num_relations: int | None, edge_index: Tensor) -> tuple[Tensor, int]:
         edge_type = as_ids("edge_type", edge_type, ("E",))
         check_length("edge_type", edge_type.shape[0], self.num_edges, "edge")
         check_same_device("edge_type", edge_type, "edge_index", edge_index)
         if self.self_loops:
-            raise ValueError(
-                "self_loops would add edges that have no type; add them to edge_index and edge_type instead"
-            )
+            raise ValueError("self_loops would add edges that have no type; add them to edge_index and edge_type")
         if num_relations is None:
             num_relations = max(int(edge_type.max()) + 1, 0) if self.num_edges else 0
         check_count("num_relations", num_relations)
@@ -160,41 +165,33 @@ class Graph:
         return edge_type, int(num_relations)
 
     @property
+    def num_nodes(self) -> int:
+        """V. A rectangular graph has only `num_sources` and `num_targets`."""
+        if self.num_sources != self.num_targets:
+            raise ValueError(f"this needs as many sources as targets, got {self.num_sources} and {self.num_targets}")
+        return self.num_targets
+
+    @property
     def device(self) -> torch.device:
         """The device that holds the edges."""
         return self.sources.device
 
     def to(self, device: torch.device | str) -> "Graph":
-        """Moves the graph, without sorting it again.
-
-        Args:
-            device: where to put the edges.
-
-        Returns:
-            A graph on that device.
-        """
+        """The graph on another device, without sorting it again."""
         graph = self._copy()
         with torch.inference_mode(False):
-            for name in ("sources", "targets", "incoming", "outgoing", "types", "kept", "stand_ins"):
+            for name in _PARTS:
                 part = getattr(self, name)
                 setattr(graph, name, None if part is None else part.to(device))
         return graph
 
     def reversed(self) -> "Graph":
-        """Turns every edge around, without sorting again.
-
-        Returns:
-            A graph whose edges have the same order and types, and point the other way.
-        """
+        """The graph with every edge turned around, in the same order and of the same type. Nothing is sorted again."""
         if self._reversed is not None:
             return self._reversed
         graph = self._copy()
-        graph.sources, graph.targets, graph.incoming, graph.outgoing = (
-            self.targets,
-            self.sources,
-            self.outgoing,
-            self.incoming,
-        )
+        graph.num_sources, graph.sources, graph.outgoing = self.num_targets, self.targets, self.incoming
+        graph.num_targets, graph.targets, graph.incoming = self.num_sources, self.sources, self.outgoing
         if self.types is not None:
             of_edges, incoming, outgoing, grouped, sources = self.types
             graph.types = Types(of_edges, outgoing, incoming, grouped._replace(neighbours=sources), grouped.neighbours)
@@ -206,13 +203,9 @@ class Graph:
         return graph
 
     def masked(self, edge_mask: Tensor) -> "Graph":
-        """Removes edges, from the degrees too, without sorting again.
+        """The graph without the edges that the boolean `edge_mask` [E] marks False, in the degrees too.
 
-        Args:
-            edge_mask: a boolean [E], False for each edge to remove.
-
-        Returns:
-            A graph whose edge weights and further masks still have the length and order of `edge_index`.
+        Nothing is sorted again, and edge weights and further masks still have the length and order of `edge_index`.
         """
         check_tensor("edge_mask", edge_mask, ("E",))
         if edge_mask.dtype != torch.bool:
@@ -247,32 +240,21 @@ class Graph:
         loops, positions = self.sources == self.targets, torch.arange(kept.shape[0], device=kept.device)
         # A kept loop gets a number above every position, so that no masked loop of its node is chosen.
         ranks = torch.where(loops, torch.where(kept, kept.shape[0], positions), -1)
-        best = positions.new_full((self.num_nodes,), -1).scatter_reduce(0, self.targets.long(), ranks, "amax")
+        best = positions.new_full((self.num_targets,), -1).scatter_reduce(0, self.targets.long(), ranks, "amax")
         return best.index_select(0, self.targets) == positions
 
     def degrees(self) -> tuple[Tensor, Tensor]:
-        """Counts each node's edges, added loops included.
-
-        Returns:
-            The in-degrees [V] and the out-degrees [V].
-        """
+        """Each target's number of incoming edges and each source's of outgoing ones, added loops included."""
         if self.kept is None:
             return self.incoming.offsets.diff(), self.outgoing.offsets.diff()
         ones = self.kept.long()
-        zeros = ones.new_zeros(self.num_nodes)
-        return zeros.index_add(0, self.targets, ones), zeros.index_add(0, self.sources, ones)
+        received, sent = ones.new_zeros(self.num_targets), ones.new_zeros(self.num_sources)
+        return received.index_add(0, self.targets, ones), sent.index_add(0, self.sources, ones)
 
     def _copy(self) -> "Graph":
         graph = object.__new__(type(self))  # torch 2.10 cannot trace copy.copy
-        graph.num_nodes, graph.num_edges, graph.norm = self.num_nodes, self.num_edges, self.norm
-        graph.sources, graph.targets, graph.incoming, graph.outgoing = (
-            self.sources,
-            self.targets,
-            self.incoming,
-            self.outgoing,
-        )
-        graph.types, graph.num_relations, graph.self_loops = self.types, self.num_relations, self.self_loops
-        graph.kept, graph.stand_ins, graph._reversed = self.kept, self.stand_ins, None
+        for name in _PARTS + _SETTINGS:
+            setattr(graph, name, getattr(self, name))
         return graph
 
     def _edge_factors(self, dtype: torch.dtype) -> Tensor:
@@ -281,7 +263,7 @@ class Graph:
         if self.norm == "both":
             source, target = inverse_root(out_degree), inverse_root(in_degree)
         elif self.norm == "right":
-            source, target = torch.ones_like(in_degree), in_degree.clamp(min=1).reciprocal()
+            source, target = torch.ones_like(out_degree), in_degree.clamp(min=1).reciprocal()
         else:
             source = target = inverse_root(in_degree)
         return source.index_select(0, self.sources) * target.index_select(0, self.targets)
@@ -290,17 +272,19 @@ class Graph:
         if self.norm == "none":
             return
         factors = self._edge_factors(torch.float32)
-
-        def with_factors(adjacency: Adjacency) -> Adjacency:
-            return adjacency._replace(factors=adjacency.arranged(factors))
-
-        self.incoming, self.outgoing = with_factors(self.incoming), with_factors(self.outgoing)
+        self.incoming, self.outgoing = self.incoming.with_factors(factors), self.outgoing.with_factors(factors)
         if self.types is not None:
-            self.types = self.types._replace(grouped=with_factors(self.types.grouped))
+            self.types = self.types._replace(grouped=self.types.grouped.with_factors(factors))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "num_nodes" in state:  # saved by version 0.2.0 or earlier, whose graphs were all square
+            self.num_sources = self.num_targets = state.pop("num_nodes")
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         types = "" if self.types is None else f" of {self.num_relations} types"
-        return f"Graph({self.num_nodes} nodes, {self.num_edges} edges{types}, norm={self.norm!r}, device={self.device})"
+        nodes = self.num_targets if self.num_sources == self.num_targets else (self.num_sources, self.num_targets)
+        return f"Graph({nodes} nodes, {self.num_edges} edges{types}, norm={self.norm!r}, device={self.device})"
 
 
 def inverse_root(degrees: Tensor) -> Tensor:

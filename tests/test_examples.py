@@ -15,7 +15,13 @@ def main_of(name):
 
 @pytest.mark.parametrize(
     ("name", "epochs"),
-    [("gcn_link_prediction", "8"), ("conve_decoder", "20"), ("nbfnet", "100"), ("sampled_training", "5")],
+    [
+        ("gcn_link_prediction", "8"),
+        ("rgcn_link_prediction", "10"),
+        ("conve_decoder", "20"),
+        ("nbfnet", "100"),
+        ("sampled_training", "5"),
+    ],
 )
 def test_a_folder_example_learns(name, epochs, umls):
     assert main_of(name)(umls, epochs).mrr > 0.5

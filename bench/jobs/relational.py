@@ -1,11 +1,12 @@
-"""Relational aggregation, on training graphs with their inverse edges, and a CompGCN layer.
+"""Relational aggregation, on training graphs with their inverse edges, and layers of CompGCN and R-GCN.
 
 A shape is a graph, the items of a batch and each item's width. The limit is plain `aggregate` on the same edges and the
 same total width, so a share of 77% means 1.3 times its time.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -187,7 +188,73 @@ def own_layer_step(x: LayerInputs) -> Call:
     return x.step(lambda *rows: x.model(*rows, x.graph), [*layer.weights, layer.loop, layer.relation_map.weight])
 
 
+def rgcn_step(layer: torch.nn.Module, x: Tensor, edges: Tensor, types: Tensor) -> tuple[Tensor, ...]:
+    out = layer(x, edges, types)
+    return out.detach(), *torch.autograd.grad(out, [x, *layer.parameters()], x.detach())
+
+
+def rgcn_layer(module: str, name: str, width: int, relations: int, form: str, count: int) -> torch.nn.Module:
+    torch.manual_seed(1)
+    return getattr(optional(module), name)(width, width, relations, **({f"num_{form}": count} if count else {}))
+
+
+def rgcn_on_a_graph(module: str, name: str, setting: Setting) -> Call:
+    (graph_name, form, count, width), _, device = setting
+    graph = typed_graph(graph_name, device)
+    if module == PYG:  # it keeps a matrix and its gradient for each edge, or the features once for each relation
+        matrix = width * width // (count if form == "blocks" else 1)
+        per_edge, per_relation = 9 * (matrix + graph.num_relations), 4 * (graph.num_nodes * width + 3 * matrix)
+        is_fast = name == "FastRGCNConv"
+        require_bytes(graph.num_edges * per_edge if is_fast else 1.2 * graph.num_relations * per_relation, device)
+    layer = rgcn_layer(module, name, width, graph.num_relations, form, count).to(device)
+    x = torch.randn(graph.num_nodes, width, device=device, requires_grad=True)
+    return partial(rgcn_step, layer, x, torch.stack([graph.sources, graph.targets]).long(), graph.types.of_edges.long())
+
+
+def rgcn_on_new_edges(module: str, setting: Setting) -> Call:
+    """A step with other edges at every call, as under neighbour sampling or edge dropout."""
+    (name, nodes, edges, relations, width, blocks), _, device = setting
+    layer = rgcn_layer(module, name, width, relations, "blocks", blocks if blocks > 1 else 0).to(device)
+    x = torch.randn(nodes, width, device=device, requires_grad=True)
+    ends, types = (
+        torch.randint(nodes, (4, 2, edges), device=device),
+        torch.randint(relations, (4, edges), device=device),
+    )
+    graphs = cycle(zip(ends, types, strict=True))
+    layer(x, ends[0].flip(0), types[0])  # a layer always sorts its first graph
+    return lambda: rgcn_step(layer, x, *next(graphs))
+
+
+PYG, DROP_IN = "torch_geometric.nn", "kgscore.compat.pyg"
+RGCN_SHAPES = [
+    (graph, *weights, width)
+    for graph in ("FB15k-237", "WN18RR")
+    for width in (100, 500)
+    for weights in (("bases", 30), ("blocks", width // 5))
+]
+NEW_EDGE_SHAPES = [
+    (30, 100, 4, 16, 1),
+    (2000, 30_000, 4, 16, 1),
+    (2000, 10_000, 40, 32, 1),
+    (2000, 10_000, 40, 100, 20),
+]
 JOBS = [
+    Job(
+        "rgcn_layer_step",
+        "graph,form,count,d",
+        RGCN_SHAPES,
+        lambda setting: setting,
+        {name: partial(rgcn_on_a_graph, PYG, name) for name in ("FastRGCNConv", "RGCNConv")}
+        | {OURS: partial(rgcn_on_a_graph, DROP_IN, "RGCNConv")},
+        slow_shapes=tuple(RGCN_SHAPES),
+    ),
+    Job(
+        "rgcn_new_edges",
+        "layer,V,E,R,d,blocks",
+        [(name, *shape) for name in ("RGCNConv", "FastRGCNConv") for shape in NEW_EDGE_SHAPES],
+        lambda setting: setting,
+        {"PyG": partial(rgcn_on_new_edges, PYG), OURS: partial(rgcn_on_new_edges, DROP_IN)},
+    ),
     relational_job("relational", False),
     relational_job("relational_step", True),
     Job(

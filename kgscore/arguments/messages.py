@@ -67,6 +67,11 @@ class AggregateCall(Call):
     shares_ties: bool = True  # or else each edge that ties for an extreme gets the whole gradient
 
     @property
+    def result_shape(self) -> tuple[int, ...]:
+        *batch, _, width = self.x.shape
+        return *batch, self.offsets.shape[0] - 1, width
+
+    @property
     def incoming(self) -> Adjacency:
         return Adjacency(self.offsets, self.sources, self.edges, self.factors)
 
@@ -94,7 +99,7 @@ def aggregate_call(
     message: str = "mul",
 ) -> AggregateCall:
     """The checked record of a sum along the graph's edges."""
-    _check_rows("x", x, "V", graph.num_nodes, "node")
+    _check_rows("x", x, "V", graph.num_sources, "node")
     check_same_device("x", x, "the graph", graph.sources)
     check_choice("message", message, MESSAGES)
     call = AggregateCall(x, *graph.incoming, *graph.outgoing)

@@ -1,4 +1,4 @@
-"""Subclasses of PyTorch Geometric's embedding models and `GCNConv`, on kgscore's kernels.
+"""Subclasses of PyTorch Geometric's embedding models and graph convolutions, on kgscore's kernels.
 
 Only what is shown to be unmodified is fused. All else runs PyG's code, as docs/pyg.md describes.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch_geometric import backend, typing
 from torch_geometric import nn as host
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import Adj, OptTensor
@@ -21,13 +22,17 @@ from ..answer_index import AnswerIndex
 from ..graph import Graph
 from ..models.evaluation import EvaluateOptions
 from ..runtime.modes import without_autocast
-from .gcn_edges import GraphOptions, should_sort
+from .gcn_edges import GraphOptions
 from .graph_cache import cache_of
+from .rgcn_edges import Layout, saved_work
 from .unmodified import agree, are_ids, is_dense, is_lookup, is_unmodified
 
 _QUERIES_AT_ONCE = 4096
 # With fewer edges times columns than this, PyG's gather and scatter finish before a kernel call has been checked.
 _MIN_WORK = 500_000
+# From these sizes on, `GCNConv` gains by sorting edges even for one call. Torch sorts fewer edges by comparison, four
+# times slower. The bench job `gcn_conv_new_edges` times both sides of these limits.
+_WIDE, _MANY_EDGES = 64, 2**15
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NOT_SCORING = ("loss", "loader", "random_sample", "reset_parameters", "test", "evaluate")
 _HOST_FORWARDS = [kind.forward for kind in (host.DistMult, host.ComplEx, host.TransE, host.RotatE)]
@@ -76,18 +81,9 @@ class _Embeddings:
         k: int = 10,
         log: bool = True,
     ) -> tuple[float, float, float]:
-        """PyG's figures: unfiltered, for tails only, and with a mean rank that starts at 0.
+        """PyG's mean rank, mean reciprocal rank and share of hits at `k`, for the triples' three columns [T].
 
-        Args:
-            head_index: the heads [T].
-            rel_type: the relations [T].
-            tail_index: the tails [T].
-            batch_size: the candidates that PyG's code scores at once. The fused path ignores it.
-            k: the rank up to which a tail is a hit.
-            log: whether to show a progress bar.
-
-        Returns:
-            The mean rank, the mean reciprocal rank and the share of hits.
+        They are unfiltered, for tails only, and the mean rank starts at 0. The fused path ignores `batch_size`.
         """
         decoder, columns = self._decoder(), (head_index, rel_type, tail_index)
         valid = all(map(are_ids, columns, (self.num_nodes, self.num_relations, self.num_nodes)))
@@ -111,17 +107,9 @@ class _Embeddings:
         known: AnswerIndex | None,
         **options: Unpack[EvaluateOptions],
     ) -> models.Metrics:
-        """The standard metrics: filtered, for heads and tails, and with ranks from 1.
+        """The standard metrics of the triples' three columns [T]: filtered, for heads and tails, with ranks from 1.
 
-        Args:
-            head_index: the heads [T].
-            rel_type: the relations [T].
-            tail_index: the tails [T].
-            known: an index of all true triples, or None for unfiltered ranks.
-            **options: the other keywords of `kgscore.evaluate`.
-
-        Returns:
-            The ranks and their summaries.
+        `known` is an index of all true triples, or None for unfiltered ranks. The options are `kgscore.evaluate`'s.
 
         Examples:
             >>> triples = torch.tensor([[0, 0, 1], [1, 0, 2]])
@@ -194,6 +182,19 @@ def _renamed(function: Any, name: str) -> FunctionType:
     return copy
 
 
+def _are_edges(edges: Any) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # before the sizes, which a tracer would record
+        return False
+    return is_dense(edges, 2, (torch.int64, torch.int32)) and edges.shape[0] == 2
+
+
+def _are_concrete(first: Tensor, *others: OptTensor) -> bool:
+    """Under `torch.func` or `make_fx`, a graph would be built from tensors that mean nothing after the call."""
+    tensors = [first, *(tensor for tensor in others if tensor is not None)]
+    concrete = all(torch.func.debug_unwrap(tensor) is tensor and tensor.device == first.device for tensor in tensors)
+    return concrete and get_proxy_mode() is None
+
+
 class GCNConv(host.GCNConv):
     """PyG's layer, with its arguments and state. Edges that come again are sorted once for `kgscore.aggregate`.
 
@@ -212,16 +213,7 @@ class GCNConv(host.GCNConv):
     _host_forward = _renamed(host.GCNConv.forward, "_host_forward")
 
     def forward(self, x: Tensor, edge_index: Adj, edge_weight: OptTensor = None) -> Tensor:
-        """Convolves the nodes' features.
-
-        Args:
-            x: the features [V, in_channels].
-            edge_index: the edges [2, E], or any other adjacency that PyG takes.
-            edge_weight: each edge's weight [E].
-
-        Returns:
-            The new features [V, out_channels].
-        """
+        """The features [V, out_channels], from `x` [V, in_channels], any adjacency that PyG takes, and weights [E]."""
         if not torch.jit.is_scripting():
             out = self._fused(x, edge_index, edge_weight)
             return super().forward(x, edge_index, edge_weight) if out is None else out
@@ -245,7 +237,8 @@ class GCNConv(host.GCNConv):
 
         cache = cache_of(self)
         graph = cache.find(options, edges)
-        sort = graph is None and (frozen or should_sort(cache, edges, options, self.out_channels))
+        pays_at_once = self.out_channels >= _WIDE and edges.shape[1] >= _MANY_EDGES
+        sort = graph is None and (frozen or pays_at_once or cache.expects_again(options, edges))
         if not ((graph or sort or counted) and self._is_unmodified() and (graph or are_ids(edges, len(x), axes=2))):
             return None
         if sort:  # without added loops, PyG's cache holds the caller's tensor
@@ -274,20 +267,12 @@ class GCNConv(host.GCNConv):
         return out if bias is None else out + bias
 
     def _takes(self, x: Any, edges: Any, weights: Any) -> bool:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # before the sizes, which a tracer would record
+        if not (_are_edges(edges) and is_dense(x, 2, _KERNEL_DTYPES)):
             return False
-        if not (type(edges) is Tensor and isinstance(x, Tensor) and edges.dim() == x.dim() == 2):
+        if (edges.shape[1] + x.shape[0]) * self.out_channels < _MIN_WORK:
             return False
-        if (edges.shape[1] + x.shape[0]) * self.out_channels < _MIN_WORK or edges.shape[0] != 2:
-            return False
-        if not (is_dense(x, 2, _KERNEL_DTYPES) and is_dense(edges, 2, (torch.int64, torch.int32))):
-            return False
-        if weights is not None and not (is_dense(weights, 1, _KERNEL_DTYPES) and len(weights) == edges.shape[1]):
-            return False
-        # Under `torch.func` or `make_fx`, a graph would be built from tensors that mean nothing after the call.
-        tensors = (x, edges[0]) if weights is None else (x, edges[0], weights)
-        concrete = all(torch.func.debug_unwrap(tensor) is tensor and tensor.device == x.device for tensor in tensors)
-        return concrete and get_proxy_mode() is None
+        fits = weights is None or (is_dense(weights, 1, _KERNEL_DTYPES) and len(weights) == edges.shape[1])
+        return fits and _are_concrete(x, edges[0], weights)
 
     def _is_unmodified(self) -> bool:
         plain = self.flow in ("source_to_target", "target_to_source") and self.node_dim in (-2, 0) and not self.explain
@@ -316,6 +301,89 @@ class GCNConv(host.GCNConv):
             edges, weights = gcn_norm(edges, weights, graph.num_nodes, add_self_loops=False, dtype=dtype)
             self._cached_edge_index = edges if self.flow == "source_to_target" else edges.flip(0), weights
 
+
+class RGCNConv(host.RGCNConv):
+    """PyG's layer, with its arguments and state, on edges that are sorted once for `kgscore.aggregate`.
+
+    Examples:
+        >>> RGCNConv(4, 2, num_relations=3)(torch.ones(3, 4), torch.tensor([[0], [1]]), torch.tensor([2])).shape
+        torch.Size([3, 2])
+    """
+
+    # As in `GCNConv`.
+    # propagate_type: (x: Tensor, edge_type_ptr: OptTensor)
+    propagate = host.MessagePassing.propagate
+    _host_forward = _renamed(host.RGCNConv.forward, "_host_forward")
+
+    def forward(self, x: OptTensor | tuple[OptTensor, Tensor], edge_index: Adj, edge_type: OptTensor = None) -> Tensor:
+        if not torch.jit.is_scripting():
+            out = self._fused(*(x if isinstance(x, tuple) else (x, x))[:2], edge_index, edge_type)
+            return super().forward(x, edge_index, edge_type) if out is None else out
+        return self._host_forward(x, edge_index, edge_type)
+
+    def _fused(self: Any, sources: Any, targets: Any, edges: Any, types: Any) -> Tensor | None:
+        """The layer's output, or None if PyG is to compute it. The ends have features, ids, or None for every id."""
+        ids, is_fast = not is_dense(sources, 2, [torch.float32]), isinstance(self, FastRGCNConv)
+        kind = (1, [torch.int64]) if ids else (2, [torch.float32])
+        if not (_are_edges(edges) and all(is_dense(end, *kind) or (ids and end is None) for end in (sources, targets))):
+            return None
+        num_sources, num_targets = (self.in_channels_l if end is None else end.shape[0] for end in (sources, targets))
+        rows, relations = self.in_channels_l if ids else num_sources, self.num_relations
+        gain = saved_work(self, is_fast, ids, edges.shape[1], num_targets) - _MIN_WORK
+        if gain < 0 or not (self._is_plain(ids) and (ids or sources.shape[1] == self.in_channels_l)):
+            return None
+        fits = is_dense(types, 1, [torch.int64]) and len(types) == edges.shape[1]
+        if not (fits and _are_concrete(edges[0], types, sources, targets, self.weight)):
+            return None
+        if ids and sources is not None:
+            if not (are_ids(edges[0], num_sources) and (is_fast or are_ids(sources, rows))):
+                return None
+            # `FastRGCNConv` reads a source's row by its position, whatever its id.
+            edges = edges if is_fast else torch.stack([sources[edges[0]], edges[1]])
+
+        layout, cache = Layout.of(self, ids, edges, rows, num_targets), cache_of(self)
+        if (graph := cache.find(layout, edges, types)) is None:
+            sort = gain > layout.sorting_work(len(types)) or cache.expects_again(layout, edges)
+            if not (sort and all(map(are_ids, (*edges, types), (rows, num_targets, relations)))):
+                return None
+            graph = cache.add(layout.sort, layout, edges, types)
+        vars(self).setdefault("_use_segment_matmul_heuristic_output", False)  # PyG's call sets it, for TorchScript
+        with without_autocast(edges.device):
+            out = graph.convolve(None if ids else sources, self.weight, self.comp)
+            if self.root is not None and ids:
+                out = out + self.root[slice(rows) if targets is None else targets]
+            elif self.root is not None:
+                out = out.addmm_(targets, self.root)
+        return out if self.bias is None else out.add_(self.bias)
+
+    def _is_plain(self: Any, ids: bool) -> bool:
+        """Whether PyG would compute R-GCN's formula, and return it in float32."""
+        is_fast, mean = isinstance(self, FastRGCNConv), self.aggr == "mean"
+        reducer = host.MeanAggregation if mean else host.SumAggregation
+        if not (self.aggr in ("mean", "add", "sum") and is_unmodified(self.aggr_module, reducer)) or self.explain:
+            return False
+        # With pyg-lib, `RGCNConv` may take one mean over all relations, which is another result.
+        segments = mean and typing.WITH_SEGMM and backend.use_segment_matmul is not False
+        if (segments and not (is_fast or ids or self.num_blocks or self.num_bases)) or (ids and self.num_blocks):
+            return False
+        # Under autocast, `FastRGCNConv` gives 16 bits unless its bias widens them.
+        if is_fast and self.bias is None and torch.is_autocast_enabled(self.weight.device.type):
+            return False
+        floats = all(is_dense(tensor, tensor.ndim, [torch.float32]) for tensor in self.parameters())
+        plain = floats and torch.get_default_dtype() is torch.float32 and self.flow == "source_to_target"
+        return plain and is_unmodified(self, FastRGCNConv, RGCNConv, apart_from=("reset_parameters",))
+
+
+class FastRGCNConv(RGCNConv, host.FastRGCNConv):
+    """PyG's layer. It fuses as `RGCNConv` does, and runs its own PyG class where that is not possible or faster."""
+
+    # propagate_type: (x: Tensor, edge_type: OptTensor)
+    propagate = host.MessagePassing.propagate
+    _host_forward = _renamed(host.FastRGCNConv.forward, "_host_forward")
+
+
+for _kind in (DistMult, ComplEx, TransE, RotatE, GCNConv, RGCNConv, FastRGCNConv):
+    _kind.__doc__ = f"{getattr(host, _kind.__name__).__doc__}\n\n    In kgscore: {_kind.__doc__}"
 
 # Layers that version 0.1.0 saved name this class.
 _Sorted = namedtuple("_Sorted", ["edge_index", "graph", "origins"])

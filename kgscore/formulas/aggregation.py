@@ -39,7 +39,7 @@ def aggregation(call: AggregateCall) -> Tensor:
     factors = factors if call.weights is None else factors * call.incoming.arranged(call.weights)
     inputs = [tensor.to(call.precision) for tensor in (factors, call.x, call.relations) if tensor is not None]
     if call.reduce == "sum":
-        out = _sum_by_target(edges, lambda part, *tensors: part.messages(call.message, *tensors), inputs)
+        out = _sum_by_target(edges, call, lambda part, *tensors: part.messages(call.message, *tensors), inputs)
     else:
         out = _extreme_by_target(edges, call, inputs)
     return with_bias_and_relu(out, call.bias, call.relu).to(call.dtype)
@@ -50,27 +50,24 @@ def with_bias_and_relu(out: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     return out.relu() if relu else out
 
 
-def _edge_spans(edges: EdgeList, x: Tensor) -> list[slice]:
-    return gathering_spans(edges.sources.shape[0], x.shape[-1] * (x.shape[0] if x.ndim == 3 else 1), x, x.dtype)
+def _edge_spans(call: AggregateCall) -> list[slice]:
+    """Each span of edges makes a whole result and a whole gradient of x, so it may be as large as either."""
+    *batch, targets, width = call.result_shape
+    larger = call.x.new_empty(()).expand(*batch, torch.sym_max(targets, call.x.shape[-2]), width)
+    return gathering_spans(call.sources.shape[0], width * (batch[0] if batch else 1), larger, call.precision)
 
 
-def _sum_by_target(edges: EdgeList, term: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
-    """For each node, the sum of `term` over its incoming edges.
-
-    Args:
-        term: gives a row for each edge, from a part of the edge list and from `inputs`.
-        inputs: the edges' factors, x, and the relations if there are any.
-    """
+def _sum_by_target(edges: EdgeList, call: AggregateCall, term: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+    """For each node, the sum of `term` over its incoming edges. `term` gives a row for each edge, from a part of the
+    edge list and from `inputs`: the edges' factors, x, and the relations if there are any."""
+    shape = call.result_shape
 
     def formula(part: EdgeList, factors: Tensor, x: Tensor, *relations: Tensor) -> Tensor:
-        return x.new_zeros(x.shape).index_add(-2, part.targets, term(part, factors, x, *relations))
+        return x.new_zeros(shape).index_add(-2, part.targets, term(part, factors, x, *relations))
 
-    _, x, *relations = inputs
-    pieces = [
-        Piece(partial(formula, edges.part(span)), (span, WHOLE, *[WHOLE] * len(relations)), (WHOLE,))
-        for span in _edge_spans(edges, x)
-    ]
-    return piecewise(pieces, inputs, x.dtype, x.shape, x.dtype)
+    tables = [WHOLE] * (len(inputs) - 1)
+    pieces = [Piece(partial(formula, edges.part(span)), (span, *tables), (WHOLE,)) for span in _edge_spans(call)]
+    return piecewise(pieces, inputs, call.precision, shape, call.precision)
 
 
 def _extreme_by_target(edges: EdgeList, call: AggregateCall, inputs: list[Tensor]) -> Tensor:
@@ -81,8 +78,8 @@ def _extreme_by_target(edges: EdgeList, call: AggregateCall, inputs: list[Tensor
     """
     (factors, x, *relations) = constants = [tensor.detach() for tensor in inputs]
     worst = -torch.inf if call.reduce == "max" else torch.inf
-    best = x.new_full(x.shape, worst)
-    for span in _edge_spans(edges, x):
+    best = x.new_full(call.result_shape, worst)
+    for span in _edge_spans(call):
         part = edges.part(span)
         sent = part.masked(part.messages(call.message, factors[span], x, *relations), worst)
         best = best.scatter_reduce(-2, part.targets[:, None].expand_as(sent), sent, f"a{call.reduce}")
@@ -95,7 +92,7 @@ def _extreme_by_target(edges: EdgeList, call: AggregateCall, inputs: list[Tensor
         sent = part.messages(call.message, *tensors)
         return torch.where((sent == best.index_select(-2, part.targets)) & sent.isfinite(), sent - sent.detach(), 0)
 
-    zeros = _sum_by_target(edges, zero_with_gradient, inputs)
-    zeros = zeros / _sum_by_target(edges, is_extreme, constants).clamp(min=1) if call.shares_ties else zeros
-    degrees = x.new_zeros(x.shape[-2], 1).index_add(0, edges.targets, edges.masked(torch.ones_like(factors)[:, None]))
+    zeros = _sum_by_target(edges, call, zero_with_gradient, inputs)
+    zeros = zeros / _sum_by_target(edges, call, is_extreme, constants).clamp(min=1) if call.shares_ties else zeros
+    degrees = x.new_zeros(best.shape[-2], 1).index_add(0, edges.targets, edges.masked(x.new_ones(factors.shape[0], 1)))
     return torch.where(degrees > 0, best + zeros, call.empty)

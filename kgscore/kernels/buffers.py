@@ -162,7 +162,10 @@ def native_n3(call: N3Call, sums: Tensor | None, gradient: Tensor | None) -> lis
 
 def dense_rows(matrix: Tensor) -> Tensor:
     """For the graph kernels, which read a row once per edge: scattered columns are gathered once beforehand."""
-    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
+    if matrix.stride(-1) == 1:
+        return matrix
+    is_repeated = matrix.ndim == 3 and matrix.stride(0) == 0  # as the gradient of a sum over the batch is
+    return matrix[:1].contiguous().expand_as(matrix) if is_repeated else matrix.contiguous()
 
 
 def codes_maker(backend: str, entities: Tensor, metric: str) -> str:

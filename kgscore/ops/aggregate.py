@@ -36,7 +36,7 @@ def aggregate(
 
     Args:
         graph: the edges and their normalisation.
-        x: [V, d], or a batch [B, V, d]. An edge's message is its source's row, unless there are `relations`.
+        x: a row for each source, [V, d] or a batch [B, V, d]. Without `relations`, that row is an edge's message.
         edge_weight: [E], in the order of the graph's ``edge_index``.
         bias: [d].
         activation: applied last.
@@ -47,7 +47,7 @@ def aggregate(
         edge_mask: a boolean [E]. An edge marked False does not exist for this call, in degrees too.
 
     Returns:
-        [V, d], or [B, V, d] if `x` or `relations` is a batch, in the inputs' promoted dtype.
+        A row for each target, [V, d], or [B, V, d] if `x` or `relations` is a batch, in the inputs' promoted dtype.
 
     Examples:
         >>> graph = kgscore.Graph(torch.tensor([[0, 1], [2, 2]]), 3, norm="right")
@@ -110,14 +110,13 @@ def _check_degrees(degrees: Tensor) -> Tensor:
 def _over_edges(
     kernels: NativeKernels, call: AggregateCall, adjacency: Adjacency, rows: Tensor, step: EdgeStep, out: Tensor
 ) -> Tensor:
-    if not (out.numel() and rows.numel()):
-        return out.zero_()
-    kernels.aggregate(adjacency, rows, None if call.weights is None else call.weights.contiguous(), step, out)
+    if out.numel():
+        kernels.aggregate(adjacency, rows, None if call.weights is None else call.weights.contiguous(), step, out)
     return out
 
 
 def _empty_rows(call: AggregateCall) -> Tensor:
-    return empty_like(call.x, call.dtype)
+    return call.x.new_empty(call.result_shape, dtype=call.dtype)
 
 
 def _forward(kernels: NativeKernels, call: AggregateCall) -> Tensor:
@@ -139,7 +138,7 @@ def _backward_reads_x(call: AggregateCall) -> bool:
 def _keep(call: AggregateCall, out: Tensor) -> None:
     call.bias, call.result = None, out if call.relu or call.reduce != "sum" else None
     if not _backward_reads_x(call):  # so that the caller may change x in place, or free it
-        call.x = call.x.new_zeros(()).expand(call.x.shape)
+        call.x = call.x.new_empty_strided(call.x.shape, (0,) * call.x.ndim)
 
 
 def _backward(call: AggregateCall) -> list[Tensor]:
@@ -162,11 +161,8 @@ def _empty_gradients(call: AggregateCall) -> list[Tensor]:
 def _edge_gradients(kernels: NativeKernels, call: AggregateCall) -> list[Tensor]:
     assert call.upstream is not None and call.wanted is not None
     wants_x, wants_relations, wants_weights, _ = call.wanted
-    x, upstream, extremes = (
-        dense_rows(call.x) if _backward_reads_x(call) else call.x,
-        dense_rows(call.upstream),
-        call.result,
-    )
+    x = dense_rows(call.x) if _backward_reads_x(call) else call.x
+    upstream, extremes = dense_rows(call.upstream), call.result
     relations, message = (None, "copy") if call.relations is None else (dense_rows(call.relations), call.message)
 
     def recomputing(combination: str, types: Tensor | None, sources: Tensor | None, targets: Tensor | None) -> EdgeStep:
@@ -198,10 +194,12 @@ def _edge_gradients(kernels: NativeKernels, call: AggregateCall) -> list[Tensor]
         _over_edges(kernels, call, call.by_type, upstream, step, next(outputs))
     if wants_weights:
         out = next(outputs).zero_()
+        if not (out.numel() and x.numel()):
+            return gradients
         if relations is not None or extremes is not None or x.ndim == 3 or call.is_masked:
             step = recomputing("weight_gradient", call.back_types, None, call.back_targets)
             _over_edges(kernels, call, call.outgoing, upstream, step, out[None])
-        elif out.numel() and x.numel():  # a plain dot product for each edge, which has a faster kernel
+        else:  # a plain dot product for each edge, which has a faster kernel
             kernels.edge_scores(call.incoming, upstream, x, "dot", out)
     return gradients
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as host
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
-from kgscore.compat import gcn_edges, pyg
+from kgscore.compat import pyg
 
 from ..support import assert_near
 from .test_pyg import doubled, fused_and_host, seeded
@@ -71,8 +71,8 @@ def test_edges_are_sorted_only_where_that_pays(sorts, monkeypatch):
         assert_alike(layers, x, edges)
         counts.append(len(sorts))
     assert counts == [1] * 8 + [2, 2]
-    monkeypatch.setattr(gcn_edges, "_WIDE", 4)
-    monkeypatch.setattr(gcn_edges, "_MANY_EDGES", 40)
+    monkeypatch.setattr(pyg, "_WIDE", 4)
+    monkeypatch.setattr(pyg, "_MANY_EDGES", 40)
     assert_alike(layers, x, some_edges())
     assert len(sorts) == 3
 

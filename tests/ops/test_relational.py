@@ -1,6 +1,7 @@
 """`aggregate` with relations, extremes, batches and masks."""
 
 import pickle
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -147,6 +148,30 @@ def test_a_masked_edge_does_not_exist(form, norm, reduce, weighted):
         assert_near(ours, theirs, floor=1.0)
 
 
+@each_reduction
+@pytest.mark.parametrize("norm", NORMS[:3])
+@pytest.mark.parametrize("sizes", [(5, 9), (9, 5), (0, 4), (4, 0)], ids=str)
+def test_a_rectangular_graph_is_a_square_one_with_the_spare_nodes_cut_off(sizes, norm, reduce):
+    count = 30 if all(sizes) else 0
+    edges, types = torch.stack([torch.randint(max(size, 1), (count,)) for size in sizes]), torch.randint(3, (count,))
+    graphs = [Graph(edges, nodes, norm=norm, edge_type=types, num_relations=3) for nodes in (sizes, 9)]
+    mask = torch.rand(count) < 0.8
+    for forms, (sources, targets) in (
+        (graphs, sizes),
+        ([form.reversed().masked(mask) for form in graphs], sizes[::-1]),
+    ):
+        inputs = [torch.randn(2, sources, 9), torch.randn(3, 9), torch.rand(count), torch.randn(9)]
+
+        def call(graph, x, relations, weights, bias):
+            x = torch.nn.functional.pad(x, (0, 0, 0, graph.num_sources - x.shape[1]))
+            return aggregate(graph, x, relations=relations, edge_weight=weights, bias=bias, reduce=reduce)
+
+        ours = value_and_gradients(partial(call, forms[0]), inputs)
+        square = value_and_gradients(lambda *leaves, g=forms[1], rows=targets: call(g, *leaves)[:, :rows], inputs)
+        assert ours[0].shape == (2, targets, 9) and [len(part) for part in forms[0].degrees()] == [targets, sources]
+        torch.testing.assert_close(ours, square)
+
+
 def test_masks_add_up_and_nothing_is_sorted_again():
     (graph, _, _), first, second = random_graph(7, 60, 3, "right"), torch.rand(60) < 0.7, torch.rand(60) < 0.7
     inputs = [torch.randn(7, 4), torch.randn(3, 4)]
@@ -219,6 +244,11 @@ def test_errors():
         (IndexError, "edge_type holds the id -1", lambda: Graph(edges, 5, edge_type=types * 0 - 1)),
         (ValueError, "at most 67108864 relations", lambda: Graph(edges, 5, edge_type=types + 2**40)),
         (ValueError, r"one entry per edge \(9\)", lambda: Graph(edges, 5, edge_type=types[1:])),
+        (IndexError, r"holds the id 3, outside \[0, 2\)", lambda: Graph(torch.tensor([[3], [3]]), (5, 2))),
+        (ValueError, "as many sources as targets", lambda: Graph(edges, (5, 6), self_loops=True)),
+        (ValueError, "as many sources as targets", lambda: Graph(edges, (5, 6), norm="weighted")),
+        (ValueError, "as many sources as targets", lambda: Graph(edges, (5, 6)).num_nodes),
+        (TypeError, "num_nodes must be an integer", lambda: Graph(edges, (5, 6, 7))),
         (ValueError, "have no type", lambda: Graph(edges, 5, edge_type=types, self_loops=True)),
         (ValueError, "without edge_type", lambda: Graph(edges, 5, num_relations=3)),
         (ValueError, "a graph with edge types", lambda: aggregate(Graph(edges, 5), x, relations=relations)),
