@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import kgscore
-from kgscore.workflow.training.encoders import training_graph
+from kgscore.workflow.training.recipe import training_graph
 
 from ..harness.data import dataset
 from ..harness.job import OURS, Call, Job, Setting, Unavailable, compiled, optional

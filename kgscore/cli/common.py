@@ -10,7 +10,7 @@ import torch
 
 from ..models import Metrics
 from ..workflow import Dataset
-from ..workflow.data.triples import Reading
+from ..workflow.data.layout import Reading
 from ..workflow.trained.report import Report
 
 # The counts of a `Report`, and what each says of the test triples.

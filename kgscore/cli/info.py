@@ -10,7 +10,7 @@ import torch
 from .. import __version__
 from ..runtime import backends, library
 from ..runtime.workspace import workspace_limit
-from ..workflow.trained.plot import plot_history
+from ..workflow.trained.trained_model import plot_history
 from ..workflow.training.checkpoint import load_checkpoint
 from .common import add_model, describe_best, describe_epoch, sizes_of
 

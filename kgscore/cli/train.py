@@ -18,10 +18,10 @@ from tqdm import tqdm
 from ..runtime.backends import backend
 from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, run_trials, trainer_from
 from ..workflow.data.folders import input_files
-from ..workflow.training.destination import Destination, reserve
 from ..workflow.training.recipe import CHOICES, WORDS
 from ..workflow.training.rules import AVERAGE, EFFORTS
 from ..workflow.training.trials import TRIED_VALUES
+from ..workflow.writing import Destination, reserve
 from . import common
 
 _DEFAULTS = vars(Recipe())

@@ -5,13 +5,13 @@ from .data.dataset import Dataset
 from .data.holdout import load_dataset
 from .data.numbering import Triples
 from .data.triples import load_triples
-from .trained.completion.links import Completion, Link
+from .trained.completion import Completion, Link
 from .trained.trained_model import Scored, TrainedModel, load_model
-from .training.destination import reserve
 from .training.recipe import Recipe
 from .training.runs import new_trainer, resumed_trainer, trainer_from
 from .training.trainer import Trainer
 from .training.trials import Trial, run_trials
+from .writing import reserve
 
 __all__ = [
     "Completion",

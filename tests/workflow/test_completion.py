@@ -10,8 +10,8 @@ import torch
 
 import kgscore
 from kgscore.workflow import Dataset, Link, Recipe, TrainedModel, Trainer
-from kgscore.workflow.trained.completion import roles, search
-from kgscore.workflow.trained.completion.confidence import fit
+from kgscore.workflow.trained import search
+from kgscore.workflow.trained.completion import fit
 
 UNFITTED = "unfitted order"
 pytestmark = pytest.mark.filterwarnings(f"ignore:.*{UNFITTED}")
@@ -167,14 +167,14 @@ def test_a_large_table_gets_fewer_queries_and_says_so(drugs, monkeypatch):
     links = drugs.complete(top=10)
     assert sum(asked) == 60
     assert len(links) == 10
-    assert f"from 30 of the {len(roles.Roles(drugs.dataset.train, 100, 2).queries)} queries" in links.coverage
+    assert f"from 30 of the {len(search.Roles(drugs.dataset.train, 100, 2).queries)} queries" in links.coverage
 
 
 def test_queries_with_answers_come_first_and_then_those_that_suit_the_entity(monkeypatch):
-    monkeypatch.setattr(roles, "_ENTITIES_AT_ONCE", 2)
+    monkeypatch.setattr(search, "_ENTITIES_AT_ONCE", 2)
     # People 0 to 3 were born in 4, and 0 to 2 work for 5. Roles: born, works, birthplace, employer.
     triples = torch.tensor([[0, 0, 4], [1, 0, 4], [2, 0, 4], [3, 0, 4], [0, 1, 5], [1, 1, 5], [2, 1, 5]])
-    counted = roles.Roles(triples, 6, 2)
+    counted = search.Roles(triples, 6, 2)
     assert counted.affinities(torch.tensor([3 * 4 + 1, 4 * 4 + 1, 0 * 4 + 1])).tolist() == [0.75, 0, 0.875]
     everyone = torch.ones(6, dtype=torch.bool), torch.ones(4, dtype=torch.bool)
     assert counted.best_queries(*everyone, 2)[0].tolist() == [4 * 4 + 2, 5 * 4 + 3]

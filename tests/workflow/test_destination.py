@@ -8,8 +8,7 @@ import sys
 import pytest
 import torch
 
-from kgscore.workflow import Trainer
-from kgscore.workflow.training import destination
+from kgscore.workflow import Trainer, writing
 from kgscore.workflow.training.checkpoint import load_checkpoint
 
 TINY = ("--dim", 4, "--epochs", 3)
@@ -57,16 +56,16 @@ def test_a_second_run_on_the_same_path_is_refused_at_its_start(run, during, grap
 
 
 def test_a_lock_on_a_file_that_its_last_holder_removed_is_taken_again(tmp_path, monkeypatch):
-    flock = destination.fcntl.flock
+    flock = writing.fcntl.flock
 
     def after_removal(file, operation):
         monkeypatch.undo()
         os.unlink(file.name)
         flock(file, operation)
 
-    monkeypatch.setattr(destination.fcntl, "flock", after_removal)
+    monkeypatch.setattr(writing.fcntl, "flock", after_removal)
     path = tmp_path / "m.pt"
-    with destination.reserve(path), pytest.raises(ValueError, match="another run"), destination.reserve(path):
+    with writing.reserve(path), pytest.raises(ValueError, match="another run"), writing.reserve(path):
         pass
 
 

@@ -49,7 +49,9 @@ def splits_of(paths, entities=None, relations=None):
     entities, relations, notes = entities or {}, relations or {}, []
     splits = read_splits(paths, entities, relations, notes)
     names = list(entities), list(relations), list(entities)
-    return {split: [tuple(map(list.__getitem__, names, row)) for row in ids.tolist()] for split, ids in splits.items()}
+    return {
+        split: [tuple(map(list.__getitem__, names, row)) for row in part.ids.tolist()] for split, part in splits.items()
+    }
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from torch.nn.functional import cross_entropy
 
 import kgscore
 from kgscore.workflow import Dataset, Recipe, TrainedModel, Trainer, load_model, reserve
-from kgscore.workflow.training.average import MovingAverage
 from kgscore.workflow.training.recipe import LOSSES, MODELS
+from kgscore.workflow.training.trainer import MovingAverage
 
 from ..support import assert_near
 from .test_training import plain_loss, random_graph

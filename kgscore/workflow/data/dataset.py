@@ -76,26 +76,20 @@ class Dataset:
 
     @property
     def true_triples(self) -> list[Tensor]:
-        """The splits, and those triples of the ancestry whose names the dataset has."""
-        earlier = self.ancestry.train, self.ancestry.valid
-        return [*self.splits, *(part[self.has_names(part)] for part in earlier if len(part))]
+        """The three splits, and then the ancestry's two without the triples whose names the dataset lacks."""
+        earlier = (part.to(self.train.device) for part in (self.ancestry.train, self.ancestry.valid))
+        return [*self.splits, *(part[self.has_names(part)] for part in earlier)]
 
     def has_names(self, triples: Tensor) -> Tensor:
         """Marks the triples [T, 3] whose ids are all positions in `entities` and `relations`, as [T] bool."""
         return (triples < triples.new_tensor([len(self.entities), len(self.relations), len(self.entities)])).all(1)
 
     def triples_about(self, entities: Tensor, relations: Tensor, further: Iterable[Tensor] = ()) -> Tensor:
-        """Selects the true triples that can answer some queries.
+        """Selects the true triples [T, 3] that can answer some queries, and perhaps a few others.
 
-        An index of them filters those queries as `known` does, and spares sorting all of a large graph.
-
-        Args:
-            entities: [B, K]. Ids, each of which may be the given head or tail of a query.
-            relations: [B]. The relation of each row's queries.
-            further: More triples, each [T, 3], that count as true.
-
-        Returns:
-            [T, 3]. Every true triple with one of those pairs of entity and relation, and perhaps some others.
+        The queries pair each of the `entities` [B, K], as the head or the tail, with its row's id in `relations` [B].
+        An index of the result filters them as `known` does, and spares sorting all of a large graph. The `further`
+        triples count as true too.
         """
         slots = min(len(self.entities) * len(self.relations), _MOST_SLOTS)
 
@@ -117,7 +111,7 @@ class Dataset:
         return same_names and all(map(torch.equal, self.splits, other.splits))
 
     def is_read_from(self, files: dict[str, Tensor]) -> bool:
-        """Whether a result of `read_splits` has exactly these triples, however any missing split was drawn."""
+        """Whether the ids of `read_splits` are exactly these triples, however any missing split was drawn."""
         for split, stored in (("valid", self.valid), ("test", self.test)):
             if split in files and len(stored) and not torch.equal(distinct(stored), distinct(files[split])):
                 return False

@@ -7,9 +7,9 @@ import re
 
 import torch
 
+from .files import ReadError
 from .layout import CLEAR_WORDS, COLUMNS_HINT, HEADER_HINT, Layout, find_word, named_roles
 from .numbering import Triples, named_rows
-from .text import ReadError
 
 _MIN_ROWS_TO_JUDGE = 10  # a shorter table shows no pattern in how many names a column has
 _RARE_ONE_IN = 10  # a trait is unusual if at most one row in ten has it
@@ -20,13 +20,8 @@ def check_header(
 ) -> None:
     """Refuses a header that may be a triple.
 
-    Args:
-        table: The triples that were read.
-        layout: The layout that they were read by.
-        known: The relations of earlier files, or of a model.
-        header: What the user said of the first row.
-        is_shared: Whether `header` was given for several files at once, and so may not fit this file.
-        is_repeated: Whether later rows were passed over as copies of the header.
+    `known` has the relations of earlier files or of a model, and `header` is the user's option. If that `is_shared`
+    by several files, it may not fit this one. `is_repeated` says that later copies of the header were passed over.
     """
     cells, line = layout.first.cells, layout.first.line
     is_from_pandas = list(filter(None, cells)) == list(map(str, range(max(sum(map(bool, cells)), 3))))

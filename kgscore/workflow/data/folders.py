@@ -1,20 +1,18 @@
 """Sorts files and folders into training, validation and test triples, under one numbering of the names."""
 
 import re
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
 from typing_extensions import Unpack
 
-from .dataset import Paths, as_paths
-from .file_names import READABLE_ENDING, SPLIT_WORDS, split_name
-from .numbering import Triples, renumber
-from .triples import Reading, distinct_files, read_files
+from .dataset import Paths, as_paths, listed
+from .files import READABLE_ENDING, SPLIT_WORDS, read_lines, split_name
+from .layout import Reading
+from .numbering import Triples, join
+from .triples import distinct_files, read_files
 
 
 class _Kind(NamedTuple):
@@ -52,43 +50,28 @@ def input_files(paths: Paths) -> list[Path]:
 
 
 def read_splits(
-    paths: Paths,
-    entities: dict[str, int],
-    relations: dict[str, int],
-    notes: list[str] | None = None,
-    **reading: Unpack[Reading],
-) -> dict[str, Tensor]:
-    """Reads files and folders as one graph.
+    paths: Paths, entities: dict[str, int], relations: dict[str, int], notes: list[str], **reading: Unpack[Reading]
+) -> dict[str, Triples]:
+    """Reads files and folders as one graph: "train", and each of "valid", "test" and "facts" that the paths have.
 
-    Args:
-        paths: Folders of splits, and files. A single file is for training. Among several paths, a file with a name
-            such as valid.txt or test.txt is that split.
-        entities: The id of each entity's name. New names are added.
-        relations: The id of each relation's name. New names are added.
-        notes: Gains what the user should be told, such as the number of rows left out. Without it, those are warnings.
-        **reading: The options of `load_triples`.
-
-    Returns:
-        The ids [T, 3] of "train", and of each of "valid", "test" and "facts" that the paths have.
+    A single file is for training. Among several paths, a file with a name such as valid.txt is that split. The two
+    numberings gain the new names, and `notes` gains what the user should be told, such as the rows left out.
     """
-    inputs, messages = _find_inputs(paths), list[str]()
+    inputs = _find_inputs(paths)
     given: Reading = {key: value for key, value in reading.items() if value is not None}  # type: ignore[assignment]
-    options = [Reading(columns=found.columns, header=False) | given if found.columns else given for found in inputs]
-    parts = read_files(list(zip((found.file for found in inputs), options, strict=True)), relations, messages)
+    files = [(x.file, Reading(columns=x.columns, header=False) | given if x.columns else given) for x in inputs]
+    parts = read_files(files, relations, notes)
     for role, known in enumerate((entities, relations)):
-        _apply_name_lists(inputs, parts, role, known, messages)
-    ids: dict[str, list[Tensor]] = {}
-    for found, part in zip(inputs, parts, strict=True):
-        ids.setdefault(found.split, []).append(renumber(part, entities, relations))
-    splits = {split: torch.cat(pieces) if len(pieces) > 1 else pieces[0] for split, pieces in ids.items()}
-    for split in splits:
-        files = ", ".join(str(found.file) for found in inputs if found.split == split)
-        if not len(splits[split]):
-            raise ValueError(f"{files}: there are no triples without a literal")
-        if notes is not None and split in ("valid", "test") and len(as_paths(paths)) > 1:
-            notes.append(f"the {split} triples are those of {files}")
-    for message in messages:
-        warnings.warn(message, stacklevel=2) if notes is None else notes.append(message)
+        _apply_name_lists(inputs, parts, role, known, notes)
+    splits = {}
+    for split in dict.fromkeys(found.split for found in inputs):
+        members = [i for i, found in enumerate(inputs) if found.split == split]
+        splits[split] = join([parts[i] for i in members], entities, relations)
+        source = listed([inputs[i].file for i in members])
+        if not splits[split]:
+            raise ValueError(f"{source}: there are no triples without a literal")
+        if split in ("valid", "test") and len(as_paths(paths)) > 1:
+            notes.append(f"the {split} triples are those of {source}")
     return splits
 
 
@@ -118,7 +101,7 @@ def _folder_inputs(folder: Path) -> list[_Input]:
     def named(split: str, kind: _Kind) -> list[Path]:
         found = [file for file in files if re.fullmatch(f"({SPLIT_WORDS[split]}){kind.ending}", file.name, re.I)]
         if len(found) > 1:
-            raise ValueError(f"{folder} has more than one {split} file: {_listed(found)}; name the files to read")
+            raise ValueError(f"{folder} has more than one {split} file: {_names_of(found)}; name the files to read")
         return found
 
     kind = next((kind for kind in _KINDS if named("train", kind)), None)
@@ -145,11 +128,13 @@ def _prefixed_splits(folder: Path, files: list[Path]) -> dict[Path, str]:
     unsharded = [split for file, split in splits.items() if not re.search(r"-\d+-of-\d+\.", file.name)]
     is_missed = any(name.split not in splits.values() for name in names.values())
     if len(patterns) > 1 or len(set(unsharded)) < len(unsharded) or is_missed:
-        raise ValueError(f"it is unclear which files of {folder} make one graph: {_listed(names)}; name those to read")
+        raise ValueError(
+            f"it is unclear which files of {folder} make one graph: {_names_of(names)}; name those to read"
+        )
     return splits
 
 
-def _listed(files: Iterable[Path]) -> str:
+def _names_of(files: Iterable[Path]) -> str:
     return ", ".join(file.name for file in files)
 
 
@@ -191,11 +176,3 @@ def _read_name_list(path: Path) -> dict[str, str]:
         if names[number] != name:
             raise ValueError(f"{path} gives several names to the id {number}; keep one, or remove it to use the ids")
     return names
-
-
-def read_lines(path: Path) -> list[str]:
-    """A UTF-8 file's lines that are not blank, trimmed."""
-    try:
-        return list(filter(None, map(str.strip, path.read_text("utf-8-sig").split("\n"))))
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: this is not UTF-8 text; save the file as UTF-8") from None

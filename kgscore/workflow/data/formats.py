@@ -1,20 +1,38 @@
-"""Turns delimited text, JSON lines, Parquet, DataFrames and lists into tables: rows of text, and their layout."""
+"""Reads RDF as triples, and delimited text, JSON lines, Parquet, DataFrames and lists as tables: rows of text."""
 
+import hashlib
 import json
 import re
+from array import array
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ..extras import import_extra
-from .file_names import JSON_LINES_SUFFIXES, PARQUET_SUFFIXES, format_suffix, open_bytes
-from .layout import COLUMNS_HINT, Columns, Layout, find_layout
-from .separators import find_separator
-from .text import ReadError, Row, check_text, clean_rows, long_cells, split_lines, text_lines
+import numpy
+import torch
 
-_SAMPLED_ROWS = 200
+from .files import (
+    JSON_LINES_SUFFIXES,
+    PARQUET_SUFFIXES,
+    RDF_FORMATS,
+    SAMPLED_ROWS,
+    ReadError,
+    Row,
+    check_text,
+    format_suffix,
+    import_extra,
+    open_bytes,
+    sampled_rows,
+    split_lines,
+    split_name,
+    text_lines,
+)
+from .layout import COLUMNS_HINT, Layout, Reading, find_layout, find_separator
+from .numbering import Triples
+
 # How the first line of a file that is no delimited text starts, and what to do about it.
 _OTHER_FORMATS = {
     r"(<[^>]*>|_:\S+)\s+<[^>]*>\s.*\.$|(@prefix|PREFIX)\s+\S*:\s*<|@base\s+<": (
@@ -26,6 +44,9 @@ _OTHER_FORMATS = {
     r"version https://git-lfs": "a Git LFS pointer, not the data; fetch that with `git lfs pull`",
 }
 
+_BASE_IRI = "file:///"  # for relative IRIs. The file's real address would change the names when the file moves.
+_RANDOM_LABEL = re.compile("_:[0-9a-f]{16,32}")  # as the parser gives to a blank node that has no label
+
 
 class Table(NamedTuple):
     """Rows that are read lazily, and where their triples are."""
@@ -36,25 +57,25 @@ class Table(NamedTuple):
 
 
 @contextmanager
-def open_table(path: Path, columns: Columns | None, header: bool | None, separator: str | None) -> Iterator[Table]:
+def open_table(path: Path, reading: Reading) -> Iterator[Table]:
     """Opens a file in the format that its suffix stands for. Its rows can be read within the `with` block."""
-    with open_bytes(path) as file, long_cells():
+    with open_bytes(path) as file:
         if format_suffix(path) in PARQUET_SUFFIXES:
             arrow, parquet = (import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
             try:
-                yield _parquet_table(parquet.ParquetFile(file), columns)
+                yield _parquet_table(parquet.ParquetFile(file), reading)
             except (arrow.ArrowException, OSError) as error:
                 raise ReadError(f"not a whole Parquet file ({error})") from None
         elif format_suffix(path) in JSON_LINES_SUFFIXES:
-            yield _json_lines_table(file, columns, header)
+            yield _json_lines_table(file, reading)
         else:
-            yield _text_table(file, columns, header, separator)
+            yield _text_table(file, reading)
 
 
-def _text_table(file: IO[bytes], columns: Columns | None, header: bool | None, separator: str | None) -> Table:
-    """Reads delimited text, whose separator is found if it is None."""
-    lines = text_lines(file)
-    sample = list(islice(lines, _SAMPLED_ROWS))
+def _text_table(file: IO[bytes], reading: Reading) -> Table:
+    """Reads delimited text."""
+    lines, separator = text_lines(file), reading.get("separator")
+    sample = list(islice(lines, SAMPLED_ROWS))
     for number, line in enumerate(sample, 1):
         check_text(line, number)
     starts = [(number, line.strip()) for number, line in enumerate(sample, 1) if line.strip()[:1] not in "#"]
@@ -62,46 +83,46 @@ def _text_table(file: IO[bytes], columns: Columns | None, header: bool | None, s
         if starts and not separator and re.match(pattern, starts[0][1]):
             raise ReadError(f"this is {description}", starts[0][0])
     separator = separator or find_separator(sample)
-    layout = find_layout(list(clean_rows(split_lines(sample, separator), separator)), separator, columns, header)
+    layout = find_layout(list(sampled_rows(sample, separator)), separator, reading)
     return Table(split_lines(chain(sample, lines), separator), layout)
 
 
-def listed_table(rows: Iterable[Any], columns: Columns | None, header: bool | None) -> Table:
+def listed_table(rows: Iterable[Any], reading: Reading) -> Table:
     """Reads an array, or a list of rows."""
     texts = map(_row_texts, rows)
-    sample = list(islice(texts, _SAMPLED_ROWS))
-    return Table(chain(sample, texts), find_layout(list(clean_rows(sample, "")), "", columns, header))
+    sample = list(islice(texts, SAMPLED_ROWS))
+    return Table(chain(sample, texts), find_layout(list(sampled_rows(sample, "")), "", reading))
 
 
-def frame_table(frame: Any, columns: Columns | None) -> Table:
+def frame_table(frame: Any, reading: Reading) -> Table:
     """Reads a pandas DataFrame, whose columns are chosen by their labels."""
-    labels = list(frame.columns)
+    labels, columns = list(frame.columns), reading.get("columns")
     if columns is not None and any(labels.count(column) != 1 for column in columns):
         raise ValueError(f"columns must each name one of the frame's columns {labels}, got {list(columns)}")
-    layout = _labelled_layout(labels, None if columns is None else [labels.index(column) + 1 for column in columns])
+    layout = _labelled_layout(labels, Reading(columns=[labels.index(column) + 1 for column in columns or ()]))
     chosen = (map(_text, frame.iloc[:, position].astype(object)) for position in layout.positions)
     return Table(zip(*chosen, strict=True), layout._replace(labels=labels), width=3)
 
 
-def _parquet_table(source: Any, columns: Columns | None) -> Table:
+def _parquet_table(source: Any, reading: Reading) -> Table:
     """Reads only the three chosen columns of a `ParquetFile`, a batch at a time."""
     labels = [name for name in source.schema_arrow.names if not name.startswith("__index_level_")]
-    layout = _labelled_layout(labels, columns)
+    layout = _labelled_layout(labels, reading)
     chosen = [labels[position] for position in layout.positions]
     batches = ([batch[name].to_pylist() for name in chosen] for batch in source.iter_batches(columns=chosen))
     rows = (zip(*(map(_scalar_text, values) for values in batch), strict=True) for batch in batches)
     return Table(chain.from_iterable(rows), layout, width=3)
 
 
-def _json_lines_table(file: IO[bytes], columns: Columns | None, header: bool | None) -> Table:
+def _json_lines_table(file: IO[bytes], reading: Reading) -> Table:
     """Reads an object on each line, whose keys are the labels of the columns, or else an array on each line."""
     values = _json_values(file)
-    sample = list(islice(values, _SAMPLED_ROWS))
+    sample = list(islice(values, SAMPLED_ROWS))
     keys = list(dict.fromkeys(key for value in sample if isinstance(value, dict) for key in value))
     if not keys:
-        return listed_table((list(map(_scalar_text, value)) for value in chain(sample, values)), columns, header)
-    layout = _labelled_layout(keys, columns)
-    if not (layout.is_named or columns):  # the order of keys means nothing
+        return listed_table((list(map(_scalar_text, value)) for value in chain(sample, values)), reading)
+    layout = _labelled_layout(keys, reading)
+    if not (layout.is_named or reading.get("columns")):  # the order of keys means nothing
         raise ReadError(f"the keys {keys} do not name a head, a relation and a tail; {COLUMNS_HINT}, by name")
     chosen = [keys[position] for position in layout.positions]
     # An object that lacks all three keys must count as incomplete and not as blank, so each row gets a fourth cell.
@@ -128,8 +149,8 @@ def _json_values(file: IO[bytes]) -> Iterator[Any]:
         yield value
 
 
-def _labelled_layout(labels: Sequence[Any], columns: Columns | None) -> Layout:
-    return find_layout([Row(0, 0, list(map(str, labels)))], "", columns, header=True)
+def _labelled_layout(labels: Sequence[Any], reading: Reading) -> Layout:
+    return find_layout([Row(0, 0, list(map(str, labels)))], "", reading | Reading(header=True))
 
 
 def _text(value: Any) -> str:
@@ -159,3 +180,55 @@ def _row_texts(row: Any) -> Sequence[str]:
     if not isinstance(row, (list, tuple)) and not getattr(row, "ndim", 0):
         raise TypeError(f"expected paths, a DataFrame, an array or a list of rows, but found a {type(row).__name__}")
     return list(map(_text, row.tolist() if hasattr(row, "tolist") else row))
+
+
+def are_one_graph(files: Iterable[Path]) -> bool:
+    """Whether the RDF files are the splits of one graph. Otherwise, as RDF specifies, each has separate blank nodes."""
+    names = {file: split_name(file) for file in files if format_suffix(file) in RDF_FORMATS}
+    training = {file: name for file, name in names.items() if not name or name.split == "train"}
+    return len({(file.parent, name.pattern) if name else file for file, name in training.items()}) < 2
+
+
+def read_rdf(path: Path, shares_labels: bool) -> Triples:
+    """Reads the triples between IRIs and blank nodes, in whichever named graph, and counts the others.
+
+    With `shares_labels`, `_:b1` is the same node as `_:b1` in another file. Otherwise a blank node is named by its
+    position and a digest of the file's triples, as a blank node with no label always is.
+    """
+    graph = _parse_rdf(path)
+    local = [i for i, name in enumerate(graph.entities) if name.startswith("_:")]
+    if shares_labels:
+        local = [i for i in local if _RANDOM_LABEL.fullmatch(graph.entities[i])]
+        # A label that only looks random is the same in a second reading.
+        again = _parse_rdf(path).entities if local else []
+        local = [i for i in local if graph.entities[i] != again[i]]
+    if local:
+        for i in local:
+            graph.entities[i] = ""
+        digest = hashlib.sha256("\n".join(graph.entities + graph.relations).encode() + graph.ids.numpy().tobytes())
+        for i in local:
+            graph.entities[i] = f"_:{digest.hexdigest()[:12]}/{i}"
+    return graph
+
+
+def _parse_rdf(path: Path) -> Triples:
+    rdf, literals = import_extra("pyoxigraph", "rdf", "RDF"), 0
+    syntax = getattr(rdf.RdfFormat, RDF_FORMATS[format_suffix(path)])
+    prefixes = {rdf.NamedNode: "", rdf.BlankNode: "_:"}
+    ids, entities, relations = array("q"), dict[str, int](), dict[str, int]()
+    try:
+        with open_bytes(path) as file:
+            if file.peek(len(BOM_UTF8)).startswith(BOM_UTF8):  # type: ignore[attr-defined]
+                file.read(len(BOM_UTF8))
+            for head, relation, tail, _ in rdf.parse(file, syntax, base_iri=_BASE_IRI):
+                if type(head) in prefixes and type(tail) in prefixes:
+                    ids.append(entities.setdefault(prefixes[type(head)] + head.value, len(entities)))
+                    ids.append(relations.setdefault(relation.value, len(relations)))
+                    ids.append(entities.setdefault(prefixes[type(tail)] + tail.value, len(entities)))
+                else:
+                    literals += 1
+    except SyntaxError as error:
+        raise ReadError(f"this is not valid {syntax.name}, which its suffix stands for: {error.msg}") from None
+    if not (ids or literals):
+        raise ReadError("there are no triples")
+    return Triples(torch.from_numpy(numpy.asarray(ids)).view(-1, 3), list(entities), list(relations), literals=literals)

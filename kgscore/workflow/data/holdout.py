@@ -10,8 +10,8 @@ from typing_extensions import Unpack
 
 from .dataset import NO_ANCESTRY, Ancestry, Dataset, Paths, as_paths, distinct, is_among, listed
 from .folders import read_splits
-from .numbering import Triples, renumber
-from .triples import Reading
+from .layout import Reading
+from .numbering import Triples, join
 
 Holdout = float | Literal["auto"]
 
@@ -24,6 +24,8 @@ def load_dataset(
 ) -> Dataset:
     """Reads a graph as `kgscore train` does, and draws the validation and test triples that it lacks.
 
+    No draw takes a name's last triple from the training split.
+
     Args:
         path: A file of triples, a folder of splits, or a list of them.
         seed: The seed of the draw.
@@ -32,9 +34,6 @@ def load_dataset(
         trained: The dataset of a model that training will start from. The triples that it or its ancestors trained on
             are never drawn, and those that they validated on are never drawn for test.
         **reading: The options of `load_triples`.
-
-    Returns:
-        The dataset. No draw takes a name's last triple from the training split.
 
     Examples:
         >>> import pathlib, tempfile
@@ -47,7 +46,7 @@ def load_dataset(
     if not (holdout == "auto" or (isinstance(holdout, Real) and 0 <= holdout < 0.5)):
         raise ValueError(f"holdout must be at least 0 and below 0.5, got {holdout!r}")
     entities, relations, notes = dict[str, int](), dict[str, int](), list[str]()
-    splits = read_splits(path, entities, relations, notes, **reading)
+    splits = {split: part.ids for split, part in read_splits(path, entities, relations, notes, **reading).items()}
     head, relation, tail = splits["train"][0].tolist()
     if "facts" in splits:
         facts = splits.pop("facts")
@@ -59,9 +58,7 @@ def load_dataset(
         notes.append("with a holdout of 0, the validation and test files are trained on too")
     missing = [split for split in ("valid", "test") if split not in splits]
     if not missing and holdout != "auto":
-        raise ValueError(
-            f"{listed(path)} has its own validation and test files, so the only holdout that it takes is 0"
-        )
+        raise ValueError(f"{listed(path)} has its own validation and test files, so it takes no holdout but 0")
     ancestry = _ancestry_from(trained, entities, relations) if trained else NO_ANCESTRY
     if missing:
         if any(map(Path.is_dir, as_paths(path))) and holdout != 0:
@@ -81,11 +78,10 @@ def load_dataset(
 def _ancestry_from(parent: Dataset, entities: dict[str, int], relations: dict[str, int]) -> Ancestry:
     """Every triple that the parent or its ancestors trained or validated on, under a new dataset's numberings."""
     parts = parent.train, parent.ancestry.train, parent.valid, parent.ancestry.valid
-    all_entities, all_relations = dict(entities), dict(relations)
     old_entities, old_relations = (list(map(str, numbering)) for numbering in parent.numberings())
-    triples = renumber(Triples(torch.cat(parts), old_entities, old_relations), all_entities, all_relations)
-    dropped = list(all_entities)[len(entities) :], list(all_relations)[len(relations) :]
-    return Ancestry(*dropped, *triples.tensor_split([len(parts[0]) + len(parts[1])]))
+    seen = join([Triples(torch.cat(parts), old_entities, old_relations)], dict(entities), dict(relations))
+    dropped = seen.entities[len(entities) :], seen.relations[len(relations) :]
+    return Ancestry(*dropped, *seen.ids.tensor_split([len(parts[0]) + len(parts[1])]))
 
 
 def _draw_splits(

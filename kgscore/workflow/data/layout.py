@@ -1,11 +1,12 @@
-"""Finds a table's header and columns from its first rows. `doubts` then tests them on the whole table."""
+"""Finds a table's separator, header and columns from its first rows. `triples` then tests them on the whole table."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from statistics import mode
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from .text import ReadError, Row
+from .files import ReadError, Row, sampled_rows
 
 Columns = Sequence[str | int]
 
@@ -22,6 +23,20 @@ _VAGUE_WORDS = ("edge|type", "interaction|property|pred|label|link")
 _WORD_SUFFIX = "(entity|node)?(id|name|label|uri|iri|curie|index|idx)?"
 _IGNORED_IN_HEADER = re.compile(r"(?<=id)\(.*\)|(?<=\w):(token(_seq)?|str(ing)?|int|long)$|[\W_]")
 _MAX_TITLE_ROWS = 20
+
+SEPARATOR_HINT = "--separator (separator= in Python)"
+# Each usual separator, and the weight of a line that it cuts. Names often hold spaces, and rarely tabs.
+_USUAL = {"\t": 2, ",": 1, ";": 1, " ": 0.5}
+_PUNCTUATION = re.compile(r"""[^\w\t\r\n ,;.'"/()<>\[\]-]+""")  # apart from the marks that are common in names
+
+
+class Reading(TypedDict, total=False):
+    """The options of `load_triples`, for the functions that pass them on."""
+
+    columns: Columns | None
+    header: bool | None
+    separator: str | None
+    skip_incomplete: bool
 
 
 class Layout(NamedTuple):
@@ -62,12 +77,13 @@ def named_roles(cells: Sequence[str]) -> list[set[int]]:
     return [heads, find_word(CLEAR_WORDS, cells) or vague, tails]
 
 
-def find_layout(rows: Sequence[Row], separator: str, columns: Columns | None, header: bool | None) -> Layout:
+def find_layout(rows: Sequence[Row], separator: str, reading: Reading) -> Layout:
     """The layout of a table that starts with these rows, under the options of `load_triples`."""
     if not (full := [row for row in rows if len(row.cells) >= 3]):
         raise ReadError("expected a head, a relation and a tail in each row" if rows else "there are no triples")
-    numbers = [{column - 1} for column in columns or () if isinstance(column, int)]
-    names = [str(column).strip() for column in columns or ()] if len(numbers) < 3 else []
+    columns, header = reading.get("columns") or (), reading.get("header")
+    numbers = [{column - 1} for column in columns if isinstance(column, int)]
+    names = [str(column).strip() for column in columns] if len(numbers) < 3 else []
     named, roles = (None, []) if header is False else _find_header(full, names)
     if names and not named:
         raise ReadError(f"no header row above the triples has the columns {', '.join(map(repr, names))}", 1)
@@ -80,9 +96,8 @@ def find_layout(rows: Sequence[Row], separator: str, columns: Columns | None, he
         first = rows[1]
     width = len(header_row.cells) if header_row else mode(len(row.cells) for row in full)
     roles = roles if names else numbers or named_roles(header_row.cells if header_row else [])
-    return Layout(
-        separator, first, bool(header_row), _positions(roles, header_row or full[0], width), width, bool(named)
-    )
+    positions = _positions(roles, header_row or full[0], width)
+    return Layout(separator, first, bool(header_row), positions, width, bool(named))
 
 
 def _find_header(rows: Sequence[Row], names: list[str]) -> tuple[Row | None, list[set[int]]]:
@@ -115,3 +130,42 @@ def _positions(roles: list[set[int]], first: Row, width: int) -> tuple[int, ...]
     if not all(0 <= position < width for position in positions):
         raise ReadError(f"the columns are numbered 1 to {width}, got {[i + 1 for i in positions]}", first.line)
     return positions
+
+
+def find_separator(lines: Sequence[str]) -> str:
+    """The usual separator that cuts the most lines evenly. The file is refused if another mark fits it as well."""
+    lines = [line for line in lines if line.strip(" \t\r\n,;")] or [""]
+    best = max(_USUAL, key=lambda separator: _USUAL[separator] * _fit(lines, separator)[0])
+    count, repeats = _fit(lines, best)
+    for mark in (";", *_PUNCTUATION.findall(lines[-1])[:10]):
+        # Tabs are never in doubt. Nor is a colon a reason for doubt, since prefixes, URNs and times have them.
+        if count and (best in ("\t", mark) or mark == ":"):
+            continue
+        other_count, other_repeats = _fit([line for line in lines if not _is_in_both_ends(mark, line, best)], mark)
+        loses_ties = not count or (best != " " and mark not in (";", "|"))  # rarer marks tie only with spaces
+        if other_count >= count + loses_ties and other_repeats >= repeats:
+            choices = repr(mark) + f" or {best!r}" * (2 * count > other_count)
+            raise ReadError(f"the cells seem to be separated by {choices}; say so with {SEPARATOR_HINT}", 1)
+    if lines[0] and not count:
+        quoting = "bad quoting: a cell that starts with a quote must end with one, or else " * ('"' in lines[0])
+        cause = "expected three cells, separated by tabs, commas, semicolons or spaces"
+        raise ReadError(f"{quoting}{cause}; give any other separator with {SEPARATOR_HINT}", 1)
+    return best
+
+
+def _fit(lines: Sequence[str], separator: str) -> tuple[int, int]:
+    """The most lines that the separator cuts into the same number of cells, and how often a relation then repeats.
+
+    Relations repeat far more than pieces of names do, such as the P12345 that | cuts from "sp|P12345|HBA binds iron".
+    """
+    # "Ann Lee,Bob Ray" is two names, so spaces count only in lines without another usual separator.
+    lines = [line for line in lines if separator != " " or not re.search("[\t,;]", line)]
+    rows = [row.cells for row in sampled_rows(lines, separator) if len(row.cells) >= 3]
+    relations = [cells[1] for cells in rows if len(cells) == 3]
+    return max(Counter(map(len, rows)).values(), default=0), len(relations) - len(set(relations))
+
+
+def _is_in_both_ends(mark: str, line: str, separator: str) -> bool:
+    """True for the :: in "Gene::1 regulates Gene::2"."""
+    cells = list(filter(None, line.split(separator)))
+    return len(cells) >= 3 and mark in cells[0] and mark in cells[2]

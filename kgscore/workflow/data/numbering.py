@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from operator import itemgetter
 
+import numpy
 import torch
 from torch import Tensor
 
-from .layout import Layout
-from .separators import SEPARATOR_HINT
-from .text import ReadError, cell_text, check_text, follows_csv, trimmed
+from .files import ReadError, cell_text, check_text, follows_csv, trimmed
+from .layout import SEPARATOR_HINT, Layout, Reading
 
 SKIP_HINT = "; --skip-incomplete (skip_incomplete=True in Python) drops such rows"
 _ROWS_AT_ONCE = 256  # few enough not to set off the garbage collector
@@ -44,19 +44,19 @@ class Triples:
 
 def named_rows(triples: Triples, count: int | None = None) -> list[list[str]]:
     """The head's, the relation's and the tail's name of each triple, or of the first `count`."""
-    return [
-        [triples.entities[h], triples.relations[r], triples.entities[t]] for h, r, t in triples.ids[:count].tolist()
-    ]
+    entities, relations = triples.entities, triples.relations
+    return [[entities[h], relations[r], entities[t]] for h, r, t in triples.ids[:count].tolist()]
 
 
-def renumber(triples: Triples, entities: dict[str, int], relations: dict[str, int]) -> Tensor:
-    """The triples' ids [T, 3] under two other numberings, which gain the names that they lack."""
-    entity_ids, relation_ids = (
-        torch.tensor([numbering.setdefault(name, len(numbering)) for name in names], dtype=torch.int64)
-        for names, numbering in ((triples.entities, entities), (triples.relations, relations))
-    )
-    heads, kinds, tails = triples.ids.unbind(1)
-    return torch.stack([entity_ids[heads], relation_ids[kinds], entity_ids[tails]], 1)
+def join(parts: Sequence[Triples], entities: dict[str, int], relations: dict[str, int]) -> Triples:
+    """Concatenates triples under two other numberings, which gain the names that they lack."""
+    ids = torch.empty(sum(map(len, parts)), 3, dtype=torch.int64)
+    for part, rows in zip(parts, ids.split(list(map(len, parts))), strict=True):
+        for columns, names, numbering in ((slice(0, 3, 2), part.entities, entities), (1, part.relations, relations)):
+            new_ids = torch.tensor([numbering.setdefault(name, len(numbering)) for name in names], dtype=torch.int64)
+            rows[:, columns] = new_ids[part.ids[:, columns]]
+    skipped, literals = sum(part.skipped for part in parts), sum(part.literals for part in parts)
+    return Triples(ids, list(entities), list(relations), skipped, literals)
 
 
 class _Names(dict[str, int]):
@@ -94,26 +94,20 @@ class _Names(dict[str, int]):
 
 
 class RowCollector:
-    """Numbers the rows of one table.
+    """Numbers the rows of one table, under the options of `load_triples`."""
 
-    Args:
-        layout: where the triples are.
-        skip_incomplete: drop and count the rows that lack a usable head, relation or tail.
-        has_numbers: whether the user gave the columns by number, which lets rows differ in length.
-        has_separator: whether the user gave the separator.
-    """
-
-    def __init__(self, layout: Layout, skip_incomplete: bool, has_numbers: bool, has_separator: bool) -> None:
-        self.layout, self.skip_incomplete = layout, skip_incomplete
-        self.has_numbers, self.has_separator = has_numbers, has_separator
+    def __init__(self, layout: Layout, reading: Reading) -> None:
+        self.layout, self.skip_incomplete = layout, reading.get("skip_incomplete", False)
+        self.has_numbers = all(isinstance(column, int) for column in reading.get("columns") or [None])
+        self.has_separator = bool(reading.get("separator"))
         self.header = layout.first.cells if layout.has_header else None
         self.skipped, self.is_header_repeated = 0, False
         self.entities, self.relations = _Names(layout.separator), _Names(layout.separator)
         self.entity_ids, self.relation_ids = array("q"), array("q")
         self.checked_relations: dict[str, int] = {}  # raw cells that cannot belong to a blank row or a repeated header
 
-    def collect(self, reader: Iterator[Sequence[str]]) -> tuple[Triples, bool]:
-        """Reads all rows, from the table's very first. Also returns whether a later row repeated the header."""
+    def collect(self, reader: Iterator[Sequence[str]]) -> Triples:
+        """Reads all rows, from the table's very first."""
         rows_read = self.layout.first.before + self.layout.has_header
         rows, extra_lines = islice(reader, rows_read, None), 0
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
@@ -130,11 +124,9 @@ class RowCollector:
                     breaks = len(_LINE_BREAK.findall(",".join(chain.from_iterable(later)))) * spans_lines
                     error.line = last_line - breaks - len(later)
                     raise
-        ids = torch.empty(len(self.relation_ids), 3, dtype=torch.int64)
-        if len(ids):
-            ids[:, ::2] = torch.frombuffer(self.entity_ids, dtype=torch.int64).view(-1, 2)
-            ids[:, 1] = torch.frombuffer(self.relation_ids, dtype=torch.int64)
-        return Triples(ids, self.entities.names, self.relations.names, self.skipped), self.is_header_repeated
+        ends, relations = (torch.from_numpy(numpy.asarray(ids)) for ids in (self.entity_ids, self.relation_ids))
+        ids = torch.stack([ends[::2], relations, ends[1::2]], 1)
+        return Triples(ids, self.entities.names, self.relations.names, self.skipped)
 
     def _add_batch(self, batch: list[Sequence[str]]) -> bool:
         """The fast path, with no Python instruction for each row. It returns False if a row needs `_add_row`."""

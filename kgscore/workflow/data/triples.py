@@ -7,29 +7,15 @@ import warnings
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypedDict
-
-import torch
+from typing import Any
 
 from . import doubts, formats
-from .file_names import PARQUET_SUFFIXES, RDF_FORMATS, format_suffix
-from .layout import HEADER_HINT, Columns
-from .numbering import SKIP_HINT, RowCollector, Triples, renumber
-from .rdf import are_one_graph, read_rdf
-from .separators import SEPARATOR_HINT
-from .text import ReadError
+from .files import RDF_FORMATS, ReadError, format_suffix
+from .layout import HEADER_HINT, SEPARATOR_HINT, Columns, Reading
+from .numbering import SKIP_HINT, RowCollector, Triples, join
 
 _PANDAS_HINT = ", but first see that read_csv had dtype=str and keep_default_na=False, which keep a name such as NA"
 _SEVERAL_HINT = ". Options apply to every file, so if the files differ, start each with a header of known words"
-
-
-class Reading(TypedDict, total=False):
-    """The options of `load_triples`, for the functions that pass them on."""
-
-    columns: Columns | None
-    header: bool | None
-    separator: str | None
-    skip_incomplete: bool
 
 
 def load_triples(
@@ -73,7 +59,12 @@ def load_triples(
         first = list(islice(items, 1))
         source = chain(first, items)
     if first and isinstance(first[0], (str, os.PathLike)):
-        triples = _read_paths(list(source), reading, relations, notes)
+        paths = list(source)
+        # A single triple, given in place of a list of them, is not mistaken for three paths.
+        if len(paths) > 1 and all(isinstance(x, str) and "." not in x and not os.path.exists(x) for x in paths):
+            raise TypeError("expected paths, a DataFrame, an array or a list of rows, but found a str")
+        parts = read_files([(file, reading) for file in distinct_files(map(Path, paths))], relations, notes)
+        triples = join(parts, {}, {}) if len(parts) > 1 else parts[0]
     else:
         triples = _read_rows(source, reading, set(relations), notes)
     for note in notes:
@@ -88,20 +79,18 @@ def distinct_files(files: Iterable[Path]) -> list[Path]:
 
 def read_files(files: Sequence[tuple[Path, Reading]], relations: Iterable[str], notes: list[str]) -> list[Triples]:
     """Reads the files of one graph, each under its options. The relations of earlier files count as known."""
-    shares_labels, known, parts = are_one_graph([file for file, _ in files]), set(relations), []
+    shares_labels, known, parts = formats.are_one_graph([file for file, _ in files]), set(relations), []
     for file, reading in files:
-        columns, header, separator = _checked(reading)
+        _check_options(reading)
         try:
             if format_suffix(file) in RDF_FORMATS:
-                triples = read_rdf(file, shares_labels)
+                triples = formats.read_rdf(file, shares_labels)
             else:
-                with formats.open_table(file, columns, header, separator) as table:
+                with formats.open_table(file, reading) as table:
                     triples = _collect(table, reading, known, is_one_of_several=len(files) > 1)
         except ReadError as error:
-            unit = "row" if format_suffix(file) in PARQUET_SUFFIXES else "line"
-            where = f", {unit} {error.line}" if error.line else ""
             hint = _SEVERAL_HINT if len(files) > 1 and re.search("--columns|-header", str(error)) else ""
-            raise ValueError(f"{file}{where}: {error}{hint}") from None
+            raise error.located(file, hint) from None
         notes += _notes_on(file, triples)
         known.update(triples.relations)
         parts.append(triples)
@@ -110,26 +99,12 @@ def read_files(files: Sequence[tuple[Path, Reading]], relations: Iterable[str], 
     return parts
 
 
-def _read_paths(paths: list[Any], reading: Reading, known: Iterable[str], notes: list[str]) -> Triples:
-    """Reads files, and joins their triples."""
-    # A single triple, given in place of a list of them, is not mistaken for three paths.
-    if len(paths) > 1 and all(isinstance(path, str) and "." not in path and not os.path.exists(path) for path in paths):
-        raise TypeError("expected paths, a DataFrame, an array or a list of rows, but found a str")
-    parts = read_files([(file, reading) for file in distinct_files(map(Path, paths))], known, notes)
-    if len(parts) == 1:
-        return parts[0]
-    entities, relations = dict[str, int](), dict[str, int]()
-    ids = torch.cat([renumber(part, entities, relations) for part in parts])
-    skipped, literals = sum(part.skipped for part in parts), sum(part.literals for part in parts)
-    return Triples(ids, list(entities), list(relations), skipped, literals)
-
-
 def _read_rows(source: Any, reading: Reading, known: set[str], notes: list[str]) -> Triples:
     """Reads a DataFrame, an array or a list of rows."""
-    (columns, header, _), is_frame = _checked(reading), hasattr(source, "iloc")
-    place = "the frame" if is_frame else "the rows"
+    _check_options(reading)
+    place = "the frame" if (is_frame := hasattr(source, "iloc")) else "the rows"
     try:
-        table = formats.frame_table(source, columns) if is_frame else formats.listed_table(source, columns, header)
+        table = formats.frame_table(source, reading) if is_frame else formats.listed_table(source, reading)
         triples = _collect(table, reading, known, is_one_of_several=False)
     except ReadError as error:
         where = f", row {source.index[error.line - 1] if is_frame else error.line - 1}" if error.line else ""
@@ -140,14 +115,12 @@ def _read_rows(source: Any, reading: Reading, known: set[str], notes: list[str])
     return triples
 
 
-def _checked(reading: Reading) -> tuple[Columns | None, bool | None, str | None]:
-    """The options `columns`, `header` and `separator`, if their values are possible."""
+def _check_options(reading: Reading) -> None:
     columns, separator = reading.get("columns"), reading.get("separator")
     if columns is not None and (isinstance(columns, str) or len(columns) != 3 or len(set(columns)) != 3):
         raise ValueError(f"columns must be three different columns, the head, relation and tail, got {columns!r}")
     if separator is not None and (not isinstance(separator, str) or not separator or set(separator) & set('"\r\n')):
         raise ValueError(f"separator must be text with no quote or line break in it, got {separator!r}")
-    return columns, reading.get("header"), separator
 
 
 def _notes_on(place: Path | str, triples: Triples) -> list[str]:
@@ -157,19 +130,16 @@ def _notes_on(place: Path | str, triples: Triples) -> list[str]:
 
 def _collect(table: formats.Table, reading: Reading, known: set[str], is_one_of_several: bool) -> Triples:
     """Numbers a table's rows, and refuses it if what was read is in doubt."""
-    layout, (columns, header, separator) = table.layout, _checked(reading)
-    has_numbers = columns is not None and all(isinstance(column, int) for column in columns)
-    if columns and not has_numbers:
-        header = True  # columns that have names are in a header
+    layout, columns = table.layout, reading.get("columns")
     of_rows = layout._replace(has_header=False, positions=(0, 1, 2), width=table.width) if table.width else layout
-    skips = reading.get("skip_incomplete", False)
+    collector = RowCollector(of_rows, reading)
+    header = True if columns and not collector.has_numbers else reading.get("header")  # names are in a header
     try:
-        triples, is_header_repeated = RowCollector(of_rows, skips, has_numbers, bool(separator)).collect(table.rows)
-        if not triples:
+        if not (triples := collector.collect(table.rows)):
             hint = f" below {layout.first.cells}, which may be a header; {HEADER_HINT}"
             raise ReadError("there are no triples" + hint * (of_rows.has_header and header is None))
         if not table.width:
-            doubts.check_header(triples, layout, known, header, is_one_of_several, is_header_repeated)
+            doubts.check_header(triples, layout, known, header, is_one_of_several, collector.is_header_repeated)
             if header is None or (header and not columns):
                 doubts.check_first_triple(triples, layout, known)
         if not columns:
@@ -177,7 +147,7 @@ def _collect(table: formats.Table, reading: Reading, known: set[str], is_one_of_
     except csv.Error as error:
         raise ReadError(f"bad quoting ({error})", getattr(table.rows, "line_num", None)) from None
     except ReadError as error:
-        if layout.separator == " " and not separator:
+        if layout.separator == " " and not collector.has_separator:
             error.args = (f"{error}. The cells were split at spaces; give another with {SEPARATOR_HINT}",)
         raise
     return triples

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ...answer_index import AnswerIndex
 from ...models import LinkPredictor, Metrics
-from ..data.dataset import Dataset, Paths, is_among, listed
+from ..data.dataset import Dataset, Paths, distinct, is_among, listed
 from ..data.folders import read_splits
-from ..data.triples import Reading
-from .baseline import frequency_ranks
+from ..data.layout import Reading
 
 
 class Report(NamedTuple):
@@ -49,11 +48,10 @@ def make_report(
 ) -> Report:
     """Does the work of `TrainedModel.evaluate`."""
     test, relations, source = dataset.test, dataset.relations, "the model" if path is None else listed(path)
-    files: dict[str, Tensor] = {}
-    notes: list[str] = []
+    files, notes = dict[str, Tensor](), list[str]()
     if path is not None:
-        numberings = dataset.numberings()
-        files, relations = read_splits(path, *numberings, notes, **reading), list(numberings[1])
+        for split, part in read_splits(path, *dataset.numberings(), notes, **reading).items():
+            files[split], relations = part.ids, part.relations
         if "test" in files or include_trained or not dataset.is_read_from(files):
             test = files["test"] if "test" in files else torch.cat(list(files.values()))
     given = len(test)
@@ -76,7 +74,7 @@ def make_report(
     ranked = model.evaluate(rankable, known=AnswerIndex(known))
     worst = ranked.ranks.new_full((len(test) - len(rankable),), len(dataset.entities))
     sides = {side: Metrics(torch.cat([metrics.ranks, worst])) for side, metrics in ranked.sides.items()}
-    by_frequency = [frequency_ranks(dataset, rankable, known, side) for side in sides]
+    by_frequency = [_frequency_ranks(dataset, rankable, known, side) for side in sides]
     return Report(
         Metrics(torch.cat([ranked.ranks, worst, worst]), sides),
         triples=len(test),
@@ -99,3 +97,36 @@ def _by_relation(sides: dict[str, Metrics], relations: Tensor, names: list[str])
         by_side = {side: Metrics(metrics.ranks[rows]) for side, metrics in sides.items()}
         result[name] = Metrics(torch.cat([metrics.ranks for metrics in by_side.values()]), by_side)
     return result
+
+
+def _frequency_ranks(dataset: Dataset, test: Tensor, known: Tensor, side: str) -> Tensor:
+    """The filtered ranks [T] of the baseline, whose score is how often an entity answers the relation in training.
+
+    They are those that `evaluate` would give, with ties at their mean, but found by sorting and with no [R, N] table.
+    """
+    (anchor, answer), size = (0, 2) if side == "tail" else (2, 0), len(dataset.entities)
+    pairs, counts = (dataset.train[:, 1] * size + dataset.train[:, answer]).unique(return_counts=True)
+
+    def count_of(triples: Tensor) -> Tensor:
+        wanted = triples[:, 1] * size + triples[:, answer]
+        places = torch.searchsorted(pairs, wanted).clamp_(max=len(pairs) - 1)
+        return counts[places] * (pairs[places] == wanted)
+
+    own = count_of(test)
+    above, level = _above_and_level(pairs // size, counts, test[:, 1], own)
+    level = torch.where(own > 0, level, size - above)  # the entities that never answer the relation are not listed
+
+    # Both tallies include the triple's own answer, so it cancels.
+    known = distinct(torch.cat([known, test]))
+    both = torch.cat([known, test])
+    queries = (both[:, 1] * size + both[:, anchor]).unique(return_inverse=True)[1]
+    known_above, known_level = _above_and_level(queries[: len(known)], count_of(known), queries[len(known) :], own)
+    return 1 + (above - known_above) + (level - known_level).double() / 2
+
+
+def _above_and_level(groups: Tensor, counts: Tensor, own_groups: Tensor, own_counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of `own_counts`, how many of the `counts` in its group are greater, and how many are equal."""
+    span = int(max(counts.max(), own_counts.max())) + 1
+    keys, own = (groups * span + counts).sort().values, own_groups * span + own_counts
+    past_own = torch.searchsorted(keys, own, right=True)
+    return torch.searchsorted(keys, (own_groups + 1) * span) - past_own, past_own - torch.searchsorted(keys, own)

@@ -1,11 +1,15 @@
 """A trained model with its names: predictions, missing links, scores and test metrics by name."""
 
+import math
 import warnings
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from operator import methodcaller
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
@@ -15,18 +19,19 @@ from ...models.decoder import SIDES
 from ...options import Side
 from ...runtime.checks import check_choice, check_count
 from ..data.dataset import Dataset, Paths
+from ..data.files import import_extra
 from ..data.numbering import named_rows
 from ..data.triples import Reading, load_triples
 from ..training.checkpoint import load_checkpoint
 from ..training.recipe import Recipe
-from .answers import Ranking, answer_queries, known_answers, nearest_entities
-from .completion.links import Completion, complete_graph
-from .export import export_vectors
-from .labels import read_labels
-from .names import Names, among_ids, check_names, relation_ids_of
-from .plot import plot_history
+from ..writing import Writer, write_files
+from .answers import Ranking, answer_queries, nearest_entities, with_reversals
+from .completion import Completion, complete_graph
+from .names import Names, among_ids, ids_of, read_labels
 from .report import Report, make_report
+from .search import Search
 
+History = Sequence[dict[str, Any]]
 UNKNOWN = "?"  # in a query, the part to predict
 
 
@@ -67,14 +72,10 @@ class TrainedModel:
 
     # As class attributes, these also serve the objects that were saved before they existed.
     recipe: Recipe | None = None
-    history: Sequence[dict[str, Any]] = ()
+    history: History = ()
 
     def __init__(
-        self,
-        model: LinkPredictor,
-        dataset: Dataset,
-        recipe: Recipe | None = None,
-        history: Sequence[dict[str, Any]] = (),
+        self, model: LinkPredictor, dataset: Dataset, recipe: Recipe | None = None, history: History = ()
     ) -> None:
         self.model, self.dataset, self.recipe, self.history = model.eval(), dataset, recipe, list(history)
         self.entities, self.relations = dataset.entities, dataset.relations
@@ -100,15 +101,11 @@ class TrainedModel:
         among: Names | None = None,
         symmetric: Iterable[str] | str = (),
     ) -> list[tuple[str, float]]:
-        """Lists the best answers to one query. Give two parts of a triple, and it predicts the third.
+        """Lists the `k` best answers to one query. Give two names of a triple, and it predicts the third.
 
         No answer links an entity to itself, unless some triple of that relation does.
 
         Args:
-            relation: The relation's name.
-            head: The head's name.
-            tail: The tail's name.
-            k: The most answers to list.
             include_known: Also list the triples of the model's three splits, and those that its ancestors saw.
             among: The only entities that may be listed, or the path of a file with one name on each line. A warning
                 counts those that the model lacks.
@@ -131,18 +128,10 @@ class TrainedModel:
         symmetric: Iterable[str] | str = (),
         **reading: Unpack[Reading],
     ) -> list[list[Scored]]:
-        """Lists the best answers to many queries, as `predict` does to one.
+        """Lists each query's best completed triples, under the options of `predict` and of `load_triples`.
 
-        Args:
-            queries: Triples with "?" for one end or for the relation, in any form that `load_triples` takes.
-            k: The most answers to list for each query.
-            include_known: As in `predict`.
-            among: As in `predict`. It does not restrict relations.
-            symmetric: As in `predict`.
-            **reading: The options of `load_triples`.
-
-        Returns:
-            For each query, its completed triples, best first.
+        The `queries` are triples with "?" for one end or for the relation, in any form that `load_triples` takes.
+        `among` does not restrict relations.
         """
         asked = []
         for row in named_rows(load_triples(queries, relations=[*self.relations, UNKNOWN], **reading)):
@@ -166,66 +155,47 @@ class TrainedModel:
         symmetric: Iterable[str] | str = (),
         progress: bool = False,
     ) -> Completion:
-        """Lists the likeliest triples that the model's three splits lack, and that its ancestors did not see.
+        """Lists the `top` likeliest triples that the model's three splits lack, and that its ancestors did not see.
 
         The order and the confidence are fitted on the validation triples. With too few of those, a warning says that
         the order is unfitted. The work is bounded, so on a large graph only some queries are searched.
 
         Args:
-            top: The most triples to list.
             relation: The name of the only relation to list, or several names.
             among: The only entities that may be a head or a tail, as in `predict`.
             symmetric: As in `predict`. A new link of such a relation is listed in one direction only.
             progress: Show a progress bar, if standard error is a terminal.
-
-        Returns:
-            A list of `Link`s, best first, whose `coverage` says what was searched.
         """
         check_count("top", top, least=1)
-        relations = None if relation is None else relation_ids_of(relation, self.relation_ids)
-        allowed, undirected = among_ids(among, self.entity_ids), relation_ids_of(symmetric, self.relation_ids)
+        relations = None if relation is None else ids_of(("relation", relation, self.relation_ids))[0]
+        allowed, (undirected,) = among_ids(among, self.entity_ids), ids_of(("relation", symmetric, self.relation_ids))
         with torch.inference_mode(False), torch.no_grad():  # the fit turns gradients on, which inference mode forbids
-            return complete_graph(self.model, self.dataset, top, relations, allowed, undirected, progress)
+            return complete_graph(Search(self.model, self.dataset, undirected, progress), top, relations, allowed)
 
     def similar(self, name: str, *, k: int = 10, among: Names | None = None) -> list[tuple[str, float]]:
-        """Lists the other trained entities whose vectors, after any encoder, are nearest to an entity's.
+        """Lists the `k` other trained entities whose vectors, after any encoder, are nearest to an entity's.
 
-        Args:
-            name: The entity's name.
-            k: The most entities to list.
-            among: As in `predict`.
-
-        Returns:
-            Pairs of a name and a score, nearest first. The score is the cosine for DistMult and ComplEx, and the
-            model's distance, negated, for TransE and RotatE.
+        Each name has a score: the cosine for DistMult and ComplEx, and the model's distance, negated, for TransE and
+        RotatE. `among` is as in `predict`.
         """
         check_count("k", k, least=1)
         entity = int(self._ids([name], [])[0])
         return nearest_entities(self.model, self.dataset, entity, k, among_ids(among, self.entity_ids))
 
     def read_labels(self, path: str | Path) -> dict[str, str]:
-        """Reads the labels of the model's entities and relations.
+        """Reads the first label of each of the model's entities and relations that has one.
 
-        Args:
-            path: A UTF-8 table, perhaps compressed, with names in its first column and labels in its second. Tabs,
-                commas or semicolons separate the cells. Other columns, and rows of other names, are ignored.
-
-        Returns:
-            The first label of each name that has one.
+        The file is a UTF-8 table, perhaps compressed, with names in its first column and labels in its second. Tabs,
+        commas or semicolons separate the cells. Other columns, and rows of other names, are ignored.
         """
         return read_labels(Path(path), {*self.entities, *self.relations})
 
     @torch.no_grad()
     def score(self, triples: Any, *, side: Side = "tail", **reading: Unpack[Reading]) -> list[Scored]:
-        """Scores triples. Heads are predicted through inverse relations, so a triple has a score for each side.
+        """Scores triples of names, in any form and under any options that `load_triples` takes.
 
-        Args:
-            triples: Triples of names, in any form that `load_triples` takes.
-            side: The end that is scored as the answer to the other two.
-            **reading: The options of `load_triples`.
-
-        Returns:
-            Each triple with the score that `predict` gives that end.
+        Heads are predicted through inverse relations, so a triple has a score for each `side`: the one that `predict`
+        gives that end.
         """
         check_choice("side", side, SIDES)
         given = load_triples(triples, relations=self.relation_ids, **reading)
@@ -240,90 +210,100 @@ class TrainedModel:
     def evaluate(
         self, path: Paths | None = None, *, include_trained: bool = False, **reading: Unpack[Reading]
     ) -> Report:
-        """Computes filtered test metrics.
+        """Computes filtered test metrics, and counts the triples that could mislead.
 
         Args:
             path: A folder, whose whole test file is tested, or files, whose triples are tested unless they are training
                 triples. With no path, or with the data that training split, the triples held out then are tested.
             include_trained: Test every triple of the files, and those that only an ancestor of the model trained on.
             **reading: The options of `load_triples`.
-
-        Returns:
-            The metrics, and counts of the triples that could mislead.
         """
         return make_report(self.model, self.dataset, path, include_trained, reading)
 
+    @torch.no_grad()
     def export(self, folder: str | Path, *, force: bool = False) -> list[Path]:
-        """Writes the vectors that the decoder sees as .npy files, and their names as text, one a line.
+        """Writes the vectors that the decoder sees as .npy files, and their names as text. Returns the five paths.
 
-        Args:
-            folder: Where to write. It is made if it is missing. After a failure, its files are as they were.
-            force: Replace files of the same names.
-
-        Returns:
-            The paths of the five files.
+        A missing folder is made. Files are replaced only with `force`, and after a failure they are as they were.
         """
-        return export_vectors(self.model, self.dataset, folder, force)
+        entities, relations = (table.detach().cpu().numpy() for table in self.model.tables())
+        count = len(self.relations)
+        arrays = {"entities": entities, "relations": relations[:count], "inverse_relations": relations[count:]}
+        writers: dict[Path, Writer] = {Path(folder, f"{key}.npy"): partial(_write_array, arrays[key]) for key in arrays}
+        for kind, names in (("entities", self.entities), ("relations", self.relations)):
+            # Readers differ on where a line ends, and `splitlines` knows the most such characters, U+2028 for one.
+            if broken := [name for name in names if len(f"{name}.".splitlines()) > 1]:
+                raise ValueError(
+                    f"{kind}.txt has one name a line, but {len(broken):,} of the names, such as {broken[0]!r}, have "
+                    f"a character that ends a line; in Python, a loaded model has the names as .{kind}, and the "
+                    "vectors as .model.tables()"
+                )
+            writers[Path(folder, f"{kind}.txt")] = methodcaller("write", "\n".join([*names, ""]).encode())
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        write_files(writers, force)
+        return list(writers)
 
     def plot(self, path: str | Path, *, force: bool = False) -> None:
-        """Draws the loss and the validation MRR by epoch. It needs matplotlib.
+        """Draws the loss and the validation MRR by epoch. It needs matplotlib, and replaces a file only with `force`.
 
-        Args:
-            path: The image file. Its suffix gives the format, such as .svg or .pdf, and with none it is PNG.
-            force: Replace the file if it exists.
+        The path's suffix gives the format, such as .svg or .pdf, and with none it is PNG.
         """
         plot_history(self.history, path, force)
 
     def _ids(self, entities: list[str], relations: list[str], stacklevel: int = 3) -> tuple[Tensor, Tensor]:
         """Returns the ids of the names. Unknown names are an error, and names that were never trained get a warning."""
-        found = []
         groups = ("entity", entities, self.entity_ids), ("relation", relations, self.relation_ids)
-        check_names(*groups)
-        for (kind, names, numbering), is_trained in zip(groups, self.dataset.trained, strict=True):
-            found.append(torch.tensor([numbering[name] for name in names], dtype=torch.int64))
-            if untrained := list(dict.fromkeys(names[i] for i in (~is_trained[found[-1]]).nonzero()[:, 0].tolist())):
+        found = ids_of(*groups)
+        for (kind, names, _), ids, is_trained in zip(groups, found, self.dataset.trained, strict=True):
+            if untrained := list(dict.fromkeys(names[i] for i in (~is_trained[ids]).nonzero()[:, 0].tolist())):
                 more = f", and likewise {len(untrained) - 1:,} more" * (len(untrained) > 1)
                 cause = "no training triple has it, so its scores mean nothing"
                 warnings.warn(f"the {kind} {untrained[0]!r} was never trained{more}: {cause}", stacklevel=stacklevel)
         return found[0], found[1]
 
     def _answer(
-        self,
-        queries: Sequence[Sequence[str | None]],
-        k: int,
-        include_known: bool,
-        among: Names | None,
-        symmetric: Iterable[str] | str,
+        self, queries: list[Any], k: int, include_known: bool, among: Names | None, symmetric: Iterable[str] | str
     ) -> list[Ranking]:
         """Answers triples of names, each of which has None for what it asks."""
         check_count("k", k, least=1)
+        is_given = torch.tensor([[name is not None for name in query] for query in queries])
         entities = [name for h, _, t in queries for name in (h, t) if name is not None]
-        self._ids(entities, [r for _, r, _ in queries if r is not None], stacklevel=4)
-        numberings = self.entity_ids, self.relation_ids, self.entity_ids
-        rows = torch.tensor(
-            [[-1 if n is None else ids[n] for n, ids in zip(q, numberings, strict=True)] for q in queries]
-        )
-        if among is not None and (rows[:, 1] < 0).all():
+        rows, ids = torch.full(is_given.shape, -1), self._ids(entities, [r for _, r, _ in queries if r is not None], 4)
+        rows[:, ::2][is_given[:, ::2]], rows[is_given[:, 1], 1] = ids
+        if among is not None and not is_given[:, 1].any():
             raise ValueError("among names entities, so it cannot restrict a list of relations")
-        allowed, undirected = among_ids(among, self.entity_ids, 4), relation_ids_of(symmetric, self.relation_ids)
-        known = rows[:0] if include_known else known_answers(self.dataset, rows, undirected)
-        return answer_queries(self.model, self.dataset, rows, k, known, allowed)
+        (undirected,) = ids_of(("relation", symmetric, self.relation_ids))
+        known = (lambda true: true[:0]) if include_known else (lambda true: with_reversals(true, undirected))
+        return answer_queries(self.model, self.dataset, rows, k, among_ids(among, self.entity_ids, 4), known)
 
 
 def load_model(path: str | Path, device: torch.device | str = "cpu") -> TrainedModel:
-    """Loads the best epoch of a model file. It reads none of the training state, and runs no code from the file.
+    """Loads the best epoch of a file that `kgscore train --out` wrote, with its names and its data.
 
-    Args:
-        path: A file that `kgscore train --out` wrote.
-        device: Where to put the model.
-
-    Returns:
-        The model, with its names and its data.
-
-    Raises:
-        ValueError: The file is damaged, is not a model, or comes from a newer kgscore.
+    It reads none of the training state, and runs no code from the file. A file that is damaged, is not a model or comes
+    from a newer kgscore raises ValueError.
     """
     checkpoint = load_checkpoint(path, training=False)
     with torch.random.fork_rng(devices=[]):  # building draws weights, which must not disturb the caller's stream
         model = checkpoint.recipe.build(checkpoint.dataset, checkpoint.weights)
     return TrainedModel(model.to(device), checkpoint.dataset, checkpoint.recipe, checkpoint.training["history"])
+
+
+def _write_array(array: Any, file: BinaryIO) -> None:
+    # Given a real file, NumPy writes through a C buffer of its own, and misses a full disk when it flushes that.
+    stream: Any = SimpleNamespace(write=file.write)
+    numpy.save(stream, array)
+
+
+def plot_history(history: History, path: str | Path, force: bool) -> None:
+    """Does the work of `TrainedModel.plot`, for which `kgscore info` need not load the weights."""
+    if not history:
+        raise ValueError("the model has no curve: its first epoch has not ended, or version 0.1.0 trained it")
+    figure = import_extra("matplotlib.figure", "plot", "drawing").Figure(figsize=(9, 3.5), layout="constrained")
+    for axes, key, label in zip(figure.subplots(1, 2), ("loss", "mrr"), ("loss", "validation MRR"), strict=True):
+        values = [math.nan if epoch[key] is None else epoch[key] for epoch in history]
+        axes.plot([epoch["epoch"] for epoch in history], values, marker=".")
+        axes.set(xlabel="epoch", ylabel=label)
+        axes.locator_params(axis="x", integer=True)
+    image_format = Path(path).suffix[1:].lower() or "png"
+    write_files({Path(path): lambda file: figure.savefig(file, format=image_format)}, force)

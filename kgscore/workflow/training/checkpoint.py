@@ -1,28 +1,41 @@
-"""Writes and reads the model file: plain data that ``torch.load(weights_only=True)`` opens."""
+"""Writes and reads the model file, as docs/model-file.md describes. The writer and the reader run the same checks."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from types import NoneType
+from typing import Any, BinaryIO, NamedTuple, get_args
 from zipfile import ZipFile
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.serialization import config as serialization_config
 
+from ...runtime.checks import check_range
 from ..data.dataset import Ancestry, Dataset
 from .memory import is_out_of_memory
-from .model_format import FORMAT_VERSION, NAME_KEYS, PROGRESS_FORMS, check_forms, check_values, migrate
-from .recipe import Recipe
+from .recipe import OPTIONS_ADDED_LATER, Recipe
+from .rules import EFFORTS
 from .trainer import Trainer
+from .trials import TRIED_VALUES
 
 # `weights_only` unpickles in Python, which takes seconds for a million names. More than these are stored as JSON.
 MOST_LISTED_NAMES = 200_000
 _BYTES_AT_ONCE = 1 << 20  # few enough to be checked and copied while they are in cache
+
+FORMAT_VERSION = 3
+# The lists of names. A file with very many packs them into its entry `names`, and these checks see them unpacked.
+_NAME_KEYS = ("entities", "relations", "dropped_entities", "dropped_relations")
+
+# A form is a type, the shape of a float32 tensor, or a dictionary with the form of each entry. `object` is plain data.
+_PROGRESS_FORMS = {"epoch": int, "steps": int, "loss_sum": float | int, "best_epoch": int, "best_mrr": float | int}
+_EPOCH_FORM = {"epoch": int, "loss": float | int, "mrr": float | int | None}
+_SEARCH_FORM = {"effort": int, "open": dict, "curves": list}
 
 
 class Checkpoint(NamedTuple):
@@ -34,16 +47,15 @@ class Checkpoint(NamedTuple):
     training: dict[str, Any]  # the trainer's `state_dict`
 
 
-def write_checkpoint(file: BinaryIO, trainer: Trainer) -> None:
+def write_checkpoint(trainer: Trainer, file: BinaryIO) -> None:
     """Writes the trainer's run, or raises ValueError if `load_checkpoint` would refuse it."""
     dataset, ancestry, training = trainer.dataset, trainer.dataset.ancestry, trainer.state_dict()
     names = dataset.entities, dataset.relations, ancestry.entities, ancestry.relations
-    # A dataset that was built by hand may have NumPy's strings.
-    names_by_key = {key: list(map(str, value)) for key, value in zip(NAME_KEYS, names, strict=True)}
     content = {
         "kgscore_format": FORMAT_VERSION,
         "recipe": asdict(trainer.recipe),
-        **names_by_key,
+        # A dataset that was built by hand may have NumPy's strings.
+        **{key: list(map(str, value)) for key, value in zip(_NAME_KEYS, names, strict=True)},
         "splits": [split.int() for split in dataset.splits],
         "ancestry": {"train": ancestry.train.int(), "valid": ancestry.valid.int()},
         # No epoch may have been validated yet, or the copying of the best one may have been interrupted.
@@ -51,12 +63,12 @@ def write_checkpoint(file: BinaryIO, trainer: Trainer) -> None:
         "training": training,
     }
     try:
-        check_forms(content)
-        check_values(content)
+        _check_forms(content)
+        _check_values(content)
     except (ValueError, IndexError) as error:
         raise ValueError(f"this run cannot be saved: {error}") from None
     if sum(map(len, names)) > MOST_LISTED_NAMES:
-        text = json.dumps({key: content.pop(key) for key in NAME_KEYS}, ensure_ascii=False)
+        text = json.dumps({key: content.pop(key) for key in _NAME_KEYS}, ensure_ascii=False)
         content["names"] = torch.frombuffer(bytearray(text, "utf-8", "surrogatepass"), dtype=torch.uint8)
     try:
         # The program may have switched torch's checksums off.
@@ -70,16 +82,12 @@ def write_checkpoint(file: BinaryIO, trainer: Trainer) -> None:
 def load_checkpoint(
     path: str | Path, *, weights: bool = True, training: bool = True, untrained: bool = False
 ) -> Checkpoint:
-    """Reads a model file, and raises ValueError unless its entries fit each other and those that are read are whole.
+    """Reads a model file in the present format, or raises ValueError if what it reads is damaged or does not fit.
 
     Args:
-        path: The model file.
-        weights: Whether to read the best epoch's weights.
+        weights: Whether to read the best epoch's weights, which are otherwise an empty dictionary.
         training: Whether to read all of the training state, or only its counters, history and search.
         untrained: Whether to accept a run that was stopped during its trials.
-
-    Returns:
-        The file's content in the present format. Weights that were not read are an empty dictionary.
     """
     not_a_model = f"{path} is not a model written by `kgscore train`"
     with open(path, "rb") as file:
@@ -90,32 +98,28 @@ def load_checkpoint(
         if type(version) is not int:
             raise ValueError(f"{not_a_model}: it has no kgscore_format number")
         if not 1 <= version <= FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, but this kgscore reads up to {FORMAT_VERSION}; upgrade kgscore"
-            )
+            raise ValueError(f"{path} has format version {version}; upgrade kgscore, which reads 1 to {FORMAT_VERSION}")
         try:
             if "names" in content:
                 with _failing_with("names must be a tensor of JSON text that passes its checksum"):
                     packed = archive.reader("names", content.pop("names"))()
                     names = json.loads(packed.numpy().tobytes().decode(errors="surrogatepass"))
-                    content |= {key: names[key] for key in NAME_KEYS}
-            migrate(content)
-            check_forms(content)
+                    content |= {key: names[key] for key in _NAME_KEYS}
+            _migrate(content)
+            _check_forms(content)
             if not weights:
                 content["weights"] = {}
             if not training:
-                content["training"] = {key: content["training"][key] for key in (*PROGRESS_FORMS, "history", "search")}
+                content["training"] = {key: content["training"][key] for key in (*_PROGRESS_FORMS, "history", "search")}
             # The mapping ends with its last tensor, before any is read, so that `ulimit -v` need not allow for both.
             readers = {key: archive.reader(key, content[key]) for key in ("splits", "ancestry", "weights", "training")}
-            content = {key: content[key] for key in ("recipe", *NAME_KEYS)}
+            content = {key: content[key] for key in ("recipe", *_NAME_KEYS)}
             content |= {key: read() for key, read in readers.items()}
-            check_values(content)
+            _check_values(content)
         except (ValueError, IndexError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
     if content["training"]["search"].get("open") and not untrained:
-        raise ValueError(
-            f"{path} has no trained weights, because it was stopped during its trials; --resume continues it"
-        )
+        raise ValueError(f"{path} has no trained weights, as it was stopped during its trials; --resume continues it")
     earlier = (content["ancestry"][split].long() for split in ("train", "valid"))
     ancestry = Ancestry(content["dropped_entities"], content["dropped_relations"], *earlier)
     train, valid, test = (split.long() for split in content["splits"])
@@ -177,3 +181,119 @@ def _failing_with(message: str) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         raise ValueError(message) from None
+
+
+def _migrate(content: dict[str, Any]) -> None:
+    """Brings a file's content to the present version, in place. Malformed entries are left for `_check_forms`."""
+    if isinstance(content.get("recipe"), dict):
+        content["recipe"] = OPTIONS_ADDED_LATER | content["recipe"]
+    if isinstance(content.get("training"), dict):
+        progress = {"steps": 0, "loss_sum": 0.0, "history": []} if content["kgscore_format"] < 2 else {}
+        content["training"] = {"average": {}, "search": {}, **progress} | content["training"]
+    if content["kgscore_format"] < 3:
+        no_triples = torch.empty(0, 3, dtype=torch.int32, device="cpu")
+        content.update(dropped_entities=[], dropped_relations=[], ancestry={"train": no_triples, "valid": no_triples})
+
+
+def _check_forms(content: dict[str, Any]) -> None:
+    """Raises ValueError unless every entry has its type and shape. It reads no tensor's values."""
+    forms = {"recipe": dict.fromkeys(vars(Recipe()), object), "ancestry": {"train": object, "valid": object}}
+    _check_entries(content, {"training": dict, **forms, **dict.fromkeys((*_NAME_KEYS, "splits"), list)})
+    try:
+        recipe = Recipe(**content["recipe"])
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"recipe.{error}") from None
+    for kind in ("entities", "relations"):
+        names = content[kind] + content[f"dropped_{kind}"]
+        if set(map(type, names)) != {str} or len(set(names)) < len(names):
+            raise ValueError(f"{kind} must be names, as text, with no repeats")
+    if len(content["splits"]) != 3:
+        raise ValueError(f"splits must be the train, valid and test triples, but it has {len(content['splits'])} items")
+    for name, triples in _triples_by_name(content).items():
+        _check_tensor(name, triples, torch.int32)
+        if triples.shape[1:] != (3,) or (name == "splits.0" and len(triples) == 0):
+            raise ValueError(f"{name} must have shape [T, 3], with T at least 1 in train, got {list(triples.shape)}")
+
+    shapes = recipe.weight_shapes(Dataset(content["entities"], content["relations"], *content["splits"]))
+    optimizer = {i: {"step": (), "sum": shape} for i, shape in enumerate(shapes.values())}
+    state = content["training"]
+    required = _PROGRESS_FORMS | {"history": list, "weights": shapes, "optimizer": optimizer}
+    # These two are empty until the first average is taken, and for a run that `new_trainer` did not start.
+    for name, form in ("average", shapes), ("search", _SEARCH_FORM):
+        required[name] = form if state.get(name) != {} else dict
+    # Any further entry of the training state is optional, so the trainer can gain one without a new version.
+    _check_entries(content, {"weights": shapes, "training": dict.fromkeys(state, object) | required})
+    for i, epoch in enumerate(state["history"]):
+        _check_form(f"training.history.{i}", epoch, _EPOCH_FORM)
+    if (search := state["search"]) and not (
+        search["effort"] in range(len(EFFORTS))
+        and all(name in TRIED_VALUES and value == content["recipe"][name] for name, value in search["open"].items())
+        and all(type(curve) is list and set(map(type, curve)) == {float} for curve in search["curves"])
+    ):
+        raise ValueError("training.search must have an effort, options of the recipe, and lists of MRRs")
+    if not (0 <= state["best_epoch"] <= state["epoch"] and state["steps"] >= 0 and 0 <= state["best_mrr"] <= 1):
+        raise ValueError(f"no run reaches {', '.join(f'{name} {state[name]}' for name in _PROGRESS_FORMS)}")
+
+
+def _check_values(content: dict[str, Any]) -> None:
+    """Raises IndexError for an id out of range, and ValueError for a weight or a sum of Adagrad's that is impossible.
+
+    The content has passed `_check_forms`, but may lack the weights and the optimiser's state if they were not read.
+    """
+    for name, triples in _triples_by_name(content).items():
+        columns = ("entities", "an entity", triples[:, ::2]), ("relations", "the relation", triples[:, 1])
+        for kind, column, ids in columns:
+            dropped = len(content[f"dropped_{kind}"]) if name.startswith("ancestry") else 0
+            check_range(f"{column} column of {name}", ids, len(content[kind]) + dropped)
+    state = content["training"]
+    tables = {"weights": content["weights"]} | {f"training.{key}": state.get(key, {}) for key in ("weights", "average")}
+    for name, weights in tables.items():
+        if not all(bound.isfinite() for weight in weights.values() for bound in weight.aminmax()):
+            raise ValueError(f"{name} holds NaN or infinity")
+    for i, entries in state.get("optimizer", {}).items():
+        # A sum of squares may have overflowed, which only stops its weight from moving.
+        if not all(tensor.min() >= 0 for tensor in entries.values()):
+            raise ValueError(f"training.optimizer.{i} holds NaN or a negative number")
+
+
+def _triples_by_name(content: dict[str, Any]) -> dict[str, Tensor]:
+    inherited = {f"ancestry.{split}": content["ancestry"][split] for split in ("train", "valid")}
+    return {f"splits.{i}": split for i, split in enumerate(content["splits"])} | inherited
+
+
+def _check_entries(values: dict[Any, Any], forms: dict[Any, Any], prefix: str = "") -> None:
+    for key, form in forms.items():
+        if key not in values:
+            raise ValueError(f"{prefix}{key} is missing")
+        _check_form(f"{prefix}{key}", values[key], form)
+
+
+def _check_form(name: str, value: Any, form: Any) -> None:
+    """Types must match exactly, because `torch.load` refuses a subclass such as NumPy's float64."""
+    actual = dict if type(value) is OrderedDict else type(value)
+    if isinstance(form, dict):
+        _check_form(name, value, dict)
+        _check_entries(value, form, f"{name}.")
+        for key in value.keys() - form.keys():
+            raise ValueError(f"{name} has the unexpected entry {key!r}")
+    elif isinstance(form, tuple):
+        _check_tensor(name, value, torch.float32)
+        if value.shape != form:
+            raise ValueError(f"{name} has shape {list(value.shape)}, but the names and the recipe need {list(form)}")
+    elif form is not object:
+        if actual not in (get_args(form) or (form,)):
+            raise ValueError(f"{name} must be of type {getattr(form, '__name__', form)}, got {actual.__name__}")
+    elif actual in (dict, list, tuple):
+        for key, entry in value.items() if actual is dict else enumerate(value):
+            _check_form(f"a key of {name}", key, int | str)
+            _check_form(f"{name}.{key}", entry, object)
+    elif isinstance(value, Tensor):
+        _check_tensor(name, value, value.dtype)
+    else:
+        _check_form(name, value, bool | int | float | str | NoneType)
+
+
+def _check_tensor(name: str, value: Any, dtype: torch.dtype) -> None:
+    is_dense = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta
+    if not is_dense or value.dtype != dtype:
+        raise ValueError(f"{name} must be a dense tensor of {dtype} that holds its values")

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ..data.dataset import Dataset
-from .recipe import Recipe
+from .recipe import Device, Recipe
 
 # The splits, the examples both ways, and an epoch's shuffled copy of those or the test's search for training triples.
 _BYTES_PER_TRIPLE = 130
@@ -43,16 +43,12 @@ def weight_bytes(dataset: Dataset, recipe: Recipe) -> int:
     return 4 * sum(map(math.prod, recipe.weight_shapes(dataset).values()))
 
 
-def check_memory(dataset: Dataset, recipe: Recipe, device: torch.device, first_model: int = 0) -> None:
+def check_memory(dataset: Dataset, recipe: Recipe, device: Device, first_model: int = 0) -> None:
     """Raises MemoryError, with the figures, if the run would not fit.
 
-    Args:
-        dataset: The graph.
-        recipe: The options, after `Recipe.for_graph`.
-        device: Where the run trains.
-        first_model: The bytes of a model that the run starts from. They are freed before the first epoch ends.
+    `first_model` is the bytes of a model that the run starts from, which are freed before the first epoch ends.
     """
-    weights = weight_bytes(dataset, recipe)
+    recipe, device, weights = recipe.for_graph(dataset, device), torch.device(device), weight_bytes(dataset, recipe)
     table, triples = 4 * len(dataset.entities) * recipe.dim, sum(map(len, dataset.splits))
     drawn = recipe.negatives if isinstance(recipe.negatives, int) else 0
     rows = _ARRAYS_PER_QUERY * min(recipe.batch_size, 2 * triples) + 3 * min(drawn, len(dataset.entities))

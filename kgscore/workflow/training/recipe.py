@@ -9,17 +9,20 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from ...answers import sort_pairs
 from ...arguments import METRICS
 from ...arguments.operands import MOST_COLUMNS
+from ...graph import Graph
 from ...kernels import bfloat16_is_faster
-from ...models import ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
+from ...models import GCN, CompGCN, ComplEx, Decoder, DistMult, LinkPredictor, RotatE, TransE
 from ...runtime.checks import check_choice, check_count
 from ...runtime.rows import zeros_table
 from ..data.dataset import Dataset
 from ..data.holdout import Holdout
-from .encoders import Encoder, build_encoder, encoder_shapes
 
+Device = torch.device | str
 Model = Literal["distmult", "complex", "transe", "rotate"]
+Encoder = Literal["none", "gcn", "compgcn"]
 Loss = Literal["ce", "bce"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Negatives = int | Literal["auto", "all"]
@@ -37,10 +40,8 @@ _LIMITS = {
     "dim": MOST_COLUMNS + 1,
     **dict.fromkeys(("epochs", "patience", "batch_size"), 1e100),  # `weights_only` refuses a very long integer
     **dict.fromkeys(("lr", "n3", "relation_weight"), torch.finfo(torch.float32).max),
-    "label_smoothing": 1,
-    "average": 1,
-    "seed": 2**63,
-    "negatives": 2**63,
+    **dict.fromkeys(("label_smoothing", "average"), 1),
+    **dict.fromkeys(("seed", "negatives"), 2**63),
     "holdout": 0.5,
 }
 # The words that a numeric option takes too.
@@ -49,13 +50,8 @@ _LEAST_COUNTS = {"dim": 1, "epochs": 1, "patience": 1, "batch_size": 1, "negativ
 
 # A saved recipe that lacks an option takes this value, which gives the behaviour from before the option existed.
 # Every new option needs an entry here, and the model file then needs no new version.
-OPTIONS_ADDED_LATER: dict[str, Any] = {
-    "precision": "float32",
-    "negatives": "all",
-    "holdout": "auto",
-    "relation_weight": 0.0,
-    "average": 0.0,
-}
+OPTIONS_ADDED_LATER: dict[str, Any] = {"precision": "float32", "negatives": "all", "holdout": "auto"}  # in 0.2.0
+OPTIONS_ADDED_LATER |= {"relation_weight": 0.0, "average": 0.0}
 
 
 class ModelOptions(TypedDict, total=False):
@@ -129,46 +125,27 @@ class Recipe:
 
     @staticmethod
     def of(model: Model = "complex", **options: Unpack[ModelOptions]) -> "Recipe":
-        """Makes a recipe with a model's defaults.
-
-        Args:
-            model: The decoder.
-            **options: The fields that differ from its defaults.
-
-        Returns:
-            The recipe, with each option as a plain Python number or string.
+        """Makes a recipe with a model's defaults, apart from the fields that are given.
 
         Examples:
             >>> recipe = Recipe.of("rotate", dim=64)
             >>> recipe.dim, recipe.p, recipe.lr
             (64, 1, 0.03)
         """
-        defaults = _MODEL_DEFAULTS.get(model, {})
-        if model == "rotate" and options.get("loss", "ce") == "ce":
-            defaults = {**defaults, "lr": 0.03}
-        return Recipe(model, **{**defaults, **options})
+        rate = {"lr": 0.03} if model == "rotate" and options.get("loss", "ce") == "ce" else {}
+        return Recipe(model, **{**_MODEL_DEFAULTS.get(model, {}), **rate, **options})
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             object.__setattr__(self, name, _checked_option(name, value))
         if self.model in ("complex", "rotate") and self.dim % 2:
-            raise ValueError(
-                f"dim counts reals, so it must be even for {type(self.decoder()).__name__}, got {self.dim}"
-            )
+            raise ValueError(f"dim counts reals, so it must be even for the model {self.model}, got {self.dim}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(OPTIONS_ADDED_LATER | state)
 
-    def for_graph(self, dataset: Dataset, device: torch.device | str = "cpu") -> "Recipe":
-        """Settles the options that depend on the graph's size and on the device.
-
-        Args:
-            dataset: The graph.
-            device: Where the run trains.
-
-        Returns:
-            A recipe whose `negatives` is a number or "all", and whose `precision` is not "auto".
-        """
+    def for_graph(self, dataset: Dataset, device: Device = "cpu") -> "Recipe":
+        """Settles an "auto" in `negatives` by the graph's size, and one in `precision` by the device."""
         negatives: Negatives = "all" if len(dataset.entities) <= MOST_FOR_ALL else DEFAULT_NEGATIVES
         recipe = replace(self, negatives=negatives) if self.negatives == "auto" else self
         if self.precision != "auto":
@@ -185,42 +162,36 @@ class Recipe:
         """Returns a new decoder of this recipe's model."""
         # With halves, the real and imaginary parts are contiguous, which torch's elementwise kernels need.
         # RotatE's metric reads interleaved pairs, and would copy a table in halves at every step.
-        return {
-            "distmult": DistMult(),
-            "complex": ComplEx("halves"),
-            "transe": TransE(self.p),
-            "rotate": RotatE(self.p),
-        }[self.model]
+        products = {"distmult": DistMult(), "complex": ComplEx("halves")}
+        return (products | {"transe": TransE(self.p), "rotate": RotatE(self.p)})[self.model]
 
     def weight_shapes(self, dataset: Dataset) -> dict[str, tuple[int, ...]]:
-        """Lists the weights that `build` would allocate.
-
-        Args:
-            dataset: The graph. Only its numbers of entities and relations matter.
-
-        Returns:
-            Each weight's shape by its name, in the order of the optimiser's state.
-        """
+        """The shape of each weight that `build` would allocate, by its name, in the order of the optimiser's state."""
         shapes: dict[str, tuple[int, ...]] = {
             "entities.weight": (len(dataset.entities), self.dim),
             "relations.weight": (2 * len(dataset.relations), self.decoder().relation_width(self.dim)),
         }
-        return shapes | encoder_shapes(self.encoder, self.dim)
+        with torch.device("meta"):
+            layers = encoder.named_parameters("encoder") if (encoder := self._encoder(1)) else ()
+        return shapes | {name: tuple(weight.shape) for name, weight in layers}
+
+    def _encoder(self, num_relations: int) -> nn.Module | None:
+        if self.encoder == "compgcn":  # the tables start near 0, where a batch norm would blow up their noise
+            return CompGCN([self.dim] * 2, num_relations, batch_norm=False, residual=True)
+        return GCN([self.dim] * 3, residual=True) if self.encoder == "gcn" else None
 
     def build(self, dataset: Dataset, weights: dict[str, Tensor] | None = None) -> LinkPredictor:
-        """Builds the model, with an inverse for each relation.
+        """Builds the model on the CPU, with an inverse for each relation. An encoder sees only the training triples.
 
-        Args:
-            dataset: The graph, whose training triples an encoder runs on.
-            weights: A `state_dict`, whose tensors the model uses without a copy. By default it draws new weights.
-
-        Returns:
-            The model, on the CPU.
+        It draws new weights, or else uses the tensors of `weights`, a `state_dict`, without a copy.
         """
-        encoder, graph = build_encoder(self.encoder, self.dim, dataset)
+        count, kinds, train = len(dataset.entities), len(dataset.relations), dataset.train
+        encoder, graph = self._encoder(kinds), training_graph(dataset) if self.encoder == "gcn" else None
+        if self.encoder == "compgcn":
+            graph = Graph(train[:, ::2].T, count, edge_type=train[:, 1], num_relations=kinds)
         # `LinkPredictor` draws its table twice, which takes seconds for a large one, so it gets a stand-in of one row.
-        replaces, count = bool(weights) or self.updates_rows, len(dataset.entities)
-        sizes = 1 if replaces else count, len(dataset.relations), self.dim
+        replaces = bool(weights) or self.updates_rows
+        sizes = 1 if replaces else count, kinds, self.dim
         model = LinkPredictor(self.decoder(), *sizes, encoder, graph=graph, reciprocal=True)
         if replaces:
             model.entities = nn.Embedding.from_pretrained(zeros_table((count, self.dim)), freeze=False)
@@ -254,3 +225,10 @@ def _checked_option(name: str, value: Any) -> Any:
     if not 0 <= value < _LIMITS[name]:
         raise ValueError(f"{name} must be {f'below {_LIMITS[name]}' if value >= 0 else 'at least 0'}, got {value}")
     return int(value) if name in _LEAST_COUNTS else float(value)
+
+
+def training_graph(dataset: Dataset) -> Graph:
+    """One edge each way between entities that a training triple links."""
+    heads, _, tails = dataset.train.unbind(1)
+    edges = torch.stack(sort_pairs(torch.cat([heads, tails]), torch.cat([tails, heads])))
+    return Graph(edges, len(dataset.entities), self_loops=True)

@@ -10,18 +10,16 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...runtime.checks import check_choice
-from ..data.dataset import Paths, as_paths, listed
+from ..data.dataset import Paths, listed
 from ..data.folders import read_splits
 from ..data.holdout import load_dataset
-from ..data.triples import Reading
-from .checkpoint import Checkpoint, load_checkpoint
+from ..data.layout import Reading
+from .checkpoint import load_checkpoint
 from .memory import check_memory, weight_bytes
-from .recipe import Negatives, Recipe, RecipeOptions
+from .recipe import Device, Negatives, Recipe, RecipeOptions
 from .rules import EFFORTS, Effort, recipe_for
 from .trainer import Trainer
 from .trials import plan_search, run_trials
-
-Device = torch.device | str
 
 # A resumed run may change only the options that say when to stop.
 _STOPPING = ("epochs", "patience")
@@ -43,14 +41,10 @@ def new_trainer(
 
     Args:
         data: A file of triples, a folder of splits, or a list of them.
-        device: Where to train.
         reading: The options of `load_triples`.
         effort: How much work the run and its trials may take.
         defer_trials: Whether to leave the trials to `run_trials`, with which you can watch and save them.
         **options: The fields of `Recipe` that are not to be chosen.
-
-    Returns:
-        A trainer before its first epoch.
 
     Examples:
         >>> import pathlib, tempfile
@@ -86,19 +80,10 @@ def resumed_trainer(
     defer_trials: bool = False,
     **options: Unpack[RecipeOptions],
 ) -> Trainer:
-    """Continues a saved run on the split that it stored, as `kgscore train --resume` does.
+    """Continues the run saved in `path`, at its step and on its stored split, as `kgscore train --resume` does.
 
-    Args:
-        path: The model file.
-        data: The files or the folder that the run was started on.
-        device: Where to continue. The same device and thread count give the bits of an unbroken run.
-        reading: The options of `load_triples` that the run was started with.
-        effort: If it is given, it must be the one that the run was started with.
-        defer_trials: As in `new_trainer`, for a run that was stopped during its trials.
-        **options: Fields of `Recipe`. Only `epochs` and `patience` may differ from the saved ones.
-
-    Returns:
-        A trainer at the step where the run was saved.
+    The other arguments are those of `new_trainer`. Only `epochs` and `patience` may differ from the run's, and the
+    options and `effort` may be left out. The same device and thread count give the bits of an unbroken run.
     """
     check_choice("effort", effort or "normal", EFFORTS)
     saved = load_checkpoint(path, weights=False, training=False, untrained=True)
@@ -113,14 +98,13 @@ def resumed_trainer(
     if search.get("open") and (recipe != saved.recipe or given.keys() & search["open"].keys()):
         raise ValueError(f"{path} has saved only its trials; resume it with the options that it was started with")
     _check_kept(path, saved.recipe, recipe, [name for name in given if name not in _STOPPING])
-    if not saved.dataset.is_read_from(read_splits(as_paths(data), *saved.dataset.numberings(), **reading or {})):
-        raise ValueError(
-            f"{path} was trained on other triples than those in {listed(data)}; --from starts from it on those"
-        )
-    check_memory(saved.dataset, recipe, torch.device(device))  # before the tables are read
-    del saved
+    files = read_splits(data, *saved.dataset.numberings(), notes := list[str](), **reading or {})
+    if not saved.dataset.is_read_from({split: part.ids for split, part in files.items()}):
+        raise ValueError(f"{path} was trained on other triples than those in {listed(data)}; --from trains it on those")
+    check_memory(saved.dataset, recipe, device)  # before the tables are read
+    del saved, files
     saved = load_checkpoint(path, untrained=True)
-    trainer = Trainer(saved.dataset, recipe, device, saved.training["weights"])
+    trainer = Trainer(replace(saved.dataset, notes=tuple(notes)), recipe, device, saved.training["weights"])
     trainer.restore(saved.training, saved.weights)
     if trainer.best_epoch < trainer.epoch and not trainer.steps and trainer.history and not trainer.history[-1]["mrr"]:
         trainer.validate()  # the run was saved between an epoch and its validation
@@ -136,17 +120,10 @@ def trainer_from(
     reading: Reading | None = None,
     **options: Unpack[RecipeOptions],
 ) -> Trainer:
-    """Starts a run from a trained model's vectors, as `kgscore train --from` does.
+    """Starts a run from the model in `path`, as `kgscore train --from` does. The other arguments are `new_trainer`'s.
 
-    Args:
-        path: The model file. Each name that it has starts from its vector there, and other names start afresh.
-        data: The whole of the new graph: a file of triples, a folder of splits, or a list of them.
-        device: Where to train.
-        reading: The options of `load_triples`.
-        **options: The fields of `Recipe` that differ from the model's. `model`, `encoder`, `dim` and `p` cannot.
-
-    Returns:
-        A trainer before its first epoch.
+    `data` is the whole of the new graph. Each name that the model has starts from its vector there, and other names
+    start afresh. The options default to the model's, and `model`, `encoder`, `dim` and `p` cannot change.
     """
     parent = load_checkpoint(path, weights=False, training=False)
     # The holdout and the choice to score all entities suited the old graph's size, so they are chosen again.
@@ -154,28 +131,25 @@ def trainer_from(
     recipe = replace(replace(parent.recipe, holdout="auto", negatives=negatives), **options)
     _check_kept(path, parent.recipe, recipe, _ARCHITECTURE)
     dataset = load_dataset(data, seed=recipe.seed, holdout=recipe.holdout, trained=parent.dataset, **reading or {})
-    entities = _matches(parent.dataset.entities, dataset.entities)
-    relations = _matches(parent.dataset.relations, dataset.relations)
+    entities, on_entities = _matches("entities", parent.dataset.entities, dataset.entities, path)
+    relations, on_relations = _matches("relations", parent.dataset.relations, dataset.relations, path)
     if not len(entities):
         raise ValueError(f"{path} knows none of the entities in {listed(data)}")
-    notes = [
-        f"{len(rows):,} {kind} start from {path}, {len(new) - len(rows):,} are new, "
-        f"and {len(old) - len(rows):,} that the data lacks are dropped"
-        for kind, rows, old, new in (
-            ("entities", entities, parent.dataset.entities, dataset.entities),
-            ("relations", relations, parent.dataset.relations, dataset.relations),
-        )
-    ]
-    check_memory(
-        dataset,
-        recipe.for_graph(dataset, device),
-        torch.device(device),
-        (3 if parent.recipe.average else 2) * weight_bytes(parent.dataset, parent.recipe),
-    )
+    copies = 3 if parent.recipe.average else 2
+    check_memory(dataset, recipe, device, copies * weight_bytes(parent.dataset, parent.recipe))
     parent = load_checkpoint(path)
     del parent.training["weights"], parent.training["average"]
-    trainer = Trainer(replace(dataset, notes=(*dataset.notes, *notes)), recipe, device)
-    _carry_over(parent, trainer, entities, relations)
+    trainer = Trainer(replace(dataset, notes=(*dataset.notes, on_entities, on_relations)), recipe, device)
+    inverses = relations + torch.tensor([len(dataset.relations), len(parent.dataset.relations)])
+    matches = {"entities.weight": entities, "relations.weight": torch.cat([relations, inverses])}
+    for i, name in enumerate(recipe.weight_shapes(dataset)):
+        # Without Adagrad's sums of squared gradients, its first step would move each trained weight by the whole rate.
+        sums = trainer.optimizer_state[i]["sum"], parent.training["optimizer"][i]["sum"]
+        for new, old in ((trainer.model.get_parameter(name).detach(), parent.weights[name]), sums):
+            for pairs in matches[name].split(_ROWS_AT_ONCE) if name in matches else ():
+                new[pairs[:, 0]] = old[pairs[:, 1]].to(new.device)
+            if name not in matches:
+                new.copy_(old)
     return trainer
 
 
@@ -185,26 +159,10 @@ def _check_kept(path: str | Path, old: Recipe, new: Recipe, names: Iterable[str]
             raise ValueError(f"{path} was trained with --{name.replace('_', '-')} {kept}, not {given}")
 
 
-def _matches(old_names: list[str], names: list[str]) -> Tensor:
-    """Returns [M, 2]: the new and the old id of each name that both lists have."""
+def _matches(kind: str, old_names: list[str], names: list[str], path: str | Path) -> tuple[Tensor, str]:
+    """Returns the new and the old id of each name that both lists have, as [M, 2], and a note that counts them."""
     old_ids = {name: i for i, name in enumerate(old_names)}
     pairs = [(i, old_ids[name]) for i, name in enumerate(names) if name in old_ids]
-    return torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
-
-
-def _carry_over(saved: Checkpoint, trainer: Trainer, entities: Tensor, relations: Tensor) -> None:
-    """Copies the saved weights of the matched names into the trainer, with Adagrad's sums of squared gradients.
-
-    Without the sums, Adagrad's first step would move each trained weight by the whole learning rate.
-    """
-    inverses = relations + torch.tensor([len(trainer.dataset.relations), len(saved.dataset.relations)])
-    matches = {"entities.weight": entities, "relations.weight": torch.cat([relations, inverses])}
-    weights = trainer.model.state_dict()
-    for i, name in enumerate(trainer.recipe.weight_shapes(trainer.dataset)):
-        sums = trainer.optimizer_state[i]["sum"], saved.training["optimizer"][i]["sum"]
-        for new, old in ((weights[name], saved.weights[name]), sums):
-            if name not in matches:
-                new.copy_(old)
-                continue
-            for pairs in matches[name].split(_ROWS_AT_ONCE):
-                new[pairs[:, 0]] = old[pairs[:, 1]].to(new.device)
+    note = f"{len(pairs):,} {kind} start from {path}, {len(names) - len(pairs):,} are new, "
+    note += f"and {len(old_names) - len(pairs):,} that the data lacks are dropped"
+    return torch.tensor(pairs, dtype=torch.int64).view(-1, 2), note

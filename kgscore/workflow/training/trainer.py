@@ -1,13 +1,13 @@
 """Training with reciprocal relations: every triple is also learnt backwards, so all queries ask for a tail."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from ...answer_index import AnswerIndex
@@ -20,9 +20,8 @@ from ...optim import Adagrad
 from ...options import Bias
 from ...runtime.rows import zeros_table
 from ..data.dataset import Dataset, distinct
-from .average import MovingAverage
 from .memory import check_memory
-from .recipe import MARGIN, Recipe
+from .recipe import MARGIN, Device, Recipe
 
 Progress = Callable[[tuple[Tensor, ...]], Iterable[Tensor]]
 
@@ -33,15 +32,14 @@ _VALIDATION_SHARE = 0.1
 # ...but takes enough triples for an MRR with a standard error under 0.01.
 _LEAST_VALIDATED = 2000
 
+# An update of the moving average passes over whole tables, so it is not made at every step.
+_UPDATES_IN_AN_EPOCH = 16
+
 
 class Trainer:
     """Trains a model epoch by epoch, and keeps the weights with the best validation MRR.
 
-    Args:
-        dataset: The graph.
-        recipe: The options.
-        device: Where to train.
-        weights: A `state_dict` to start from, whose tensors the model uses without a copy. By default they are drawn.
+    It draws the first weights, or else uses the tensors of `weights`, a `state_dict`, without a copy.
 
     Attributes:
         model: The `LinkPredictor`, with the latest weights.
@@ -62,11 +60,7 @@ class Trainer:
     """
 
     def __init__(
-        self,
-        dataset: Dataset,
-        recipe: Recipe,
-        device: torch.device | str = "cpu",
-        weights: dict[str, Tensor] | None = None,
+        self, dataset: Dataset, recipe: Recipe, device: Device = "cpu", weights: dict[str, Tensor] | None = None
     ) -> None:
         recipe = recipe.for_graph(dataset, device)
         self.dataset, self.recipe, self.device = dataset, recipe, torch.device(device)
@@ -102,11 +96,7 @@ class Trainer:
         self.average = MovingAverage(self.model, recipe.average, -(-len(self.examples) // self.batch_size))
 
     def adopt(self, recipe: Recipe) -> None:
-        """Ends the trials, before the first step.
-
-        Args:
-            recipe: The trainer's own, but for `n3`, `lr` and `relation_weight`.
-        """
+        """Ends the trials, before the first step. The recipe may differ only in `n3`, `lr` and `relation_weight`."""
         self.recipe, self.search["open"] = recipe, {}
         self._make_optimizer(self.optimizer_state)
 
@@ -117,10 +107,9 @@ class Trainer:
         return stops and not self.steps
 
     def batches(self) -> tuple[Tensor, ...]:
-        """Shuffles the examples. The order depends only on the seed and the epoch, so a resumed run repeats it.
+        """The next epoch's batches. Each is [B, 3] triples or, under BCE, [B, 2] pairs of a head and a relation.
 
-        Returns:
-            The next epoch's batches. Each is [B, 3] triples or, under BCE, [B, 2] pairs of a head and a relation.
+        The order depends only on the seed and the epoch, so a resumed run repeats it.
         """
         torch.manual_seed(self._epoch_seed % 2**63)
         order = torch.randperm(len(self.examples), dtype=torch.int32 if len(self.examples) < 2**31 else torch.int64)
@@ -131,14 +120,10 @@ class Trainer:
         return self.recipe.seed * 1_000_003 + self.epoch + 1
 
     def run_epoch(self, progress: Progress = iter) -> float:
-        """Trains on every example once, or on those that a saved epoch had left.
+        """Trains on every example once, or on those that a saved epoch had left. Returns the steps' mean loss.
 
-        Args:
-            progress: Takes the batches and yields them, as `tqdm` does. Whenever it is asked for a batch, the trainer
-                is between two steps and can be saved.
-
-        Returns:
-            The mean loss of the epoch's steps.
+        `progress` takes the batches and yields them, as `tqdm` does. Whenever it is asked for a batch, the trainer is
+        between two steps and can be saved.
         """
         if self.search.get("open"):
             raise RuntimeError("the trials were deferred and have not ended; iterate over run_trials(trainer) first")
@@ -170,14 +155,7 @@ class Trainer:
             raise FloatingPointError(f"the weights overflowed {advice}")
 
     def step(self, batch: Tensor) -> Tensor:
-        """Trains on one batch.
-
-        Args:
-            batch: One of `batches`.
-
-        Returns:
-            The batch's loss, penalty included.
-        """
+        """Trains on one of `batches`, and returns its loss, penalty included."""
         (entities, relations), decoder = self.model.tables(), self.model.decoder
         columns = batch.T.to(torch.int64, memory_format=torch.contiguous_format)
         heads, kinds = columns[0], columns[1]
@@ -230,14 +208,10 @@ class Trainer:
         return cross_entropy(queries, table, kinds, metric=decoder.metric)
 
     def candidates(self, batch: Tensor) -> tuple[Tensor | None, Tensor | Answers, Bias]:
-        """Chooses the entities that a batch is scored against.
+        """Chooses the entities that one of `batches`, as int64, is scored against.
 
-        Args:
-            batch: One of `batches`, as int64.
-
-        Returns:
-            The candidates' ids [M], or None for all entities; each query's answers, as positions among the
-                candidates; and the bias of their scores.
+        It returns their ids [M], or None for all entities; each query's answers, as positions among them; and the bias
+        of their scores.
         """
         if self.recipe.loss == "ce":
             return self.negatives.draw(batch[:, 2]) if self.negatives else (None, batch[:, 2], None)
@@ -251,27 +225,16 @@ class Trainer:
         return ids, places, corrections + bias
 
     def data_loss(self, queries: Tensor, candidates: Tensor, truth: Any, bias: Bias) -> Tensor:
-        """Computes a batch's loss, without the penalty.
-
-        Args:
-            queries: [B, d].
-            candidates: [M, d]. The candidates' vectors.
-            truth: Each query's answers, as `candidates` gives them.
-            bias: The bias of the scores, likewise.
-
-        Returns:
-            The mean loss of the queries.
-        """
+        """The mean loss of queries [B, d] against the vectors [M, d] of `candidates`, without the penalty."""
         options: dict[str, Any] = {"label_smoothing": self.recipe.label_smoothing, "metric": self.model.decoder.metric}
         if self.recipe.loss == "ce":
             return cross_entropy(queries, candidates, truth, bias=bias, **options)
         return bce_loss(queries, candidates, truth, bias=bias, reduction="sum", **options) / len(queries)
 
     def validate(self) -> Metrics | None:
-        """Ranks the validation triples, and keeps the weights if they are the best so far.
+        """Returns the filtered validation metrics, and keeps the weights if they are the best so far.
 
-        Returns:
-            The filtered metrics, or None if there are no validation triples. The latest weights are then kept.
+        With no validation triples it returns None, and keeps the latest weights.
         """
         metrics = self.evaluate(self.validation) if len(self.validation) else None
         if metrics and self.history:
@@ -284,14 +247,7 @@ class Trainer:
         return metrics
 
     def evaluate(self, triples: Tensor) -> Metrics:
-        """Ranks triples with the latest weights, or with their moving average if the recipe has one.
-
-        Args:
-            triples: [T, 3]. Ids of the dataset.
-
-        Returns:
-            The metrics of both sides, filtered by the dataset's true triples.
-        """
+        """The filtered metrics of triples [T, 3], under the weights' moving average or else the latest weights."""
         known = AnswerIndex(self.dataset.triples_about(triples[:, ::2], triples[:, 1]))
         with self.average.in_place_of_weights():
             return self.model.evaluate(triples, known=known)
@@ -314,12 +270,7 @@ class Trainer:
         }
 
     def restore(self, state: dict[str, Any], best_weights: dict[str, Tensor]) -> None:
-        """Continues a saved run, and uses its tensors without a copy.
-
-        Args:
-            state: A `state_dict`. The trainer must have been made with its `weights`.
-            best_weights: The model's state at that run's best epoch.
-        """
+        """Continues from a `state_dict`, whose `weights` the trainer was made with. It copies no tensor."""
         self.epoch, self.best_epoch, self.best_mrr = state["epoch"], state["best_epoch"], state["best_mrr"]
         self.steps, self.history = state["steps"], state["history"]
         self.search = state.get("search", {})
@@ -342,15 +293,47 @@ class Trainer:
         tables += [self.model.entities.weight, self.model.relations.weight]
         layers += [] if self.model.encoder is None else self.model.encoder.parameters()
         for i, weight in enumerate(tables + layers):
-            state = (
-                saved[i]
-                if saved
-                else {"step": torch.zeros((), device="cpu"), "sum": zeros_table(weight.shape, weight.device)}
-            )
-            self.optimizer.state[weight] = {"step": state["step"], "sum": state["sum"].to(weight.device)}
+            sums = saved[i]["sum"].to(weight.device) if saved else zeros_table(weight.shape, weight.device)
+            step = saved[i]["step"] if saved else torch.zeros((), device="cpu")
+            self.optimizer.state[weight] = {"step": step, "sum": sums}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         if not isinstance(state["optimizer"], Adagrad):  # version 0.2.0 had its own optimiser, with the same state
             self._make_optimizer(state["optimizer"].state)
             self.average, self.search = MovingAverage(self.model, 0, 1), {}
+
+
+class MovingAverage:
+    """An exponential average of a model's weights, which smooths away the noise of Adagrad's last steps.
+
+    Its memory is a `share` of the steps so far, so it forgets the start at the same pace in a short run as in a long
+    one. `tensors` has the average of each parameter by its name. It stays empty if the share is 0.
+    """
+
+    def __init__(self, model: nn.Module, share: float, epoch_steps: int) -> None:
+        self.model, self.share, self.epoch_steps = model, share, epoch_steps
+        self.tensors: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def follow(self, epoch: int, steps: int) -> None:
+        """Takes in the weights after `steps` steps of an epoch, if an update is due. One is due at each epoch's end."""
+        interval = max(self.epoch_steps // _UPDATES_IN_AN_EPOCH, 1)
+        if not self.share or (self.epoch_steps - steps) % interval:
+            return
+        rate = min(interval / (self.share * (epoch * self.epoch_steps + steps)), 1.0)
+        for name, weight in self.model.named_parameters():
+            self.tensors[name] = self.tensors[name].lerp_(weight, rate) if name in self.tensors else weight.clone()
+
+    @contextmanager
+    def in_place_of_weights(self) -> Iterator[None]:
+        """Inside, the model's parameters hold the averages. Nothing is copied."""
+        weights = {name: weight for name, weight in self.model.named_parameters() if name in self.tensors}
+        latest = {name: weight.data for name, weight in weights.items()}
+        try:
+            for name, weight in weights.items():
+                weight.data = self.tensors[name]
+            yield
+        finally:
+            for name, weight in weights.items():
+                weight.data = latest[name]

@@ -1,1 +1,0 @@
-"""Lists the likeliest missing triples of a whole graph. docs/completion.md describes the method."""
