@@ -76,7 +76,7 @@ class Timer {
 
   template <class Kernel> py::tuple loss(Kernel kernel) const {
     Array<float> losses(slice_.num_queries), d_queries(queries_.request().shape), d_entities(entities_.request().shape);
-    const Loss op{{target_sets(), 1, 0}, 1, {}, nullptr, {losses.mutable_data(), true}};
+    const Loss op{{target_sets(), 1, 0}, {}, nullptr, 1, false, {}, nullptr, {losses.mutable_data(), true}};
     return py::make_tuple(best_time(kernel, op, Gradients{d_queries.mutable_data(), matrix(d_entities)}), losses);
   }
 

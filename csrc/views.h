@@ -49,12 +49,14 @@ struct Slice {
 };
 
 // A set of entity ids for each query, ascending and distinct: ids[starts[row]:ends[row]]. If `starts` is null, a query
-// has the single id ids[row]. If `ids` is null, every set is empty.
+// has the single id ids[row], or none if that is the ignored one. If `ids` is null, every set is empty.
 struct IdSets {
   const int64_t* starts = nullptr;
   const int64_t* ends = nullptr;
   const int64_t* ids = nullptr;
   int64_t num_ids = 0, limit = 0;  // for `well_formed`: the length of `ids`, and the size of the whole table
+  bool ignores = false;
+  int64_t ignored_id = 0;
 };
 
 // The label of a (query, entity) pair is `answer + smoothing` if the entity answers the query, and `smoothing`
@@ -75,16 +77,20 @@ struct Gradients {
 // The doubles that cross-entropy keeps for each query: the SoftmaxSums of math/losses.h.
 constexpr int kSoftmaxSums = 4;
 
-// Where the loss goes: a value for each query, or the sum over the queries times Loss::scale.
+// Where the loss goes: each query's weighted loss, or their sum times Loss::scale.
 struct LossValue {
   float* data = nullptr;  // optional
   bool per_query = false;
+  float* mean_factor = nullptr;  // optional, on CUDA: receives the factor of Loss::is_mean, which the gradients lack
 };
 
 struct Loss {
   Labels labels;
-  double scale;     // each query's weight in the result
-  Floats upstream;  // a second weight on each query's gradient; set only in a backward pass
+  IdSets exclude;        // for each query, entities that are masked unless they are its answers
+  const float* weights;  // optional: a factor on each query's loss. An ignored query's is 0 in any case.
+  double scale;          // a factor on every query's loss
+  bool is_mean;          // whether there is one more factor: the number of queries over the sum of their weights
+  Floats upstream;       // a factor on each query's gradient; set only in a backward pass
   // Cross-entropy's running sums, [B, kSoftmaxSums]. A forward pass fills them unless the pointer is null. A backward
   // pass reads them, and by then they may have been merged with the sums of other slices.
   double* sums;

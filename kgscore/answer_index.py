@@ -39,27 +39,11 @@ class AnswerIndex:
             self._heads = sort_pairs(tails * _RELATION_LIMIT + relations, heads)
 
     def tails(self, heads: Tensor, relations: Tensor) -> Answers:
-        """Looks up (head, relation, ?).
-
-        Args:
-            heads: ids [B].
-            relations: ids [B].
-
-        Returns:
-            The known tails of each of the B queries. A pair that is in no triple has none.
-        """
+        """The known tails of B queries (head, relation, ?), given as ids [B]. A pair in no triple has none."""
         return look_up(*self._tails, self._keys("heads", heads, relations))
 
     def heads(self, relations: Tensor, tails: Tensor) -> Answers:
-        """Looks up (?, relation, tail).
-
-        Args:
-            relations: ids [B].
-            tails: ids [B].
-
-        Returns:
-            The known heads of each of the B queries. A pair that is in no triple has none.
-        """
+        """The known heads of B queries (?, relation, tail), given as ids [B]. A pair in no triple has none."""
         return look_up(*self._heads, self._keys("tails", tails, relations))
 
     @property
@@ -68,14 +52,7 @@ class AnswerIndex:
         return self._tails[0].device
 
     def to(self, device: torch.device | str) -> "AnswerIndex":
-        """Moves the index, without sorting it again.
-
-        Args:
-            device: where to put it.
-
-        Returns:
-            An index on that device.
-        """
+        """Returns the index on this device, without sorting it again."""
         moved = copy.copy(self)
         with torch.inference_mode(False):
             moved._tails = (self._tails[0].to(device), self._tails[1].to(device))

@@ -34,9 +34,11 @@ class ScoreOptions(TypedDict, total=False):
     sparse_grad: bool
 
 
-class CrossEntropyOptions(TypedDict, total=False):
-    """The keywords of `kgscore.cross_entropy`."""
+class LossOptions(TypedDict, total=False):
+    """The keywords that both losses have."""
 
+    weights: Tensor | None
+    exclude: "Answers | None"
     label_smoothing: float
     reduction: Reduction
     bias: Bias
@@ -44,7 +46,13 @@ class CrossEntropyOptions(TypedDict, total=False):
     sparse_grad: bool
 
 
-class BceLossOptions(CrossEntropyOptions, total=False):
+class CrossEntropyOptions(LossOptions, total=False):
+    """The keywords of `kgscore.cross_entropy`."""
+
+    ignore_index: int
+
+
+class BceLossOptions(LossOptions, total=False):
     """The keywords of `kgscore.bce_loss`."""
 
     smoothing_rule: SmoothingRule

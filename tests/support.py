@@ -8,6 +8,7 @@ import torch
 import kgscore
 from kgscore import Answers
 from kgscore.kernels.cpu import CpuKernels
+from kgscore.kernels.fallback import amx
 
 # Each metric along the last axis, written without kgscore.
 PLAIN_SCORES = {
@@ -82,9 +83,11 @@ def product_rounding(queries, entities=None):
 
 def multiplies_in(dtype, device):
     name = kgscore.backend(device)
-    if name == "reference" or name.startswith("cuda"):
-        return name != "reference"
-    return dtype == torch.bfloat16 and CpuKernels(name).has_bfloat16_products()
+    if name.startswith("cuda"):
+        return True
+    return dtype == torch.bfloat16 and (
+        amx.HAS_AMX or (name != "reference" and CpuKernels(name).has_bfloat16_products())
+    )
 
 
 def assert_matches_reference(call, inputs, tolerance=2e-5, floor=0.0):

@@ -18,8 +18,10 @@ namespace kgscore {
 // Runs of arguments that several schemas share. Each has a method of Arguments that reads it.
 const std::string kSlice = "Tensor queries, Tensor entities, Tensor? bias, int metric, int first_id, ";
 const std::string kIdSets = "Tensor? starts, Tensor? ends, Tensor? ids, int limit, ";
-const std::string kLoss = kIdSets + "float answer, float smoothing, float scale, Tensor? upstream, " +
-                          "Tensor(s!)? sums, Tensor(v!)? value, ";
+const std::string kLoss =
+    kIdSets + "float answer, float smoothing, Tensor? exclude_starts, Tensor? exclude_ends, Tensor? exclude_ids, " +
+    "Tensor? weights, float scale, bool is_mean, Tensor? upstream, Tensor(s!)? sums, int ignore_index, " +
+    "Tensor(v!)? value, Tensor(f!)? mean_factor, ";
 const std::string kGradients = "Tensor(q!)? d_queries, Tensor(e!)? d_entities, Tensor(b!)? d_bias, ";
 const std::string kTargetScores = kIdSets + "Tensor(s!) scores, ";
 const std::string kScore = "int activation, Tensor(s!) scores, ";
@@ -93,16 +95,26 @@ class Arguments {
     return {data_of<float>(queries), queries->size(0), matrix(), floats_or_none(), MetricKind(integer()), integer()};
   }
 
-  IdSets id_sets() {
+  // The table's size follows the three tensors, unless it is given.
+  IdSets id_sets(std::optional<int64_t> limit = {}) {
     const int64_t *starts = data_or_none<int64_t>(), *ends = data_or_none<int64_t>();
     const Tensor* ids = tensor_or_none();
-    return {starts, ends, data_of<int64_t>(ids), ids ? ids->numel() : 0, integer()};
+    return {starts, ends, data_of<int64_t>(ids), ids ? ids->numel() : 0, limit ? *limit : integer()};
   }
 
   Loss loss() {
-    Loss op{{id_sets(), real(), real()}, real(), floats_or_none(), data_or_none<double>(), {}};
+    const Labels labels{id_sets(), real(), real()};
+    Loss op{labels,
+            id_sets(labels.answers.limit),
+            data_or_none<float>(),
+            real(),
+            flag(),
+            floats_or_none(),
+            data_or_none<double>(),
+            {}};
+    op.labels.answers.ignores = !labels.answers.starts, op.labels.answers.ignored_id = integer();
     const Tensor* value = tensor_or_none();
-    op.value = {data_of<float>(value), value && value->dim() > 0};
+    op.value = {data_of<float>(value), value && value->dim() > 0, data_or_none<float>()};
     return op;
   }
 

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <array>
 
 #include "../cpu/kernels.h"
 #include "arguments.h"
@@ -23,10 +24,10 @@ void on_torch_pool(int64_t count, const std::function<void(int64_t)>& task) {
 }
 
 // The ids that must be checked before a kernel reads them.
-const IdSets& ids_to_check(const Loss& op, const Gradients&) { return op.labels.answers; }
-const IdSets& ids_to_check(const TargetScores& op) { return op.targets; }
-const IdSets& ids_to_check(const Rank& op) { return op.exclude; }
-const IdSets& ids_to_check(const TopK& op) { return op.exclude; }
+auto ids_to_check(const Loss& op, const Gradients&) { return std::array{op.labels.answers, op.exclude}; }
+auto ids_to_check(const TargetScores& op) { return std::array{op.targets}; }
+auto ids_to_check(const Rank& op) { return std::array{op.exclude}; }
+auto ids_to_check(const TopK& op) { return std::array{op.exclude}; }
 
 bool ids_fit(const int64_t* ids, int64_t count, const Matrix& table) {
   return !ids || std::all_of(ids, ids + count, [&](int64_t id) { return 0 <= id && id < table.rows; });
@@ -41,7 +42,8 @@ int64_t run(const Kernels& kernels, const Resources& resources, Kernel kernel, c
             const Rest&... rest) {
   try {
     if constexpr (requires { ids_to_check(rest...); }) {
-      if (!kernels.ids_are_valid(ids_to_check(rest...), first.num_queries, resources)) return Status::bad_ids;
+      for (const IdSets& sets : ids_to_check(rest...))
+        if (!kernels.ids_are_valid(sets, first.num_queries, resources)) return Status::bad_ids;
     } else if constexpr (requires { ids_fit(first); }) {
       if (!ids_fit(first)) return Status::bad_ids;
     }

@@ -129,12 +129,14 @@ template <class Op> void list_ops(Op op) {
                                            near_pairs(in), partials(in), partials(in)}};
            });
   launcher("reduce_partials",
-           "float factor, Tensor? device_factor, Tensor(a!)? out_a=None, Tensor? parts_a=None, bool add_a=False, "
+           "float factor, Tensor? device_factor, Tensor? second_factor, "
+           "Tensor(a!)? out_a=None, Tensor? parts_a=None, bool add_a=False, "
            "Tensor(b!)? out_b=None, Tensor? parts_b=None, bool add_b=False, "
            "Tensor(c!)? out_c=None, Tensor? parts_c=None, bool add_c=False",
            [](Arguments& in) {
-             return tuple{&reduce_partials,
-                          ReducePartials{float(in.real()), in.data_or_none<float>(), {job(in), job(in), job(in)}}};
+             return tuple{&reduce_partials, ReducePartials{float(in.real()),
+                                                           {in.data_or_none<float>(), in.data_or_none<float>()},
+                                                           {job(in), job(in), job(in)}}};
            });
   launcher("target_scores", kSlice + kTargetScores,
            [](Arguments& in) { return tuple{&target_scores, in.slice(), in.target_scores()}; });

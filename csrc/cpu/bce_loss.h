@@ -6,14 +6,16 @@
 
 namespace kgscore::KG_TARGET {
 
-inline void bce_loss(const Slice& slice, const Loss& op, const Gradients& out, const Resources& resources) {
-  LossWriter writer(op);
+inline void bce_loss(const Slice& whole, const Loss& op, const Gradients& out, const Resources& resources) {
+  WeightedQueries queries(whole, op);
+  const Slice& slice = queries.slice();
   for_each_group(slice, out, slice.num_queries, resources, [&](const Plan& plan, const GradientOptions& options) {
     RowParts<BceSums> parts(plan);
     // `weights` receives the gradient of this row of scores, or is nullptr if only the loss is wanted.
     auto terms = [&](const Task& task, int64_t row, const ScoreRow scores, auto weights) {
-      const LabelRow labels(slice, op.labels, op.labels.answer, row, scores);
-      const float row_weight = weight_of(op, row);
+      queries.mask_excluded(row, scores);
+      const LabelRow labels(queries, op.labels.answer, op.labels.smoothing, row, scores);
+      const float row_weight = queries.gradient_weight(row);
       Vec sum{};
       for_each_vector(scores.count, [&](int64_t i, Mask valid) KG_LAMBDA {
         const BceTerm<Vec> term(scores.vector(i), labels.vector(i));
@@ -28,9 +30,9 @@ inline void bce_loss(const Slice& slice, const Loss& op, const Gradients& out, c
       sweep(engine, plan, resources,
             [&](const Task& task, int64_t row, const ScoreRow& scores) { terms(task, row, scores, nullptr); });
     });
-    for (int64_t row = plan.rows().begin; row < plan.rows().end; ++row) writer.add(row, parts.total(row).loss());
+    for (int64_t row = plan.rows().begin; row < plan.rows().end; ++row) queries.add_loss(row, parts.total(row).loss());
   });
-  writer.finish();
+  queries.finish(out.queries);
 }
 
 }  // namespace kgscore::KG_TARGET

@@ -9,12 +9,13 @@
 
 namespace kgscore::KG_TARGET {
 
-// Writes the sums of the plan's queries to `out`, starting at out[0].
+// Writes the sums of the plan's queries to their places in `out`.
 template <class Engine>
-void softmax_sums(const Engine& engine, const Labels& labels, const Plan& plan, const Resources& resources,
-                  ScoreCache* keep, SoftmaxSums* out) {
+void softmax_sums(const Engine& engine, const WeightedQueries& queries, const Labels& labels, const Plan& plan,
+                  const Resources& resources, ScoreCache* keep, SoftmaxSums* out) {
   RowParts<SoftmaxSums> parts(plan);
   auto reduce = [&](const Task& task, int64_t row, const ScoreRow scores) {
+    queries.mask_excluded(row, scores);
     SoftmaxSums& sums = parts.at(task, row);
     const Vec before = broadcast(sums.max_score);
     Vec max_scores = before, sum{};
@@ -29,9 +30,9 @@ void softmax_sums(const Engine& engine, const Labels& labels, const Plan& plan, 
                                       KG_LAMBDA { sum += zero_unless(valid, exp(scores.vector(i) - max_score)); });
     sums.sum += sum_lanes(sum);
 
-    const int64_t answers = ids_of(labels.answers, row).size();
-    for_each_id(labels.answers, row, engine.slice.first_id + scores.first, scores.count,
-                [&](int64_t i) { sums.add_answer(labels.answer / answers, scores[i], !labels.answers.starts); });
+    const int64_t answers = queries.num_answers(row);
+    queries.for_each_answer(
+        row, scores, [&](int64_t i) { sums.add_answer(labels.answer / answers, scores[i], !labels.answers.starts); });
     if (labels.smoothing == 0 || answers == 0) return;
     // Each gap is weighted before it is added, because scores near the lowest float would overflow a plain sum.
     const Vec smoothing = broadcast(labels.smoothing);
@@ -44,18 +45,20 @@ void softmax_sums(const Engine& engine, const Labels& labels, const Plan& plan, 
     sums.gap += sum_lanes(gaps), sums.mass += labels.smoothing * sum_lanes(unmasked);
   };
   sweep(engine, plan, resources, reduce, keep);
-  for (int64_t row = plan.rows().begin; row < plan.rows().end; ++row) *out++ = parts.total(row);
+  for (int64_t row = plan.rows().begin; row < plan.rows().end; ++row) out[queries[row]] = parts.total(row);
 }
 
 template <class Engine>
-void softmax_gradients(const Engine& engine, const Loss& op, const SoftmaxSums* sums, const Plan& plan,
-                       const Resources& resources, const GradientOptions& options) {
+void softmax_gradients(const Engine& engine, const WeightedQueries& queries, const Labels& all_labels,
+                       const SoftmaxSums* sums, const Plan& plan, const Resources& resources,
+                       const GradientOptions& options) {
   auto source = [&](const Task&, int64_t row, const ScoreRow scores, float* weights) {
-    const int64_t answers = ids_of(op.labels.answers, row).size();
+    const int64_t answers = queries.num_answers(row);
     if (answers == 0) return void(std::fill_n(weights, round_up(scores.count, kLanes), 0.0f));
-    const LabelRow labels(engine.slice, op.labels, op.labels.answer / answers, row, scores);
-    const SoftmaxGradient gradient(sums[row - plan.rows().begin]);
-    const float weight = weight_of(op, row);
+    queries.mask_excluded(row, scores);
+    const LabelRow labels(queries, all_labels.answer / answers, all_labels.smoothing, row, scores);
+    const SoftmaxGradient gradient(sums[queries[row]]);
+    const float weight = queries.gradient_weight(row);
     for (int64_t i = 0; i < scores.count; i += kLanes) {
       store(weights + i, weight * gradient(scores.vector(i), labels.vector(i)));
     }
@@ -79,26 +82,28 @@ inline int64_t score_cache_rows(const Slice& slice, const Gradients& out, const 
   return rows == slice.num_queries || can_accumulate ? rows : 0;
 }
 
-inline void cross_entropy(const Slice& slice, const Loss& op, const Gradients& out, const Resources& resources) {
+inline void cross_entropy(const Slice& whole, const Loss& op, const Gradients& out, const Resources& resources) {
+  WeightedQueries queries(whole, op);
+  const Slice& slice = queries.slice();
   const bool forward = !op.upstream.data;
   const int64_t cached_rows = forward && any_wanted(out) ? score_cache_rows(slice, out, resources) : 0;
   ScoreCache cache(cached_rows, slice.entities.rows);
   ScoreCache* const keep = cached_rows ? &cache : nullptr;
-  LossWriter writer(op);
+  std::vector<SoftmaxSums> local_sums(op.sums ? 0 : whole.num_queries);
+  SoftmaxSums* const sums = op.sums ? reinterpret_cast<SoftmaxSums*>(op.sums) : local_sums.data();
+  if (forward) std::fill_n(sums, whole.num_queries, SoftmaxSums());
   auto run = [&](const Plan& plan, GradientOptions options) {
     const Range rows = plan.rows();
-    std::vector<SoftmaxSums> local_sums(op.sums ? 0 : rows.size());
-    SoftmaxSums* sums = op.sums ? reinterpret_cast<SoftmaxSums*>(op.sums) + rows.begin : local_sums.data();
     cache.hold(rows);
     options.kept = keep;
     with_engine(slice, plan, resources, [&](const auto& engine) {
-      if (forward) softmax_sums(engine, op.labels, plan, resources, keep, sums);
-      if (any_wanted(out)) softmax_gradients(engine, op, sums, plan, resources, options);
+      if (forward) softmax_sums(engine, queries, op.labels, plan, resources, keep, sums);
+      if (any_wanted(out)) softmax_gradients(engine, queries, op.labels, sums, plan, resources, options);
     });
-    for (int64_t i = 0; op.value.data && i < rows.size(); ++i) writer.add(rows.begin + i, sums[i].loss());
+    for (int64_t i = rows.begin; op.value.data && i < rows.end; ++i) queries.add_loss(i, sums[queries[i]].loss());
   };
   for_each_group(slice, out, cached_rows ? cached_rows : slice.num_queries, resources, run);
-  writer.finish();
+  queries.finish(out.queries);
 }
 
 }  // namespace kgscore::KG_TARGET

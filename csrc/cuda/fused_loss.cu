@@ -7,7 +7,8 @@
 // `join_slots` adds in float32. With label smoothing or sets of answers there are too many such terms, so steps 1 and 2
 // run twice, for the sums and then for the gradient. That makes five products.
 //
-// A table that is not already in the format is rounded a chunk at a time, within the workspace.
+// A table that is not already in the format is rounded a chunk at a time, within the workspace. Loss::exclude is not
+// supported.
 #include "fused_pass.cuh"
 
 namespace kgscore::cuda {
@@ -31,7 +32,8 @@ __global__ void join_slots_kernel(FusedPass in, Rows table, double* sums, Rows o
 
   // With a single answer of label 1, the answer's score is max_score - gap.
   const SoftmaxGradient gradient(joined);
-  const int64_t answer = softmax ? in.loss.labels.answers.ids[row] - in.first_id : -1;
+  const float weight = softmax ? in.scale * query_weight(in.loss, row) : 1;
+  const int64_t answer = softmax && weight != 0 ? in.loss.labels.answers.ids[row] - in.first_id : -1;
   const bool has_answer = 0 <= answer && answer < table.rows && joined.gap != INFINITY;
   const float of_answer = has_answer ? gradient(static_cast<float>(joined.max_score - joined.gap), in.answer) : 0;
   const float of_others = !softmax ? 1 : joined.sum == 0 ? 0 : gradient.scale;
@@ -45,8 +47,7 @@ __global__ void join_slots_kernel(FusedPass in, Rows table, double* sums, Rows o
     }
     const Quad entity = has_answer ? table.read_quad(answer, col) : Quad{};
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      sum.at[i] = (softmax ? in.scale : 1) * fma(of_answer, entity.at[i], of_others * sum.at[i]);
+    for (int i = 0; i < 4; ++i) sum.at[i] = weight * fma(of_answer, entity.at[i], of_others * sum.at[i]);
     out.write_quad(row, col, sum);
   }
 }

@@ -128,7 +128,8 @@ template <Format kFormat, int kStep, bool kQueriesResident> class FusedBlock {
       bias_at(place) = value_or(in_.bias, row, 0);
     } else {
       FusedMemory::Query& query = query_at(place);
-      query.weight = in_.scale * value_or(in_.loss.upstream, row, 1), query.answer = in_.answer;
+      query.weight = in_.scale * value_or(in_.loss.upstream, row, 1) * query_weight(in_.loss, row);
+      query.answer = in_.answer;
       if (in_.kind == PassKind::bce) return;
       const float answers = ids_of(in_.loss.labels.answers, row).size();
       query.answer = quick_divide(in_.answer, answers);

@@ -127,7 +127,7 @@ struct PartialsJob {
 
 struct ReducePartials {
   float factor;
-  const float* device_factor;  // optional
+  const float* device_factors[2];  // each optional
   PartialsJob jobs[3];
 };
 

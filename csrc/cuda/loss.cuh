@@ -22,22 +22,28 @@ struct ScoreSegment {
   Quad scores[kLaneQuads];
   uint32_t answers;  // bit 4 * quad + i
 
-  KG_INLINE ScoreSegment(const ScoreChunk& chunk, const IdSets& sets, int64_t row, int64_t first)
-      : row(row), first(first), answers(0) {
+  KG_INLINE ScoreSegment(const ScoreChunk& chunk, const Loss& loss, int64_t row, int64_t first)
+      : row(row), first(first) {
     const int count = smaller<int64_t>(kSegmentScores, chunk.values.cols - first);
     const float* values = static_cast<const float*>(chunk.values.data) + row * chunk.values.row_stride + first;
 #pragma unroll
     for (int quad = 0; quad < kLaneQuads; ++quad)
       scores[quad] = offset(quad) < count ? load_quad(values + offset(quad)) : Quad{};
-    for_each_id(sets, row, chunk.first_id + first, count, [&](int at) {
-      if (at / 4 % kWarp == lane_index()) answers |= 1u << (at / (4 * kWarp) * 4 + at % 4);
-    });
-    if (count == kSegmentScores && !chunk.bias.data) return;
+    auto bits_of = [&](const IdSets& sets) {
+      uint32_t bits = 0;
+      for_each_id(sets, row, chunk.first_id + first, count, [&](int at) {
+        if (at / 4 % kWarp == lane_index()) bits |= 1u << (at / (4 * kWarp) * 4 + at % 4);
+      });
+      return bits;
+    };
+    answers = bits_of(loss.labels.answers);
+    if (count == kSegmentScores && !chunk.bias.data && !loss.exclude.ids) return;
+    const uint32_t excluded = bits_of(loss.exclude) & ~answers;
 #pragma unroll
     for (int at = 0; at < 4 * kLaneQuads; ++at) {
       const int col = offset(at / 4) + at % 4;
       float& score = scores[at / 4].at[at % 4];
-      score = col < count ? add_bias(score, value_or(chunk.bias, first + col, 0)) : -INFINITY;
+      score = col < count && !(excluded >> at & 1) ? add_bias(score, value_or(chunk.bias, first + col, 0)) : -INFINITY;
     }
   }
 
@@ -95,18 +101,21 @@ struct RowTeam {
         row(slot / in.op.slots),
         member(global_warp() - row * in.op.slots * in.warps),
         members(in.op.slots * in.warps) {
-    if (exists() && in.op.first)
-      assert_well_formed(in.op.loss.labels.answers, row, member * kWarp + lane_index(), members * kWarp);
+    if (!exists() || !in.op.first) return;
+    assert_well_formed(in.op.loss.labels.answers, row, member * kWarp + lane_index(), members * kWarp);
+    assert_well_formed(in.op.loss.exclude, row, member * kWarp + lane_index(), members * kWarp);
   }
 
   KG_INLINE bool exists() const { return row < in.op.chunk.values.rows; }
-  KG_INLINE float weight() const { return exists() ? in.op.weight * value_or(in.op.loss.upstream, row, 1) : 0; }
+  KG_INLINE float weight() const {
+    return exists() ? in.op.weight * (value_or(in.op.loss.upstream, row, 1) * query_weight(in.op.loss, row)) : 0;
+  }
 
   template <class Visit> KG_INLINE void for_each_segment(Visit visit) const {
     if (!exists()) return;
 #pragma unroll 1
     for (int64_t first = member * kSegmentScores; first < in.op.chunk.values.cols; first += members * kSegmentScores) {
-      visit(ScoreSegment(in.op.chunk, in.op.loss.labels.answers, row, first));
+      visit(ScoreSegment(in.op.chunk, in.op.loss, row, first));
     }
   }
 
@@ -130,31 +139,35 @@ struct RowTeam {
 // launch of one block.
 template <class Sums> __global__ void finish_loss_kernel(LossChunk op, int64_t threads) {
   const Loss& loss = op.loss;
-  double total = 0;
+  double total = 0, weights = 0;
   for (int64_t row = global_thread(); row < op.chunk.values.rows; row += threads) {
     const Sums* slots = reinterpret_cast<const Sums*>(op.partial_sums) + row * op.slots;
     Sums sums = slots[0];
     for (int64_t slot = 1; slot < op.slots; ++slot) sums += slots[slot];
     if (loss.sums) reinterpret_cast<Sums*>(loss.sums)[row] = sums;
     if (!loss.value.data) continue;
-    const double row_loss = sums.loss();
-    total += row_loss;
+    const double weight = query_weight(loss, row), row_loss = weight == 0 ? 0 : weight * sums.loss();
+    total += row_loss, weights += weight;
     if (loss.value.per_query) loss.value.data[row] = row_loss;
   }
   if (!loss.value.data || loss.value.per_query) return;
-  auto& of_warps = shared_as<double[kWarps]>();
-  total = warp_sum(total);
-  if (lane_index() == 0) of_warps[threadIdx.x / kWarp] = total;
+  auto& of_warps = shared_as<double[2][kWarps]>();
+  total = warp_sum(total), weights = warp_sum(weights);
+  if (lane_index() == 0) of_warps[0][threadIdx.x / kWarp] = total, of_warps[1][threadIdx.x / kWarp] = weights;
   __syncthreads();
-  total = warp_sum(lane_index() < kWarps ? of_warps[lane_index()] : 0);
-  if (threadIdx.x == 0) *loss.value.data = loss.scale * total;
+  total = warp_sum(lane_index() < kWarps ? of_warps[0][lane_index()] : 0);
+  weights = warp_sum(lane_index() < kWarps ? of_warps[1][lane_index()] : 0);
+  if (threadIdx.x > 0) return;
+  const double mean_factor = loss.is_mean ? op.chunk.values.rows / weights : 1;
+  *loss.value.data = loss.scale * mean_factor * total;
+  if (loss.value.mean_factor) *loss.value.mean_factor = weights == 0 ? 0 : mean_factor;
 }
 
 template <class Sums> int finish_loss(const LossChunk& op, Stream stream) {
   const LossValue& value = op.loss.value;
   if (!op.last || !(value.data || op.loss.sums)) return cudaSuccess;
   const int64_t blocks = value.data && !value.per_query ? 1 : ceil_div(op.chunk.values.rows, kThreads);
-  return launch(finish_loss_kernel<Sums>, blocks, sizeof(double[kWarps]), stream, op, blocks * kThreads);
+  return launch(finish_loss_kernel<Sums>, blocks, sizeof(double[2][kWarps]), stream, op, blocks * kThreads);
 }
 
 template <class Sums> int launch_loss(void (*kernel)(LossLaunch), const LossChunk& op, Stream stream) {

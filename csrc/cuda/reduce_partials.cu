@@ -38,8 +38,9 @@ struct Job {
   }
 };
 
-__global__ void reduce_partials_kernel(Job a, Job b, Job c, float factor, const float* device_factor, int64_t blocks) {
-  if (device_factor) factor *= *device_factor;
+__global__ void reduce_partials_kernel(Job a, Job b, Job c, float factor, const float* first, const float* second,
+                                       int64_t blocks) {
+  factor *= (first ? *first : 1) * (second ? *second : 1);
   a.run(factor, blocks), b.run(factor, blocks), c.run(factor, blocks);
 }
 
@@ -50,7 +51,7 @@ int reduce_partials(const ReducePartials& op, Stream stream) {
   for (const PartialsJob& job : op.jobs)
     blocks = std::max(blocks, smaller(ceil_div(job.count, kBatch * kThreads), kMaxBlocks));
   return launch(reduce_partials_kernel, blocks, 0, stream, Job(op.jobs[0]), Job(op.jobs[1]), Job(op.jobs[2]), op.factor,
-                op.device_factor, blocks);
+                op.device_factors[0], op.device_factors[1], blocks);
 }
 
 }  // namespace kgscore::cuda

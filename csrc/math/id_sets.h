@@ -23,9 +23,11 @@ struct IdList {
   }
 };
 
+KG_INLINE bool is_ignored(const IdSets& sets, int64_t row) { return sets.ignores && sets.ids[row] == sets.ignored_id; }
+
 KG_INLINE IdList ids_of(const IdSets& sets, int64_t row) {
   if (sets.starts) return {sets.ids + sets.starts[row], sets.ids + sets.ends[row]};
-  return sets.ids ? IdList{sets.ids + row, sets.ids + row + 1} : IdList{nullptr, nullptr};
+  return sets.ids && !is_ignored(sets, row) ? IdList{sets.ids + row, sets.ids + row + 1} : IdList{nullptr, nullptr};
 }
 
 // Calls visit(id - first) for each of the row's ids in [first, first + count).

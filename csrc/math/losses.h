@@ -3,10 +3,15 @@
 #pragma once
 
 #include "elementary.h"
+#include "id_sets.h"
 
 namespace kgscore::KG_TARGET {
 
 template <class T> KG_INLINE auto is_masked(T score) { return score == -INFINITY; }
+
+KG_INLINE float query_weight(const Loss& op, int64_t row) {
+  return is_ignored(op.labels.answers, row) ? 0 : op.weights ? op.weights[row] : 1;
+}
 
 // The default exponential of the losses. The fused CUDA kernels substitute a faster one.
 struct ExactExp {

@@ -4,7 +4,7 @@ The public function builds the record once. Its fields are the op's schema, and 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -47,6 +47,8 @@ class Slice(Call):
     whole_table: int | None = None  # the table's number of rows, unless `entities` is all of it
     # What both sides, and the scores' gradient, may be rounded to for their products. Sums stay float32.
     product_dtype: torch.dtype = torch.float32
+    # The leading axes of queries that were not a matrix. It is no field, since only the public functions read it.
+    leading = cast("torch.Size | None", None)
 
     @property
     def total_entities(self) -> int:
@@ -54,6 +56,12 @@ class Slice(Call):
 
     def per_query(self, *trailing: int, dtype: torch.dtype) -> Tensor:
         return self.queries.new_empty(self.queries.shape[0], *trailing, dtype=dtype)
+
+    def shaped(self, result: Tensor, axis: int = 0) -> Tensor:
+        """A result whose `axis` runs along the queries, with the caller's leading axes in its place."""
+        if self.leading is None or result.ndim == 0:
+            return result
+        return result.reshape((*result.shape[:axis], *self.leading, *result.shape[axis:][1:]))
 
     def for_entities(self: Same, span: slice) -> Same:
         """The same call against some of these entities."""
@@ -99,8 +107,8 @@ class SliceWithIds(Slice):
 
     def for_queries(self: "SameWithIds", span: slice | Tensor) -> "SameWithIds":
         """The same call for some of these queries."""
-        names = "queries", "starts", "ends", "target", "sums", "upstream", *["ids"] * (self.starts is None)
-        rows: dict[str, Any] = {name: getattr(self, name, None) for name in names}
+        names = "queries", "starts", "ends", "target", "sums", "upstream", "weights", "exclude_starts", "exclude_ends"
+        rows: dict[str, Any] = {name: getattr(self, name, None) for name in (*names, *["ids"] * (self.starts is None))}
         return replace(self, **{name: part[span] for name, part in rows.items() if part is not None and part.ndim})
 
 
@@ -115,7 +123,13 @@ class LossCall(SliceWithIds):
     label_smoothing: float = 0.0
     smoothing_rule: str = "torch"
     reduction: str = "sum"
-    scale: float = 1.0  # each query's weight in a scalar loss
+    weights: Tensor | None = None  # a factor on each query's loss, in `precision`
+    ignore_index: int = -100  # a query with this single target has a weight of 0
+    # The three parts of the `Answers` that are masked for each query.
+    exclude_starts: Tensor | None = None
+    exclude_ends: Tensor | None = None
+    exclude_ids: Tensor | None = None
+    scale: float = 1.0  # a factor on every query's loss: under "mean", the one that weights of 1 would give
     # Cross-entropy's SoftmaxSums [B, 4] (csrc/math/losses.h). A forward pass fills them, and a backward one reads them.
     sums: Tensor | None = None
     gradient_dtype: torch.dtype | None = None  # of the table's gradient, if it is not the table's dtype
@@ -123,6 +137,28 @@ class LossCall(SliceWithIds):
     @property
     def ids_name(self) -> str:
         return "target" if self.softmax else "answers"
+
+    @property
+    def exclusions(self) -> SliceWithIds:
+        """The same slice, with the excluded entities as its ids."""
+        sets = SliceWithIds(self.queries, self.entities, self.metric, whole_table=self.total_entities)
+        sets.starts, sets.ends, sets.ids = self.exclude_starts, self.exclude_ends, self.exclude_ids
+        return sets
+
+    def ignored(self) -> Tensor | None:
+        """Which queries are ignored, if each has a single target."""
+        return self.ids == self.ignore_index if self.starts is None and self.ids is not None else None
+
+    def check_ids(self, name: str) -> None:
+        ids = self.ids if (ignored := self.ignored()) is None or self.ids is None else self.ids[~ignored]
+        SliceWithIds.check_ids(replace(self, ids=ids), name)
+        self.exclusions.check_ids("exclude")
+
+    def query_weights(self) -> Tensor | None:
+        """Each query's weight, which is 0 if it is ignored. None stands for ones."""
+        if (ignored := self.ignored()) is None:
+            return self.weights
+        return (~ignored).to(self.precision) if self.weights is None else self.weights.masked_fill(ignored, 0)
 
     def labels(self) -> tuple[float, float]:
         """(a, b), where smoothing turns a label y in {0, 1} into a * y + b."""
@@ -134,9 +170,10 @@ class LossCall(SliceWithIds):
             return 1 - smoothing - base, base
         return 1 - smoothing, (1 if self.smoothing_rule == "conve" else smoothing) / max(self.total_entities, 1)
 
-    def mean_count(self) -> int:
-        """What the reduction "mean" divides by."""
-        return self.queries.shape[0] * (1 if self.softmax else self.total_entities)
+    @property
+    def terms_per_query(self) -> int:
+        """The reduction "mean" divides by this, and by the sum of the queries' weights."""
+        return 1 if self.softmax else self.total_entities
 
 
 @dataclass

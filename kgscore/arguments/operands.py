@@ -10,7 +10,7 @@ from ..options import Bias
 from ..runtime.checks import as_ids, check_floats, check_length, check_same_device
 from ..runtime.modes import autocast_dtype
 from ..runtime.rows import gather_rows
-from .calls import Slice, SliceWithIds
+from .calls import Slice
 from .metrics import METRICS, check_metric
 from .subsets import ShiftedBias, Subset, answers_among, subset_ids, targets_among
 
@@ -34,7 +34,10 @@ def check_operands(
     call has a `whole_table`, its table and bias are one shard, and `among` refers to the whole.
     """
     queries, entities = call.queries, call.entities
-    check_floats("queries", queries, ("B", "d"))
+    if isinstance(queries, Tensor) and queries.ndim not in (0, 2) and queries.layout is torch.strided:
+        call.leading = queries.shape[:-1]
+        call.queries = queries = queries.flatten(0, -2) if queries.ndim > 1 else queries[None]
+    check_floats("queries", queries, ("...", "d"))
     check_floats("entities", entities, ("N", "d"))
     if not (queries.is_cpu and entities.is_cpu):
         check_same_device("entities", entities, "queries", queries)
@@ -90,17 +93,32 @@ def _bias_vector(
     return call.queries.new_full((), bias, dtype=call.precision).expand(call.entities.shape[0])
 
 
-def ids_per_query(call: Slice, name: str, ids: Tensor, subset: Subset | None = None) -> Tensor:
-    """One id for each query, as int64, and as a place in the subset if there is one."""
+def flattened(call: Slice, name: str, tensor: Tensor, trailing: int = 0) -> Tensor:
+    """An argument that has the queries' leading axes, and then `trailing` more, with one axis in their place."""
+    if call.leading is None or not isinstance(tensor, Tensor):
+        return tensor
+    if tensor.ndim != len(call.leading) + trailing or tensor.shape[: len(call.leading)] != call.leading:
+        axes = ", ".join([*map(str, call.leading), *["K"] * trailing])
+        raise ValueError(f"{name} must have the queries' leading axes, so the shape [{axes}], got {list(tensor.shape)}")
+    return tensor.reshape(call.queries.shape[0], *tensor.shape[len(call.leading) :])
+
+
+def checked_targets(call: Slice, target: Tensor, subset: Subset | None, ignore_index: int | None = None) -> Tensor:
+    """One id for each query, as int64. With a subset it becomes a place in that, or -1 if it is ignored."""
+    ids = _ids_per_query(call, "target", target if call.leading is None else flattened(call, "target", target))
+    return ids if subset is None else targets_among(ids, *subset, ignore_index)
+
+
+def _ids_per_query(call: Slice, name: str, ids: Tensor) -> Tensor:
     ids = as_ids(name, ids, ("B",))
     if ids.shape[0] != call.queries.shape[0] or not (ids.is_cpu and call.queries.is_cpu):
         check_length(name, ids.shape[0], call.queries.shape[0], "query")
         check_same_device(name, ids, "queries", call.queries)
-    return ids if subset is None else targets_among(name, ids, *subset)
+    return ids
 
 
-def set_answers(call: SliceWithIds, name: str, answers: object, subset: Subset | None) -> None:
-    """Gives the call a set of ids for each query."""
+def ids_of_answers(call: Slice, name: str, answers: object, subset: Subset | None) -> tuple[Tensor, Tensor, Tensor]:
+    """A set of ids for each query, as the three parts of `Answers`."""
     if not isinstance(answers, Answers):
         raise TypeError(
             f"{name} must be Answers, got {type(answers).__name__}; "
@@ -108,5 +126,5 @@ def set_answers(call: SliceWithIds, name: str, answers: object, subset: Subset |
         )
     ids = as_ids(name, answers.ids, ("P",))
     check_same_device(name, ids, "queries", call.queries)
-    parts = ids_per_query(call, name, answers.starts), ids_per_query(call, name, answers.ends), ids
-    call.starts, call.ends, call.ids = parts if subset is None else answers_among(name, *parts, *subset)
+    parts = _ids_per_query(call, name, answers.starts), _ids_per_query(call, name, answers.ends), ids
+    return parts if subset is None else answers_among(name, *parts, *subset)

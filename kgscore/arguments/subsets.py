@@ -61,13 +61,14 @@ def _places(among: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     return places, torch.nn.functional.pad(among, (0, 1), value=-1)[places] == ids
 
 
-@custom_op("targets_among", fake=lambda name, targets, among, limit: torch.empty_like(targets))
-def targets_among(name: str, targets: Tensor, among: Tensor, limit: int) -> Tensor:
-    check_range(name, targets, limit)
+@custom_op("targets_among", fake=lambda targets, *_: torch.empty_like(targets))
+def targets_among(targets: Tensor, among: Tensor, limit: int, ignore_index: int | None) -> Tensor:
     places, found = _places(among, targets)
-    if not found.all():
-        raise ValueError(f"{name} holds the id {int(targets[~found][0])}, which is not in among")
-    return places
+    ignored = torch.zeros_like(found) if ignore_index is None else targets == ignore_index
+    if len(missing := targets[~(found & (targets >= 0) | ignored)]):
+        check_range("target", missing, limit)
+        raise ValueError(f"target holds the id {int(missing[0])}, which is not in among")
+    return places.masked_fill_(ignored, -1)
 
 
 def _fake_answers(name: str, starts: Tensor, ends: Tensor, ids: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..answers import Answers
 from .peers import Peers
 
-_MOST_ARGUMENTS = 12
+_MOST_ARGUMENTS = 14
 # Processes on different hardware round their queries differently, by under this share of a row's largest element.
 # Rounding to 16 bits may then move an element to its neighbour.
 _ROUNDING = 1e-4

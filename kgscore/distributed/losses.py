@@ -1,5 +1,6 @@
 """The losses on a sharded table. BCE's terms add up over the shards, and softmax's sums merge."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..ops.losses import BCE_LOSS, CROSS_ENTROPY, check_loss
 from ..options import Bias, Metric, Reduction, SmoothingRule
 from ..runtime.backends import backend_for
 from ..runtime.registration import dense
+from .agreement import Agreement
 from .peers import Peers, refuse_second_derivative
 from .table import ShardedEntities, agree_on_ids, checking_shard, local_rows
 
@@ -24,6 +26,8 @@ def bce_loss(
     entities: ShardedEntities,
     answers: Answers,
     *,
+    weights: Tensor | None = None,
+    exclude: Answers | None = None,
     label_smoothing: float = 0.0,
     smoothing_rule: SmoothingRule = "torch",
     reduction: Reduction = "mean",
@@ -32,20 +36,13 @@ def bce_loss(
     among: Tensor | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """`kgscore.bce_loss` on the whole table, with the same arguments on every process.
-
-    `entities` is sharded, and a bias vector is this process's part.
-
-    Returns:
-        On every process, the whole loss: a scalar, or [B].
-    """
+    """`kgscore.bce_loss` on the whole table. Every process gets the whole loss."""
     call = LossCall(queries, local_rows(entities), metric, label_smoothing=label_smoothing, reduction=reduction)
     call.smoothing_rule = smoothing_rule
     with checking_shard("bce_loss", call, entities, bias, among, sparse_grad, True) as (agreement, subset):
-        check_loss(call, answers, subset)
-        agree_on_ids(agreement, call, "answers")
-        agreement.same(label_smoothing=call.label_smoothing, smoothing_rule=smoothing_rule, reduction=reduction)
-    return entities.peers.sum(BCE_LOSS(call))
+        check_loss(call, answers, subset, weights, exclude)
+        _agree_on_loss(agreement, call)
+    return call.shaped(entities.peers.sum(BCE_LOSS(call)))
 
 
 def cross_entropy(
@@ -53,6 +50,9 @@ def cross_entropy(
     entities: ShardedEntities,
     target: Tensor | Answers,
     *,
+    ignore_index: int = -100,
+    weights: Tensor | None = None,
+    exclude: Answers | None = None,
     label_smoothing: float = 0.0,
     reduction: Reduction = "mean",
     metric: Metric = "dot",
@@ -60,23 +60,25 @@ def cross_entropy(
     among: Tensor | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """`kgscore.cross_entropy` on the whole table, with the same arguments on every process.
-
-    `entities` is sharded, and a bias vector is this process's part.
-
-    Returns:
-        On every process, the whole loss: a scalar, or [B].
-    """
+    """`kgscore.cross_entropy` on the whole table. Every process gets the whole loss."""
     call = LossCall(queries, local_rows(entities), metric, label_smoothing=label_smoothing, reduction=reduction)
     call.softmax, peers = True, entities.peers
     with checking_shard("cross_entropy", call, entities, bias, among, sparse_grad, True) as (agreement, subset):
-        check_loss(call, target, subset)
-        agree_on_ids(agreement, call, "target")
-        agreement.same(label_smoothing=call.label_smoothing, reduction=reduction)
+        check_loss(call, target, subset, weights, exclude, ignore_index)
+        _agree_on_loss(agreement, call)
     if call.dtype == torch.float64:
-        return taking_sparse_gradients(reduced(softmax_losses(call, peers.max, peers.sum), call))
-    call.wanted = [tensor is not None and tensor.requires_grad for tensor in CROSS_ENTROPY.inputs_of(call)]
-    return reduced(_Softmax.apply(call, peers, *CROSS_ENTROPY.inputs_of(call)), call).float()
+        return taking_sparse_gradients(call.shaped(reduced(softmax_losses(call, peers.max, peers.sum), call)))
+    inputs = CROSS_ENTROPY.inputs_of(call)
+    call.wanted = [tensor is not None and tensor.requires_grad for tensor in inputs]
+    losses = _Softmax.apply(replace(call, weights=None, reduction="none"), peers, *inputs)
+    return call.shaped(reduced(losses, call).float())
+
+
+def _agree_on_loss(agreement: Agreement, call: LossCall) -> None:
+    agree_on_ids(agreement, call, call.ids_name)
+    agree_on_ids(agreement, call.exclusions, "exclude")
+    agreement.same(weights=call.weights, ignore_index=call.ignore_index, reduction=call.reduction)
+    agreement.same(label_smoothing=call.label_smoothing, smoothing_rule=call.smoothing_rule)
 
 
 class _Softmax(torch.autograd.Function):

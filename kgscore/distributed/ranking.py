@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..answers import Answers
-from ..arguments import RankingCall, ids_per_query, set_answers
+from ..arguments import RankingCall, checked_targets, ids_of_answers
 from ..formulas.ranking import TIES, best_first, candidate_counts, rank_from_counts, target_scores
 from ..kernels import KERNELS
 from ..ops.ranking import TOPK
@@ -26,32 +26,26 @@ def rank(
     bias: Bias = None,
     among: Tensor | None = None,
 ) -> Tensor:
-    """`kgscore.rank` on the whole table, with the same arguments on every process.
-
-    `entities` is sharded, and a bias vector is this process's part.
-
-    Returns:
-        On every process, all the ranks: float64 [B], or [2, B].
-    """
+    """`kgscore.rank` on the whole table. Every process gets all the ranks: float64 [B], or [2, B]."""
     call, peers = RankingCall(queries, local_rows(entities), metric or "dot"), entities.peers
     with checking_shard("rank", call, entities, bias, among) as (agreement, subset):
-        call.target = ids_per_query(call, "target", target, subset)
+        call.target = checked_targets(call, target, subset)
         check_range("target", call.target, call.total_entities)
         if exclude is not None:
-            set_answers(call, "exclude", exclude, subset)
+            call.starts, call.ends, call.ids = ids_of_answers(call, "exclude", exclude, subset)
         check_choice("ties", ties, TIES)
         agreement.same(target=call.target, ties=ties)
         agree_on_ids(agreement, call, "exclude")
     # Only the shard that holds a target gives it a score.
     if call.dtype != torch.float64:
         kernels = KERNELS[backend_for(call.backend, queries)]
-        kernels.target_scores(call, scores := queries.new_zeros(len(queries), dtype=torch.float32))
-        scores, counts = peers.sum(scores), call.target.new_empty((3, len(queries)))
+        kernels.target_scores(call, scores := queries.new_zeros(len(call.queries), dtype=torch.float32))
+        scores, counts = peers.sum(scores), call.target.new_empty((3, len(call.queries)))
         kernels.rank(call, scores, counts)
     else:
         scores = peers.sum(target_scores(call))
         counts = candidate_counts(call, scores)
-    return rank_from_counts(peers.sum(counts), scores, ties)
+    return call.shaped(rank_from_counts(peers.sum(counts), scores, ties), axis=-1)
 
 
 @torch.no_grad()
@@ -65,21 +59,15 @@ def topk(
     bias: Bias = None,
     among: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`kgscore.topk` on the whole table, with the same arguments on every process.
-
-    `entities` is sharded, and a bias vector is this process's part.
-
-    Returns:
-        On every process, the best scores [B, k] and their global ids.
-    """
+    """`kgscore.topk` on the whole table. Every process gets the best scores [B, k] and their global ids."""
     call = RankingCall(queries, local_rows(entities), metric or "dot", k=k)
     with checking_shard("topk", call, entities, bias, among) as (agreement, subset):
         if exclude is not None:
-            set_answers(call, "exclude", exclude, subset)
+            call.starts, call.ends, call.ids = ids_of_answers(call, "exclude", exclude, subset)
         agree_on_ids(agreement, call, "exclude")
         check_count("k", k)
         agreement.same(k=int(k))
     # The shards' lists stand in rank order, so a tie still goes to the lower id.
     scores, ids = (entities.peers.gather(part).transpose(0, 1).flatten(1) for part in TOPK(call))
     scores, ids = best_first(scores, ids, k)
-    return scores, ids if subset is None else subset.table_ids(ids)
+    return call.shaped(scores), call.shaped(ids if subset is None else subset.table_ids(ids))

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..arguments import ScoreCall, Slice, check_operands
+from ..arguments import ScoreCall, Slice, check_operands, flattened
 from ..ops.score import ACTIVATIONS, SCORE
 from ..ops.score_candidates import checked_candidates
 from ..options import Activation, Bias, Metric
@@ -28,13 +28,7 @@ def score(
     among: Tensor | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """`kgscore.score` on the whole table, with the same arguments on every process.
-
-    `entities` is sharded, and a bias vector is this process's part.
-
-    Returns:
-        On every process, all the scores [B, N].
-    """
+    """`kgscore.score` on the whole table. Every process gets all the scores [B, N]."""
     call = ScoreCall(queries, local_rows(entities), metric, activation=activation)
     with checking_shard("score", call, entities, bias, follows_autocast=True) as (agreement, _):
         check_choice("activation", activation, ACTIVATIONS)
@@ -49,7 +43,7 @@ def score(
     check_operands(call, _shard_bias(bias, call), chosen, sparse_grad, keep_order=True, follows_autocast=True)
     call.dtype = dtype  # a number, expanded to a float32 vector, must not promote the scores
     part = SCORE(call)
-    return entities.peers.sum(part.new_zeros((len(queries), len(rows))).index_copy(1, columns, part))
+    return call.shaped(entities.peers.sum(part.new_zeros((len(part), len(rows))).index_copy(1, columns, part)))
 
 
 def score_candidates(
@@ -61,19 +55,14 @@ def score_candidates(
     bias: Bias = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """`kgscore.score_candidates` on the whole table, with the same arguments on every process.
-
-    `entities` is sharded, and a bias vector is this process's part.
-
-    Returns:
-        On every process, all the scores [B, K].
-    """
+    """`kgscore.score_candidates` on the whole table. Every process gets all the scores [B, K]."""
     call = Slice(queries, local_rows(entities), metric)
     with checking_shard("score_candidates", call, entities, bias) as (agreement, _):
         # Before the op's check, which on CUDA is a device assertion and would end only one process.
-        check_range("candidates", as_ids("candidates", candidates, ("B", "K")), len(entities), least=-1)
+        ids = as_ids("candidates", flattened(call, "candidates", candidates, 1), ("B", "K"))
+        check_range("candidates", ids, len(entities), least=-1)
         agreement.same(candidates=(candidates := checked_candidates(call, candidates)))
     rows, bias = entities._local_ids(candidates), _shard_bias(bias, call)
     part = ops.score_candidates(call.queries, call.entities, rows, metric=metric, bias=bias, sparse_grad=sparse_grad)
     scores = entities.peers.sum(part.masked_fill(rows < 0, 0).to(call.dtype))
-    return scores.masked_fill(candidates < 0, -torch.inf)
+    return call.shaped(scores.masked_fill(candidates < 0, -torch.inf))

@@ -88,14 +88,14 @@ def checking_shard(
     follows_autocast: bool = False,
 ) -> Iterator[tuple[Agreement, Subset | None]]:
     """Completes the record of an op on this process's shard. Check the op's other arguments inside the block."""
-    peers, queries = entities.peers, call.queries
+    peers = entities.peers
     with agreeing(peers, name) as agreement:
         is_number = isinstance(bias, Tensor) and bias.dim() == 0
         if isinstance(bias, Tensor) and is_number:
             bias = peers.shared(bias.to(peers.device))
         call.first_id, call.whole_table, call.backend = entities.first_id, entities.num_entities, chosen_backend()
         subset = check_operands(call, bias, among, sparse_grad, follows_autocast=follows_autocast)
-        agreement.same_to_rounding(queries)
+        agreement.same_to_rounding(call.queries)
         # Each shard has its own vector, or none. A number is the same everywhere, and so is whether it is trained.
         if isinstance(bias, Tensor):
             agreement.same(bias=(bias.item(), bias.requires_grad) if is_number else None)
@@ -103,7 +103,7 @@ def checking_shard(
             agreement.same(bias=bias if bias is None else (float(bias), False))
         agreement.same(metric=call.metric, table=(len(entities), call.dtype), among=subset and subset.ids)
         yield agreement, subset
-    call.queries = peers.shared(queries, agreement.rounded)
+    call.queries = peers.shared(call.queries, agreement.rounded)
 
 
 def local_rows(entities: ShardedEntities) -> Tensor:

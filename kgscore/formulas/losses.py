@@ -1,6 +1,7 @@
 """`bce_loss` and `cross_entropy`. A score of -inf is masked: it adds nothing, whatever its label."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.nn.functional import logsigmoid, pad
 
 from ..arguments import LossCall
 from .scoring import tile_scores
-from .tiles import Tile, floats_per_pair, merge_tiles, sum_tiles, with_checked_ids
+from .tiles import Tile, floats_per_pair, id_mask, merge_tiles, sum_tiles, with_checked_ids
 
 
 def _weighted(weights: Tensor, values: Tensor) -> Tensor:
@@ -18,17 +19,47 @@ def _weighted(weights: Tensor, values: Tensor) -> Tensor:
 
 def reduced(losses: Tensor, call: LossCall) -> Tensor:
     """From each query's loss to the call's result."""
-    if call.reduction == "none":
-        return losses
-    return losses.sum() / call.mean_count() if call.reduction == "mean" else losses.sum()
+    if (weights := call.query_weights()) is not None:
+        losses = (weights * losses).masked_fill(weights == 0, 0)
+    if call.reduction != "mean":
+        return losses.sum() if call.reduction == "sum" else losses
+    return losses.sum() / ((losses.shape[0] if weights is None else weights.sum()) * call.terms_per_query)
+
+
+def with_mean_weights(call: LossCall) -> LossCall:
+    """Under "mean", the same call with weights whose mean is 1, so that `scale` is the gradients' only other factor."""
+    if call.reduction != "mean" or (weights := call.query_weights()) is None:
+        return call
+    return replace(call, weights=(weights / weights.mean()).where(weights != 0, 0))
+
+
+def with_checked_labels(call: LossCall, ignored: Tensor | None) -> LossCall:
+    """`with_checked_ids` for a loss's two sets of ids. An `ignored` target becomes 0, which can be read."""
+    if ignored is not None and call.ids is not None:
+        call = replace(call, ids=call.ids.masked_fill(ignored, 0))
+    if call.exclude_ids is not None:
+        call = replace(call, exclude_ends=with_checked_ids(call.exclusions, "exclude").ends)
+    return with_checked_ids(call, call.ids_name)
+
+
+def without_excluded(call: LossCall, rows: slice, first_id: int, scores: Tensor) -> Tensor:
+    """A tile's scores, with -inf for each query's excluded entities that are not its answers."""
+    if call.exclude_ids is None:
+        return scores
+    is_excluded, is_answer = (id_mask(sets, rows, first_id, scores.shape[1]) for sets in (call.exclusions, call))
+    return scores.masked_fill(is_excluded & ~is_answer, -torch.inf)
+
+
+def _scores(call: LossCall, tile: Tile) -> Tensor:
+    return without_excluded(call, tile.rows, tile.first_id, tile_scores(tile))
 
 
 def bce_losses(call: LossCall) -> Tensor:
     """Each query's loss. The results on the shards of a table add up."""
-    call, (answer, base) = with_checked_ids(call, "answers"), call.labels()
+    call, (answer, base) = with_checked_labels(call, call.ignored()), call.labels()
 
     def formula(tile: Tile) -> Tensor:
-        scores = tile_scores(tile)
+        scores = _scores(call, tile)
         masked = scores == -torch.inf
         scores, truth = scores.masked_fill(masked, 0), answer * tile.mask(call).to(scores.dtype) + base
         terms = -(_weighted(truth, logsigmoid(scores)) + _weighted(1 - truth, logsigmoid(-scores)))
@@ -48,11 +79,9 @@ def softmax_labels(call: LossCall, rows: slice, is_answer: Tensor, scores: Tenso
     return (shares / counts.clamp(min=1) + base).masked_fill(is_masked | (counts == 0), 0)
 
 
-def softmax_loss(total: Tensor, mass: Tensor | float, gap: Tensor) -> Tensor:
+def softmax_loss(total: Tensor, mass: Tensor, gap: Tensor) -> Tensor:
     """A query's cross-entropy from three sums over the entities: of exp(score - peak), of the labels, and of
     label * (peak - score). The first includes the peak's 1, unless every entity is masked."""
-    if not isinstance(mass, Tensor):
-        return gap.add(total.clamp(min=1).log(), alpha=mass)
     return gap + mass * total.masked_fill((total == 0) | (mass == 0), 1).log()
 
 
@@ -71,16 +100,16 @@ def softmax_losses(
     sum_of_shards: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
     """Each query's -sum(label * log softmax(score)), measured from its highest score to keep its digits."""
-    call = with_checked_ids(call, "target")
+    call = with_checked_labels(call, call.ignored())
 
     def highest(tile: Tile) -> Tensor:
         # A finite peak keeps a wholly masked row from giving NaN.
-        return pad(tile_scores(tile), (0, 1), value=torch.finfo(call.precision).min).amax(1)
+        return pad(_scores(call, tile), (0, 1), value=torch.finfo(call.precision).min).amax(1)
 
     peak = max_of_shards(torch.cat(merge_tiles(call, highest, torch.maximum, floats_per_pair(call))))
 
     def formula(tile: Tile) -> Tensor:
-        scores = tile_scores(tile)
+        scores = _scores(call, tile)
         truth = softmax_labels(call, tile.rows, tile.mask(call), scores)
         gaps = (peak[tile.rows, None] - scores).masked_fill(scores == -torch.inf, torch.inf)
         gap = truth * gaps.masked_fill(truth == 0, 0)

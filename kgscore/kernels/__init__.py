@@ -1,6 +1,5 @@
 """The Python side of the kernels: one object for each backend, with the methods of `Kernels`."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,8 +24,4 @@ def bfloat16_is_faster(device: torch.device) -> bool:
     name = backend(device)
     if name == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    if name not in INSTRUCTION_SETS or not KERNELS[name].has_bfloat16_products():
-        return False
-    # On Intel's processors, AVX-512's bfloat16 dot instruction takes about twice as long as float32.
-    processors = Path("/proc/cpuinfo")
-    return processors.exists() and "AuthenticAMD" in processors.read_text()
+    return name in INSTRUCTION_SETS and KERNELS[name].has_bfloat16_products()

@@ -134,10 +134,17 @@ def native_slice(call: Slice) -> tuple[Tensor | int | None, ...]:
     return queries.contiguous(), call.entities, call.bias, METRIC_CODES[call.metric], call.first_id
 
 
-def native_loss(call: LossCall, value: Tensor | None) -> tuple[Tensor | float | None, ...]:
+def native_loss(
+    call: LossCall, value: Tensor | None, mean_factor: Tensor | None = None
+) -> tuple[Tensor | float | None, ...]:
     """The rest of a loss in the order of the native schemas."""
     ids = call.starts, call.ends, call.ids, call.whole_table or call.entities.shape[0]
-    return *ids, *call.labels(), call.scale, call.upstream, call.sums, value
+    exclude, factors = (
+        (call.exclude_starts, call.exclude_ends, call.exclude_ids),
+        (call.scale, call.reduction == "mean"),
+    )
+    rest = call.sums, call.ignore_index, value, mean_factor
+    return *ids, *call.labels(), *exclude, call.weights, *factors, call.upstream, *rest
 
 
 def native_query(call: QueryCall, queries: Tensor, d_entities: Tensor | None, d_relations: Tensor | None) -> list[Any]:

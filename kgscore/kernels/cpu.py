@@ -17,6 +17,7 @@ from ..runtime.checks import check_range
 from ..runtime.library import CPU, NativeOps
 from ..runtime.screening import policy
 from ..runtime.workspace import workspace_limit
+from . import fallback
 from .buffers import (
     ACTIVATION_CODES,
     METRIC_CODES,
@@ -32,7 +33,7 @@ from .buffers import (
     native_slice,
     usable_codes,
 )
-from .fallback import scale_gradients
+from .fallback import amx
 
 _native = NativeOps(torch.ops.kgscore_cpu)
 _STATUSES, _SCREENINGS = CPU.enum("statuses"), CPU.enum("screenings")
@@ -71,18 +72,22 @@ class CpuKernels:
         return status
 
     def score(self, call: ScoreCall, scores: Tensor) -> None:
+        if amx.serves(call):
+            return fallback.score(call, scores)
         may_round = call.product_dtype is torch.bfloat16
         self._launch(_native.score, call, may_round, ACTIVATION_CODES[call.activation or "none"], scores)
 
     def score_backward(self, call: ScoreCall, out: Gradients) -> None:
+        if amx.serves(call):
+            return fallback.score_backward(call, out)
         may_round, activation = call.product_dtype is torch.bfloat16, ACTIVATION_CODES[call.activation or "none"]
         self._launch(_native.score_backward, call, may_round, activation, call.result, call.upstream, *out)
 
-    def loss(self, call: LossCall, value: Tensor | None, out: Gradients) -> None:
-        op, may_round = (
-            _native.cross_entropy if call.softmax else _native.bce_loss,
-            call.product_dtype is torch.bfloat16,
-        )
+    def loss(self, call: LossCall, value: Tensor | None, out: Gradients, scales_later: bool = False) -> None:
+        if amx.serves(call):
+            return fallback.loss(call, value, out)
+        op = _native.cross_entropy if call.softmax else _native.bce_loss
+        may_round = call.product_dtype is torch.bfloat16
         if self._launch(op, call, may_round, *native_loss(call, value), *out, workspace=out.spare_bytes(call.entities)):
             _refuse_ids(call, call.ids_name)
 
@@ -96,7 +101,7 @@ class CpuKernels:
             return torch.float32 if copies else torch.bfloat16
         return torch.float32 if copies else None
 
-    scale_gradients = staticmethod(scale_gradients)
+    scale_gradients = staticmethod(fallback.scale_gradients)
 
     def target_scores(self, call: RankingCall, scores: Tensor) -> None:
         assert call.target is not None
@@ -127,27 +132,12 @@ class CpuKernels:
     def aggregate(self, adjacency: Adjacency, x: Tensor, weights: Tensor | None, step: EdgeStep, out: Tensor) -> None:
         # Each dtype would be another copy of each loop, so the steps with several rows to an edge take only float32.
         x = _float_rows(x) if step.reads else x
-        self._launch(
-            _native.aggregate,
-            None,
-            *adjacency,
-            x,
-            weights,
-            *step.native(out, _float_rows),
-            work=_graph_work(adjacency, x),
-        )
+        arguments = *adjacency, x, weights, *step.native(out, _float_rows)
+        self._launch(_native.aggregate, None, *arguments, work=_graph_work(adjacency, x))
 
     def edge_scores(self, adjacency: Adjacency, node_rows: Tensor, x: Tensor, metric: str, out: Tensor) -> None:
-        self._launch(
-            _native.edge_scores,
-            None,
-            *adjacency,
-            node_rows,
-            x,
-            METRIC_CODES[metric],
-            out,
-            work=_graph_work(adjacency, x),
-        )
+        arguments = *adjacency, node_rows, x, METRIC_CODES[metric], out
+        self._launch(_native.edge_scores, None, *arguments, work=_graph_work(adjacency, x))
 
     def query_map(
         self, call: QueryCall, queries: Tensor, d_entities: Tensor | None, d_relations: Tensor | None

@@ -17,8 +17,12 @@ class Kernels(Protocol):
 
     def score_backward(self, call: ScoreCall, out: Gradients) -> None: ...
 
-    def loss(self, call: LossCall, value: Tensor | None, out: Gradients) -> None:
-        """Fills `value`, in float32, with each query's loss, or with their sum times the call's `scale`."""
+    def loss(self, call: LossCall, value: Tensor | None, out: Gradients, scales_later: bool = False) -> Tensor | None:
+        """Fills `value`, in float32, with each query's weighted loss, or with their reduction.
+
+        A mean divides by the number of queries that are not ignored, and counting them first would cost CUDA a launch.
+        So with `scales_later`, the gradients may lack a factor, which is returned for `scale_gradients`.
+        """
 
     def precomputed_dtype(self, call: LossCall) -> torch.dtype | None:
         """The dtype in which a loss's forward pass keeps a 16-bit table's gradient, or None to leave that for later.
@@ -28,7 +32,7 @@ class Kernels(Protocol):
         """
 
     def scale_gradients(
-        self, gradients: Tensors, upstream: Tensor, dtypes: Sequence[torch.dtype], reuse: bool
+        self, gradients: Tensors, upstream: Tensor, factor: Tensor | None, dtypes: Sequence[torch.dtype], reuse: bool
     ) -> Tensors:
         """Precomputed gradients times a scalar, for inputs of these dtypes. With `reuse` they may be overwritten."""
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ..answers import Answers
-from ..arguments import LossCall, check_operands, ids_per_query, set_answers
+from ..arguments import LossCall, check_operands, checked_targets, flattened, ids_of_answers
 from ..arguments.subsets import Subset
 from ..formulas.losses import loss_formula
 from ..kernels import Kernels, fallback
 from ..kernels.buffers import Gradients, softmax_sums
 from ..options import Bias, Metric, Reduction, SmoothingRule
-from ..runtime.checks import check_choice
+from ..runtime.checks import check_choice, check_count, check_length, check_same_device, check_tensor
 from ..runtime.modes import graph_is_retained, mode_of
 from ..runtime.registration import dense
 from .dispatch import Op, Routed, formula_gradients, placed
@@ -28,6 +28,9 @@ def cross_entropy(
     entities: Tensor,
     target: Tensor | Answers,
     *,
+    ignore_index: int = -100,
+    weights: Tensor | None = None,
+    exclude: Answers | None = None,
     label_smoothing: float = 0.0,
     reduction: Reduction = "mean",
     metric: Metric = "dot",
@@ -38,14 +41,18 @@ def cross_entropy(
     """`torch.nn.functional.cross_entropy` on the logits that `score` would give, without storing them all.
 
     Args:
-        queries: [B, d].
+        queries: [B, d], or [..., d] as in `score`.
         entities: the table [N, d].
-        target: an id for each query [B], with no `ignore_index`; or `Answers`, for a uniform target over each query's
-            answers. A query with no answer adds 0.
+        target: an id for each query [B]; or `Answers`, for a uniform target over each query's answers. A query with no
+            answer adds 0.
+        ignore_index: the queries with this target id have a weight of 0. On the CPU they cost no matrix product.
+        weights: a factor [B] on each query's loss, which gets no gradient. Without smoothing, torch's class weights `w`
+            are ``weights=w[target]``.
+        exclude: for each query, entities that are masked as by a bias of -inf, unless they are its target or answers.
         label_smoothing: the share of the target that is spread over all entities.
-        reduction: ``"mean"`` over all B queries, ``"sum"``, or ``"none"``.
+        reduction: ``"sum"``; ``"mean"``, which divides that by the sum of the weights; or ``"none"``.
         metric: as in `score`.
-        bias: as in `score`.
+        bias: as in `score`. A masked entity has no share of the smoothing.
         among: the ids of the only entities to consider. N becomes their number, ids stay those of the whole table, and
             answers outside it are ignored.
         sparse_grad: with `among`, the table and the bias get sparse gradients, so that no cost depends on N.
@@ -62,8 +69,9 @@ def cross_entropy(
         >>> loss.backward()
     """
     call = LossCall(queries, entities, metric, softmax=True, label_smoothing=label_smoothing, reduction=reduction)
-    check_loss(call, target, check_operands(call, bias, among, sparse_grad, follows_autocast=True))
-    return CROSS_ENTROPY(call)
+    subset = check_operands(call, bias, among, sparse_grad, follows_autocast=True)
+    check_loss(call, target, subset, weights, exclude, ignore_index)
+    return call.shaped(CROSS_ENTROPY(call))
 
 
 def bce_loss(
@@ -71,6 +79,8 @@ def bce_loss(
     entities: Tensor,
     answers: Answers,
     *,
+    weights: Tensor | None = None,
+    exclude: Answers | None = None,
     label_smoothing: float = 0.0,
     smoothing_rule: SmoothingRule = "torch",
     reduction: Reduction = "mean",
@@ -81,22 +91,15 @@ def bce_loss(
 ) -> Tensor:
     """Binary cross-entropy on the logits that `score` would give, without storing them.
 
+    The arguments that are not listed here, and the result, are those of `cross_entropy`.
+
     Args:
-        queries: [B, d].
-        entities: the table [N, d].
         answers: for each query, the entities whose label is 1.
         label_smoothing: e, between 0 and 1.
         smoothing_rule: what a label y becomes if e is not 0. ``"torch"``: (1-e) y + e/N. ``"conve"``, which graph4nlp
             and LibKGE use too: (1-e) y + 1/N. ``"pykeen"``: (1-e) y + e (1-y)/(N-1).
-        reduction: ``"mean"`` over all B * N pairs, ``"sum"``, or ``"none"`` for each query's sum.
-        metric: as in `score`.
-        bias: as in `score`.
-        among: the ids of the only entities to consider. N becomes their number, ids stay those of the whole table, and
-            answers outside it are ignored.
-        sparse_grad: with `among`, the table and the bias get sparse gradients, so that no cost depends on N.
-
-    Returns:
-        The loss in float32, or in float64 for such inputs: a scalar, or [B] under ``reduction="none"``.
+        reduction: ``"sum"``; ``"mean"``, which divides that by N times the sum of the weights, masked pairs included;
+            or ``"none"`` for each query's sum.
 
     Examples:
         >>> queries, entities, labels = torch.randn(4, 8), torch.randn(100, 8), torch.eye(4, 100)
@@ -106,17 +109,38 @@ def bce_loss(
     """
     call = LossCall(queries, entities, metric, label_smoothing=label_smoothing, reduction=reduction)
     call.smoothing_rule = smoothing_rule
-    check_loss(call, answers, check_operands(call, bias, among, sparse_grad, follows_autocast=True))
-    return BCE_LOSS(call)
+    check_loss(call, answers, check_operands(call, bias, among, sparse_grad, follows_autocast=True), weights, exclude)
+    return call.shaped(BCE_LOSS(call))
 
 
-def check_loss(call: LossCall, target: Tensor | Answers, subset: Subset | None) -> None:
-    """Checks the call's options, and gives it its targets or answers."""
+def check_loss(
+    call: LossCall,
+    target: Tensor | Answers,
+    subset: Subset | None,
+    weights: Tensor | None,
+    exclude: Answers | None,
+    ignore_index: int = -100,
+) -> None:
+    """Checks the call's options, and gives it its targets or answers, its weights and its excluded entities."""
+    if type(ignore_index) is not int:
+        check_count("ignore_index", ignore_index, least=-(2**63))
     if call.softmax and not isinstance(target, Answers):
-        call.ids = ids_per_query(call, "target", target, subset)
+        call.ids = checked_targets(call, target, subset, ignore_index)
+        call.ignore_index = int(ignore_index) if subset is None else -1
+    elif ignore_index >= 0:
+        raise ValueError("ignore_index needs one target id for each query; with Answers, give a query a weight of 0")
     else:
-        set_answers(call, call.ids_name, target, subset)
+        call.starts, call.ends, call.ids = ids_of_answers(call, call.ids_name, target, subset)
         check_choice("smoothing_rule", call.smoothing_rule, ("torch", "conve", "pykeen"))
+    if exclude is not None:
+        call.exclude_starts, call.exclude_ends, call.exclude_ids = ids_of_answers(call, "exclude", exclude, subset)
+    if weights is not None:
+        check_tensor("weights", weights := flattened(call, "weights", weights), ("B",))
+        check_length("weights", weights.shape[0], call.queries.shape[0], "query")
+        check_same_device("weights", weights, "queries", call.queries)
+        if weights.is_complex():
+            raise TypeError(f"weights must be real, got {weights.dtype}")
+        call.weights = weights.detach().to(call.precision).contiguous()
     if not 0 <= call.label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {call.label_smoothing}")
     call.label_smoothing = float(call.label_smoothing)
@@ -128,28 +152,29 @@ def _empty_loss(call: LossCall) -> Tensor:
 
 
 def _loss(kernels: Kernels, call: LossCall) -> Tensor:
-    value, _ = _pass(kernels, call, keeps_sums=False)
+    value, *_ = _pass(kernels, call, keeps_sums=False)
     assert value is not None
     return value
 
 
-def _pass(kernels: Kernels | None, call: LossCall, keeps_sums: bool) -> tuple[Tensor | None, Gradients]:
-    """One pass over the table: the loss, unless the pass is a backward one, and the wanted gradients. Without `kernels`
-    they are left empty. With `keeps_sums`, the call gets the sums that cross-entropy's backward pass will need."""
+def _pass(
+    kernels: Kernels | None, call: LossCall, keeps_sums: bool, scales_later: bool = False
+) -> tuple[Tensor | None, Gradients, Tensor | None]:
+    """One pass over the table: the loss, unless the pass is a backward one, the wanted gradients, and the result of
+    `Kernels.loss`. Without `kernels` they are left empty. With `keeps_sums`, the call gets the sums that
+    cross-entropy's backward pass will need."""
     value, out = _empty_loss(call) if call.upstream is None else None, Gradients.allocate(call, call.gradient_dtype)
     if keeps_sums and call.softmax:
         call.sums = softmax_sums(call)
     if call.reduction == "mean" and kernels is not None:
-        call.scale = 1 / count if (count := call.mean_count()) else torch.nan
-    if kernels is not None:
-        kernels.loss(call, value, out)
-    return value, out
+        call.scale = 1 / count if (count := call.queries.shape[0] * call.terms_per_query) else torch.nan
+    return value, out, None if kernels is None else kernels.loss(call, value, out, scales_later)
 
 
 def _listed_pass(kernels: Kernels | None, call: LossCall) -> list[Tensor]:
     """`_pass` under autograd, as the dispatcher needs it: any loss, then the wanted gradients, or else any sums."""
     call.sums = None if call.sums is None else call.sums.contiguous()
-    value, out = _pass(kernels, call, keeps_sums=call.wanted is None)
+    value, out, _ = _pass(kernels, call, keeps_sums=call.wanted is None)
     results = value, *out, call.sums if call.wanted is None else None
     return [tensor for tensor in results if tensor is not None]
 
@@ -180,20 +205,19 @@ class _Loss(torch.autograd.Function):
         ctx.plan = precomputes, call.wanted, kernels if keys is None else None, dtypes
         call.wanted = call.wanted if precomputes else None
         if keys is None:
-            value, gradients = _pass(
-                kernels, call, keeps_sums=not precomputes or call.gradient_dtype is not torch.float32
-            )
+            keeps_sums = not precomputes or call.gradient_dtype is not torch.float32
+            value, gradients, factor = _pass(kernels, call, keeps_sums, scales_later=True)
         else:
             value, *rest = LOSS_PASS.dispatched(call)
-            gradients = Gradients(*placed(rest, call.wanted))
+            gradients, factor = Gradients(*placed(rest, call.wanted)), None
             call.sums = rest[0] if rest and not precomputes else None
-        op.save(ctx, call, *gradients)
+        op.save(ctx, call, *gradients, factor)
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (precomputed, wanted, kernels, dtypes), upstream = ctx.plan, dense(upstream)
-        d_queries, d_entities, d_bias, *tensors = ctx.saved_tensors
+        d_queries, d_entities, d_bias, factor, *tensors = ctx.saved_tensors
         # Precomputed gradients are constants, so they will not do if they are to be differentiated again.
         if not precomputed or torch.is_grad_enabled():
             call = ctx.op.restore(ctx, tensors, upstream)
@@ -209,8 +233,9 @@ class _Loss(torch.autograd.Function):
             d_queries, d_bias = (None if part is None else part * upstream for part in (d_queries, d_bias))
             return None, d_queries, *LOSS_PASS(call), d_bias
         if not is_plain:
+            upstream = upstream if factor is None else upstream * factor
             return None, *[None if part is None else part * upstream for part in gradients]
-        return None, *kernels.scale_gradients(gradients, upstream, dtypes, not graph_is_retained())
+        return None, *kernels.scale_gradients(gradients, upstream, factor, dtypes, not graph_is_retained())
 
 
 CROSS_ENTROPY, BCE_LOSS = (

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..answers import Answers
-from ..arguments import RankingCall, check_operands, ids_per_query, set_answers
+from ..arguments import RankingCall, check_operands, checked_targets, ids_of_answers
 from ..arguments.metrics import check_metric
 from ..arguments.subsets import Subset
 from ..formulas.ranking import TIES, best_entities, rank_from_counts, ranks
@@ -34,7 +34,7 @@ def rank(
     result does not change with the batch size, the number of threads or autocast.
 
     Args:
-        queries: [B, d].
+        queries: [B, d], or [..., d] as in `score`.
         entities: the table [N, d], or the result of `prepare`.
         target: an id for each query [B].
         exclude: for each query, the entities that are not counted: the filter. It may hold the target.
@@ -54,8 +54,8 @@ def rank(
     """
     call, subset = _ranking_call(queries, entities, exclude, metric, bias, among)
     check_choice("ties", ties, TIES)
-    call.target, call.ties = ids_per_query(call, "target", target, subset), ties
-    return RANK(call)
+    call.target, call.ties = checked_targets(call, target, subset), ties
+    return call.shaped(RANK(call), axis=-1)
 
 
 def topk(
@@ -71,7 +71,7 @@ def topk(
     """Each query's best entities, by the same scores as `rank`. Ties go to the lower id, and NaN comes first.
 
     Args:
-        queries: [B, d].
+        queries: [B, d], or [..., d] as in `score`.
         entities: the table [N, d], or the result of `prepare`.
         k: how many to list.
         exclude: for each query, entities that are never listed.
@@ -92,7 +92,8 @@ def topk(
     check_count("k", k)
     call.k = k
     scores, ids = TOPK(call)
-    return scores, ids if subset is None else subset.table_ids(ids)
+    ids = ids if subset is None else subset.table_ids(ids)
+    return (scores, ids) if call.leading is None else (call.shaped(scores), call.shaped(ids))
 
 
 def prepare(entities: Tensor, *, metric: Metric = "dot") -> Prepared:
@@ -136,7 +137,7 @@ def _ranking_call(
         call = RankingCall(queries, entities, "dot" if metric is None else metric)
     subset = check_operands(call, bias, among)
     if exclude is not None:
-        set_answers(call, "exclude", exclude, subset)
+        call.starts, call.ends, call.ids = ids_of_answers(call, "exclude", exclude, subset)
     return call, subset
 
 

@@ -29,7 +29,8 @@ def score(
     """Scores each query against every entity. A higher score is better.
 
     Args:
-        queries: [B, d].
+        queries: [B, d]. Every op also takes [..., d]. Those leading axes then replace B in the other arguments and in
+            the result, and `Answers` count the queries in flattened order.
         entities: the table [N, d].
         activation: applied last.
         metric: ``"dot"``, or a negative distance: ``"l1"``, ``"l2"``, or ``"modulus"``, which sums the moduli of the
@@ -52,7 +53,7 @@ def score(
     call = ScoreCall(queries, entities, metric, activation=activation)
     check_operands(call, bias, among, sparse_grad, keep_order=True, follows_autocast=True)
     check_choice("activation", activation, ACTIVATIONS)
-    return SCORE(call)
+    return call.shaped(SCORE(call))
 
 
 def _empty_scores(call: ScoreCall) -> Tensor:

@@ -6,7 +6,7 @@ Queries and candidates form a bipartite graph, so this runs on the kernels of `a
 import torch
 from torch import Tensor
 
-from ..arguments import METRICS, CandidatesCall, Slice, check_operands
+from ..arguments import METRICS, CandidatesCall, Slice, check_operands, flattened
 from ..arguments.subsets import distinct_candidates
 from ..formulas.scoring import candidate_scores
 from ..graph import MOST_EDGES, Adjacency
@@ -53,22 +53,22 @@ def score_candidates(
         check_operands(call, bias, among, sparse_grad, keep_order=True)
     call.candidates, vector, call.bias = candidates.int(), call.bias, None
     if vector is None:
-        return SCORE_CANDIDATES(call).to(call.dtype)
+        return call.shaped(SCORE_CANDIDATES(call).to(call.dtype))
     # The bias as a table of width 1, because the gradient of torch's gather adds with atomics.
-    ones = vector.new_ones(queries.shape[0], 1)
+    ones = vector.new_ones(call.queries.shape[0], 1)
 
     def biases(table: Tensor) -> Tensor:
         return SCORE_CANDIDATES(CandidatesCall(ones, table, "dot", candidates=call.candidates, dtype=call.dtype))
 
     # A masked candidate becomes an empty slot, so that its row is never read and its bias gets no gradient.
     call.candidates = call.candidates.masked_fill(biases(vector.detach()[:, None]) == -torch.inf, -1)
-    return (SCORE_CANDIDATES(call) + biases(vector[:, None])).to(call.dtype)
+    return call.shaped((SCORE_CANDIDATES(call) + biases(vector[:, None])).to(call.dtype))
 
 
 def checked_candidates(call: Slice, candidates: Tensor) -> Tensor:
     if isinstance(candidates, Tensor) and max(candidates.numel(), call.total_entities) >= MOST_EDGES:
         raise ValueError(f"candidates and entities must each number under {MOST_EDGES}")
-    candidates = as_ids("candidates", candidates, ("B", "K"))
+    candidates = as_ids("candidates", flattened(call, "candidates", candidates, 1), ("B", "K"))
     check_length("candidates", candidates.shape[0], call.queries.shape[0], "query")
     check_same_device("candidates", candidates, "queries", call.queries)
     return ids_in_range("candidates", candidates, call.total_entities, least=-1)

@@ -27,7 +27,14 @@ def own_spans():
 def check_losses(metric, backend, dtype):
     inputs, answers = random_operands(9, N, 10, dtype), random_answers(9, N)
     among = torch.randperm(N)[:150]
+    padded, options = (
+        among[:9].masked_fill(torch.arange(9) % 3 == 0, -100),
+        {"weights": torch.rand(9), "exclude": random_answers(9, N)},
+    )
     calls = [
+        ("cross_entropy", padded, {"among": among}),
+        ("cross_entropy", padded, {"label_smoothing": 0.1, **options}),
+        ("bce_loss", answers, options),
         ("bce_loss", answers, {"label_smoothing": 0.1}),
         (
             "bce_loss",
@@ -90,6 +97,21 @@ def check_rankings(metric, backend, dtype):
 @pytest.mark.parametrize("check", [check_losses, check_rankings])
 def test_results_are_those_of_one_process(processes, check, metric, backend, dtype):
     processes.run(check, metric, backend, dtype)
+
+
+def check_leading_axes():
+    (queries, entities, _), ids = random_operands(6, N, 10), torch.randint(N, (2, 3, 4))
+    queries, table = queries.view(2, 3, 10), ShardedEntities(entities[own_spans()[0]])
+    for name, *arguments in [("score",), ("score_candidates", ids), ("rank", ids[..., 0]), ("topk", 4)]:
+        expected = getattr(kgscore, name)(queries, entities, *arguments)
+        torch.testing.assert_close(getattr(distributed, name)(queries, table, *arguments), expected)
+    for name, labels in ("cross_entropy", ids[..., 0]), ("bce_loss", random_answers(6, N)):
+        expected = getattr(kgscore, name)(queries, entities, labels, reduction="none")
+        torch.testing.assert_close(getattr(distributed, name)(queries, table, labels, reduction="none"), expected)
+
+
+def test_queries_may_have_leading_axes(processes):
+    processes.run(check_leading_axes)
 
 
 def check_a_whole_step(sparse):

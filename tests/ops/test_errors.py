@@ -19,7 +19,7 @@ TAKES_IDS = {
 }
 
 
-@pytest.mark.parametrize("bad", [5, -1, -100, 2**40])
+@pytest.mark.parametrize("bad", [5, -1, -99, 2**40])
 @pytest.mark.parametrize("op", TAKES_IDS)
 def test_an_id_out_of_range(id_errors, op, bad):
     name, call = TAKES_IDS[op]
@@ -54,7 +54,7 @@ def test_answers_put_together_wrongly(id_errors, starts, ends, ids, message):
     ("call", "error", "message"),
     [
         (lambda q, e, t: kgscore.score(q, e[:, :2]), ValueError, "queries have width 3 but entities have width 2"),
-        (lambda q, e, t: kgscore.score(q[0], e), ValueError, r"queries must have shape \[B, d\], got \[3\]"),
+        (lambda q, e, t: kgscore.score(q[0, 0], e), ValueError, r"queries must have shape \[..., d\], got \[\]"),
         (lambda q, e, t: kgscore.score(q, e.long()), TypeError, "entities must be float32.*got torch.int64"),
         (lambda q, e, t: kgscore.score(q, torch.nn.Embedding(5, 3)), TypeError, "entities must be a tensor"),
         (lambda q, e, t: kgscore.score(q, e.to_sparse()), TypeError, "entities must be a dense tensor"),

@@ -25,7 +25,8 @@ inline float squared_norm(const float* row, int64_t width) {
 
 // One query's scores against a block. Lanes past `count` hold unspecified values.
 struct ScoreRow {
-  const float *values, *bias;
+  float* values;
+  const float* bias;
   int64_t first, count;  // rows of the slice
 
   KG_INLINE Vec vector(int64_t i) const { return load(values + i) + load(bias + i); }

@@ -16,16 +16,16 @@ class QuerySubset {
   // The rows of `parent` for which keep(row) holds.
   template <class Keep> QuerySubset(const QuerySubset& parent, Keep keep) : slice_(parent.slice_), first_(0) {
     const int64_t width = slice_.entities.cols;
-    std::vector<int64_t> kept;
+    rows_.reserve(parent.size());
     for (int64_t row = 0; row < parent.size(); ++row) {
-      if (keep(row)) kept.push_back(row), rows_.push_back(parent[row]);
+      if (keep(row)) rows_.push_back(row);
     }
-    slice_.num_queries = kept.size();
-    if (size() == parent.size()) return;
-    copies_ = Buffer<float>(size() * width);
-    for (int64_t i = 0; i < size(); ++i)
-      std::copy_n(slice_.queries + kept[i] * width, width, copies_.get() + i * width);
-    slice_.queries = copies_.get();
+    slice_.num_queries = rows_.size();
+    if (size() < parent.size()) copies_ = Buffer<float>(size() * width);
+    for (int64_t i = 0; i < size(); rows_[i] = parent[rows_[i]], ++i) {
+      if (copies_.get()) std::copy_n(slice_.queries + rows_[i] * width, width, copies_.get() + i * width);
+    }
+    if (copies_.get()) slice_.queries = copies_.get();
   }
 
   const Slice& slice() const { return slice_; }

@@ -12,7 +12,7 @@ namespace kgscore::KG_TARGET {
 
 // Whether each query's ids ascend and lie within the table.
 inline bool ids_are_valid(const IdSets& sets, int64_t rows, const Resources& resources) {
-  for (int64_t row = 0; row < rows; ++row) {
+  for (int64_t row = 0; (sets.starts || sets.ids) && row < rows; ++row) {
     resources.throw_if_cancelled();
     if (!well_formed(sets, row, 0, 1)) return false;
   }

@@ -46,7 +46,8 @@ KG_INLINE void store_float16(uint16_t* to, Vec x) {
 // need not be allowed these instructions anywhere else.
 #define KG_BFLOAT16_PRODUCTS
 
-inline bool has_bfloat16_products() { return __builtin_cpu_supports("avx512bf16"); }
+// On Intel's processors the instruction takes about twice as long as float32 does for the same work.
+inline bool has_bfloat16_products() { return __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_is("intel"); }
 
 // Lane i gets low[i] and high[i], rounded to nearest.
 KG_INLINE Vec round_to_bf16x2(Vec low, Vec high) {

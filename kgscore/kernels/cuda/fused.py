@@ -30,9 +30,9 @@ def _format(call: Slice) -> str:
     return "bfloat16" if dtype == torch.bfloat16 else "float16" if dtype == torch.float16 or allows_tf32() else "split"
 
 
-def fused_shape(call: Slice) -> tuple[int, int, int] | None:
+def fused_shape(call: LossCall) -> tuple[int, int, int] | None:
     """The format and the tile of the fused kernels, or None if they do not serve this call."""
-    if not METRICS[call.metric].is_product:
+    if not METRICS[call.metric].is_product or call.exclude_ids is not None:
         return None
     name, entities = _format(call), call.entities
     route = route_for("split" if name == "split" else "fused", entities, call.queries.shape[0])
@@ -42,11 +42,23 @@ def fused_shape(call: Slice) -> tuple[int, int, int] | None:
     return tile and (_FORMATS[name], *tile)
 
 
-def fused_loss(call: LossCall, value: Tensor | None, out: Gradients, shape: tuple[int, int, int]) -> None:
+def fused_loss(
+    call: LossCall, value: Tensor | None, mean_factor: Tensor | None, out: Gradients, shape: tuple[int, int, int]
+) -> None:
     queries, entities = call.queries, call.entities
     plan = *shape, ENOUGH_TENSOR_BLOCKS, out.spare_bytes(entities), MOST_TENSOR_TERMS
     scratch = queries.new_empty(
         native.fused_scratch_bytes.default(entities, queries.shape[0], *plan), dtype=torch.uint8
     )
     table = entities, call.bias, call.first_id
-    launch(native.fused_loss, scratch, call.softmax, queries, *table, *native_loss(call, value), *out, *plan, scratch)
+    launch(
+        native.fused_loss,
+        scratch,
+        call.softmax,
+        queries,
+        *table,
+        *native_loss(call, value, mean_factor),
+        *out,
+        *plan,
+        scratch,
+    )

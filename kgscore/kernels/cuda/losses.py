@@ -3,11 +3,13 @@ sums and into the scores' gradient, and `ChunkBackward` takes that to both sides
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...arguments import METRICS, LossCall
+from ...formulas.losses import with_mean_weights
 from ...runtime.library import CUDA
 from ..buffers import SOFTMAX_SUMS, Gradients, Tensors, empty_like, native_loss, softmax_sums
 from .backward import EXPANDED_PAIR_BYTES, ChunkBackward, needs_staging
@@ -33,42 +35,56 @@ _SLOT_SCORES = SEGMENTS_PER_SLOT * CUDA.number("segment_scores")
 _HALF_WEIGHT = 2.0**14
 
 
-def scale_gradients(gradients: Tensors, upstream: Tensor, dtypes: Sequence[torch.dtype], reuse: bool) -> Tensors:
+def scale_gradients(
+    gradients: Tensors, upstream: Tensor, factor: Tensor | None, dtypes: Sequence[torch.dtype], reuse: bool
+) -> Tensors:
     """One launch scales all three, and narrows them to their inputs' dtypes."""
     results = [
         part if part is None or (reuse and part.dtype == dtype) else empty_like(part, dtype)
         for part, dtype in zip(gradients, dtypes, strict=True)
     ]
     pairs = zip(results, gradients, strict=True)
-    reduce_partials(
-        [PartialsJob(result, part) for result, part in pairs if result is not None and part is not None], 1.0, upstream
-    )
+    jobs = [PartialsJob(result, part) for result, part in pairs if result is not None and part is not None]
+    reduce_partials(jobs, 1.0, upstream, factor)
     return results
 
 
-def loss(call: LossCall, value: Tensor | None, out: Gradients) -> None:
+def loss(call: LossCall, value: Tensor | None, out: Gradients, scales_later: bool = False) -> Tensor | None:
     """Cross-entropy's gradient needs a query's whole sum first. Where enough queries can meet the whole table in one
     chunk, they do so a batch at a time and their scores are computed once. Elsewhere they are computed twice."""
     if call.queries.shape[0] > MOST_ROWS_IN_ONE_SUM and value is not None and value.dim() == 0:
-        return _summed_by_torch(lambda losses: loss(call, losses, out), call, value)
+        return _summed_by_torch(lambda call, losses: loss(call, losses, out), call, value)
+    given, factor, has_gradients = call, None, bool(out.present())
+    if call.reduction == "mean" and has_gradients and (call.weights is not None or call.starts is None):
+        if scales_later and call.weights is None:
+            factor = call.queries.new_empty((), dtype=torch.float32)
+        else:
+            call = with_mean_weights(call)
     if shape := fused_shape(call):
-        return fused_loss(call, value, out, shape)
+        fused_loss(call, value, factor, out, shape)
+        return factor
     workspace, is_forward = out.spare_bytes(call.entities), call.upstream is None
-    chunked = _ChunkedLoss(call, value, out, workspace)
-    if not (call.softmax and is_forward and chunked.has_gradients):
-        return chunked.run((SOFTMAX_SUMS if call.softmax else 1) * is_forward, chunked.has_gradients)
-    can_accumulate = out.entities is None or out.entities.dtype == torch.float32
-    if chunked.chunks.count > 1 and can_accumulate and (rows := chunked.chunks.queries_for_one_chunk()) >= LEAST_BATCH:
-        return _summed_by_torch(lambda losses: _in_batches(call, losses, out, rows, workspace), call, value)
-    chunked.run_softmax()
+    chunked = _ChunkedLoss(call, value, out, workspace, factor)
+    can_add = out.entities is None or out.entities.dtype == torch.float32
+    if not (call.softmax and is_forward and has_gradients):
+        chunked.run((SOFTMAX_SUMS if call.softmax else 1) * is_forward, has_gradients)
+    elif chunked.chunks.count > 1 and can_add and (rows := chunked.chunks.queries_for_one_chunk()) >= LEAST_BATCH:
+        return _summed_by_torch(lambda call, losses: _in_batches(call, losses, out, rows, workspace), given, value)
+    else:
+        chunked.run_softmax()
+    return factor
 
 
-def _summed_by_torch(fill: Callable[[Tensor | None], None], call: LossCall, value: Tensor | None) -> None:
+def _summed_by_torch(fill: Callable[[LossCall, Tensor | None], object], call: LossCall, value: Tensor | None) -> Any:
     """Has `fill` write each query's loss, for a scalar result that one block cannot add up."""
     if value is None or value.dim() > 0:
-        return fill(value)
-    fill(losses := call.per_query(dtype=torch.float32))
-    value.copy_(losses.sum(dtype=torch.float64) * call.scale)
+        return fill(call, value)
+    call, losses = with_mean_weights(call), call.per_query(dtype=torch.float32)
+    fill(replace(call, reduction="sum"), losses)
+    total = losses.sum(dtype=torch.float64) * call.scale
+    # The mean of no queries is 0 / 0.
+    value.copy_(total / call.weights.any() if call.reduction == "mean" and call.weights is not None else total)
+    return None
 
 
 def _in_batches(call: LossCall, losses: Tensor | None, out: Gradients, most_rows: int, workspace: int) -> None:
@@ -82,15 +98,17 @@ def _in_batches(call: LossCall, losses: Tensor | None, out: Gradients, most_rows
 class _ChunkedLoss:
     """One loss on some queries: its chunks and buffers, and the passes over them."""
 
-    def __init__(self, call: LossCall, value: Tensor | None, out: Gradients, workspace: int) -> None:
-        self.call, self.value, self.out, self.workspace = call, value, out, workspace
+    def __init__(
+        self, call: LossCall, value: Tensor | None, out: Gradients, workspace: int, mean_factor: Tensor | None = None
+    ) -> None:
+        self.call, self.value, self.out, self.workspace, self.mean_factor = call, value, out, workspace, mean_factor
         metric, dtype, self.has_gradients = METRICS[call.metric], product_dtype(call), bool(out.present())
         num_queries, width = call.queries.shape
         self.is_scaled = self.has_gradients and dtype == torch.float16 and num_queries > 0
         # A float32 gradient of the scores overwrites them, unless it needs them. A 16-bit one has a separate buffer,
         # which leaves the scores' buffer free to stage the table's gradient.
         is_narrow = self.has_gradients and dtype != torch.float32
-        stages = needs_staging(call, dtype, out, self.is_scaled and call.upstream is not None)
+        stages = needs_staging(call, dtype, out, self.is_scaled and not (call.upstream is call.weights is None))
         self.staged_rows = width if stages and is_narrow else 0
         self.has_gradient_buffer = is_narrow or (self.has_gradients and metric.expands)
         pair_bytes = 6 if is_narrow else EXPANDED_PAIR_BYTES if self.has_gradient_buffer else 4
@@ -116,7 +134,7 @@ class _ChunkedLoss:
             backward = ChunkBackward(chunks, self.out, accumulate, factor, device_factor, scratch)
             gradient_buffer = chunks.buffer(chunks.dtype) if self.has_gradient_buffer else None
         op = native.cross_entropy if call.softmax else native.bce_loss
-        arguments, last = native_loss(call, self.value), chunks.count - 1
+        arguments, last = native_loss(call, self.value, self.mean_factor), chunks.count - 1
         for index in range(last, -1, -1) if is_second else range(chunks.count):
             chunk = chunks.chunk(index)
             values = chunks.view(buffer, chunk)
@@ -138,15 +156,20 @@ class _ChunkedLoss:
         if self.call.sums is None:
             self.call = replace(self.call, sums=softmax_sums(self.call))
         reuses_buffer = self.chunks.count <= MOST_CHUNKS_TO_REUSE
-        summing = self if reuses_buffer else _ChunkedLoss(self.call, self.value, Gradients(), self.workspace)
+        summing = (
+            self
+            if reuses_buffer
+            else _ChunkedLoss(self.call, self.value, Gradients(), self.workspace, self.mean_factor)
+        )
         summing.run(SOFTMAX_SUMS, gradients=False)
         del summing  # and its buffer, before the second pass allocates one
         self.run(0, gradients=True, accumulate=accumulate)
 
 
 def _without_largest_upstream(call: LossCall) -> tuple[LossCall, Tensor | None]:
-    """The call with upstream gradients of at most 1, and what they have been divided by."""
-    if call.upstream is None or call.upstream.dim() == 0:
+    """The call with upstream gradients that, times the weights, are at most 1; and what they have been divided by."""
+    if call.weights is None and (call.upstream is None or call.upstream.dim() == 0):
         return replace(call, upstream=None), call.upstream
-    largest = call.upstream.abs().max().clamp(min=1e-30)
-    return replace(call, upstream=call.upstream / largest), largest
+    upstream: Any = 1.0 if call.upstream is None else call.upstream
+    largest = (upstream if call.weights is None else upstream * call.weights).abs().max().clamp(min=1e-30)
+    return replace(call, upstream=upstream / largest), largest

@@ -15,6 +15,18 @@ class PartialsJob(NamedTuple):
     add: bool = False
 
 
-def reduce_partials(jobs: list[PartialsJob], factor: float = 1.0, device_factor: Tensor | None = None) -> None:
+def reduce_partials(
+    jobs: list[PartialsJob],
+    factor: float = 1.0,
+    device_factor: Tensor | None = None,
+    second_factor: Tensor | None = None,
+) -> None:
     if jobs:
-        launch(native.reduce_partials, jobs[0].out, factor, device_factor, *[field for job in jobs for field in job])
+        launch(
+            native.reduce_partials,
+            jobs[0].out,
+            factor,
+            device_factor,
+            second_factor,
+            *[field for job in jobs for field in job],
+        )

@@ -1,15 +1,22 @@
 """Both losses and their gradients. formulas/losses.py is their specification."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import torch
 from torch import Tensor
 
 from ...arguments import LossCall
-from ...formulas.losses import merged_sums, softmax_labels, softmax_loss
+from ...formulas.losses import (
+    merged_sums,
+    softmax_labels,
+    softmax_loss,
+    with_checked_labels,
+    without_excluded,
+)
 from ...formulas.piecewise import rows_of
-from ...formulas.tiles import id_mask, with_checked_ids
+from ...formulas.tiles import id_mask
 from ..buffers import Gradients, Tensors, float_copy_fits, sums_dtype
 from .tiles import LEAN_PAIR_BYTES, PAIR_BYTES, Tile, Tiles
 
@@ -20,19 +27,39 @@ def precomputed_dtype(call: LossCall) -> torch.dtype | None:
     return torch.float32 if float_copy_fits(call.entities) else None
 
 
-def scale_gradients(gradients: Tensors, upstream: Tensor, dtypes: Sequence[torch.dtype], reuse: bool) -> Tensors:
+def scale_gradients(
+    gradients: Tensors, upstream: Tensor, factor: Tensor | None, dtypes: Sequence[torch.dtype], reuse: bool
+) -> Tensors:
     """Autograd narrows the results to their inputs' dtypes."""
-    if reuse and upstream.is_cpu and upstream.item() == 1:
-        return gradients
-    return [None if part is None else part.mul_(upstream) if reuse else part * upstream for part in gradients]
+    if not reuse:
+        return [None if part is None else part * upstream for part in gradients]
+    if not (upstream.is_cpu and upstream.item() == 1):
+        torch._foreach_mul_([part for part in gradients if part is not None], upstream)
+    return gradients
 
 
-def loss(call: LossCall, value: Tensor | None, out: Gradients) -> None:
-    call = with_checked_ids(call, call.ids_name)
+def loss(call: LossCall, value: Tensor | None, out: Gradients, scales_later: bool = False) -> None:
+    ignored, given = call.ignored(), call.weights
+    if ignored is not None and ignored.is_cpu and not ignored.any():
+        ignored = None
+    weights = given if ignored is None else ~ignored if given is None else given.masked_fill(ignored, 0)
+    call, divisor = with_checked_labels(call, ignored), None
+    if weights is not None:
+        divisor = weights.sum() if call.reduction == "mean" else None
+        shares = weights.float() if divisor is None else (weights / divisor).nan_to_num_()
+        call = replace(call, weights=shares, scale=1.0 if call.softmax or divisor is None else call.scale * len(shares))
     tiles = Tiles(call, LEAN_PAIR_BYTES if _has_one_label(call) else PAIR_BYTES, out.spare_bytes(call.entities))
     losses = (_cross_entropy if call.softmax else _bce)(call, tiles, out)
-    if value is not None:
-        value.copy_(losses if value.dim() else losses.sum().mul_(call.scale))
+    if value is None:
+        return
+    losses = losses if given is None else (losses * given).masked_fill_(given == 0, 0)
+    losses = losses if ignored is None else losses.masked_fill_(ignored, 0)
+    result = _times(losses.sum(), call.scale) if value.dim() == 0 else losses
+    value.copy_(result) if divisor is None else torch.div(result, divisor, out=value)
+
+
+def _times(tensor: Tensor, factor: Tensor | float) -> Tensor:
+    return tensor * factor if isinstance(factor, Tensor) or factor != 1 else tensor
 
 
 def _has_one_label(call: LossCall) -> bool:
@@ -42,9 +69,11 @@ def _has_one_label(call: LossCall) -> bool:
 
 def _weights(call: LossCall, tile: Tile) -> Tensor | float:
     """The factor on each query's gradient."""
-    if call.upstream is None:
-        return call.scale
-    return call.scale * (call.upstream[tile.batch, None] if call.upstream.dim() else call.upstream)
+    weights: Tensor | float = call.scale
+    for part in call.weights, call.upstream:
+        if part is not None:
+            weights = _times(rows_of(part, tile.batch).unsqueeze(1) if part.dim() else part, weights)
+    return weights
 
 
 def _bce(call: LossCall, tiles: Tiles, out: Gradients) -> Tensor:
@@ -55,7 +84,7 @@ def _bce(call: LossCall, tiles: Tiles, out: Gradients) -> Tensor:
     for chunk in tiles.chunks():
         for batch in tiles.batches:
             tile = tiles.tile(batch, chunk)
-            scores = tile.scores(has_gradients)
+            scores = without_excluded(call, batch, chunk.first_id, tile.scores(has_gradients))
             is_answer = id_mask(call, batch, chunk.first_id, scores.shape[1])
             errors = is_answer.float().mul_(-answer).sub_(base).add_(~scores.signbit())
             errors.masked_fill_(scores == -torch.inf, 0)
@@ -77,7 +106,8 @@ class _Softmax:
     """
 
     def __init__(self, call: LossCall, tile: Tile, for_backward: bool, peak: Tensor | None = None) -> None:
-        scores, first_id = tile.scores(for_backward), tile.chunk.first_id
+        first_id = tile.chunk.first_id
+        scores = without_excluded(call, tile.batch, first_id, tile.scores(for_backward))
         if peak is None:  # it is kept finite, so that a wholly masked row does not give NaN
             peak = (
                 scores.amax(1, True).clamp_(min=_LOWEST)
@@ -89,7 +119,7 @@ class _Softmax:
         if not _has_one_label(call):
             is_answer = id_mask(call, tile.batch, first_id, scores.shape[1])
             self.labels = labels = softmax_labels(call, tile.batch, is_answer, scores)
-            gap = scores.sub_(peak).masked_fill(labels == 0, 0).mul_(labels).sum(1, True).neg_()
+            minus_gap = scores.sub_(peak).masked_fill(labels == 0, 0).mul_(labels).sum(1, True)
             mass: Tensor | float = labels.sum(1, True)
         else:
             assert call.ids is not None
@@ -97,21 +127,22 @@ class _Softmax:
             if scores.shape[1] < call.total_entities:  # the target may lie in another chunk
                 self.columns = (columns - first_id).clamp_(0, scores.shape[1] - 1)
                 self.labels = (self.columns + first_id == columns).float()
-            gap, mass = scores.sub_(peak).gather(1, self.columns).neg_(), self.labels
-            gap = gap.masked_fill_(mass == 0, 0) if isinstance(mass, Tensor) else gap
+            minus_gap, mass = scores.sub_(peak).gather(1, self.columns), self.labels
+            minus_gap = minus_gap.masked_fill_(mass == 0, 0) if isinstance(mass, Tensor) else minus_gap
         self.exponentials = scores.exp_()
-        self.peak, self.total, self.mass, self.gap = peak, scores.sum(1, True), mass, gap
+        self.peak, self.total, self.mass, self.minus_gap = peak, scores.sum(1, True), mass, minus_gap
 
     def stacked(self) -> Tensor:
-        sums = torch.cat([self.peak, self.total, torch.zeros_like(self.gap) + self.mass, self.gap], 1)
+        sums = torch.cat([self.peak, self.total, torch.zeros_like(self.total) + self.mass, -self.minus_gap], 1)
         return sums.to(sums_dtype(sums))
 
     def gradient(self, total: Tensor, mass: Tensor | float, weights: Tensor | float) -> Tensor:
         """weights * (mass * softmax - labels), given the `total` and the `mass` of the whole table."""
-        gradient = self.exponentials.mul_(total.clamp(min=1).reciprocal_().mul_(mass * weights))
+        weights = weights if isinstance(weights, Tensor) and weights.dim() else torch.ones_like(total).mul_(weights)
+        gradient = self.exponentials.mul_(_times(weights, mass) / total)
         if self.columns is None:
             return gradient.sub_(self.labels * weights)
-        return gradient.scatter_add_(1, self.columns, torch.full_like(total, -1).mul_(self.labels * weights))
+        return gradient.scatter_add_(1, self.columns, _times(-weights, self.labels))
 
 
 def _cross_entropy(call: LossCall, tiles: Tiles, out: Gradients) -> Tensor:
@@ -131,11 +162,11 @@ def _cross_entropy(call: LossCall, tiles: Tiles, out: Gradients) -> Tensor:
             tile = tiles.tile(batch, chunk)
             if sums is None:
                 softmax = _Softmax(call, tile, has_gradients)
-                total, mass = softmax.total, softmax.mass
-                losses.append(softmax_loss(total, mass, softmax.gap).view(-1))
+                total, mass = softmax.total.clamp_(min=1), softmax.mass  # it is 0 if every entity is masked
+                losses.append(_times(total.log(), mass).sub_(softmax.minus_gap).view(-1))
             else:
                 peak, total, mass, _ = sums[batch].float().split(1, 1)
-                softmax = _Softmax(call, tile, True, peak)
+                softmax, total = _Softmax(call, tile, True, peak), total.clamp(min=1)
             if has_gradients:
                 tile.backward(softmax.gradient(total, mass, _weights(call, tile)), out, batch is tiles.batches[-1])
     return torch.cat(losses) if len(losses) > 1 else losses[0]

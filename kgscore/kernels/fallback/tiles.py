@@ -6,11 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...arguments import METRICS, Slice
+from ...arguments import METRICS, LossCall, Slice
 from ...formulas.piecewise import floats_per_piece, rows_of, spans
 from ...runtime.rows import add_rows
 from ...runtime.workspace import workspace_limit
 from ..buffers import Gradients
+from . import amx
 
 # The scratch for each pair of a tile: the scores alone, or also labels, masks, distances and the places of near pairs.
 # Both allow for what an allocator keeps of freed temporaries.
@@ -30,13 +31,14 @@ class Tiles:
         self.call, self.queries = call, call.queries.float()
         entities, (num_queries, width) = call.entities, call.queries.shape
         workspace = workspace or workspace_limit(entities.device)
+        pair_bytes += 4 * (uses_amx := amx.serves(call))
         pairs = max(workspace // (pair_bytes if METRICS[call.metric].is_product else PAIR_BYTES), 1)
         cached = min(pairs, _CACHED_PAIRS) if entities.is_cpu else pairs
         # The whole table is one chunk if that leaves a tile enough queries, since cross-entropy then scores only once.
         columns, least_rows = max(entities.shape[0], 1), max(min(num_queries, _LEAST_ROWS), 1)
         if columns * least_rows > pairs:
             columns = cached // max(min(num_queries, int(cached**0.5)), 1)
-        if entities.dtype != torch.float32 or not entities.is_contiguous() or call.bias is not None:
+        if entities.dtype != torch.float32 or not entities.is_contiguous() or call.bias is not None or uses_amx:
             columns = min(columns, workspace // (32 * max(width, 1)))  # a chunk's rows and their gradient are copied
         columns = min(max(columns, 1), _MOST_COLUMNS)
         rows = max(min(max(cached // columns, 2 * _LEAST_ROWS), pairs // columns, num_queries), 1)
@@ -78,6 +80,10 @@ class Chunk:
             is_masked = self.bias == -torch.inf
             if not is_masked.is_cpu or is_masked.any():
                 self.entities, self.is_masked = self.entities.masked_fill(is_masked[:, None], 0), is_masked
+        self.rounded, self.is_for_loss = (
+            self.entities.bfloat16() if amx.serves(call) else None,
+            isinstance(call, LossCall),
+        )
         self.staged: Tensor | None = None  # the float32 sums of a 16-bit table's gradient
 
     @cached_property
@@ -114,7 +120,9 @@ class Tile:
     def scores(self, for_backward: bool = False, ordered: bool = False) -> Tensor:
         """The scores, bias included, which the caller may overwrite. `ordered` ones are those of `ordered_scores`."""
         queries, entities, scores = self.queries, self.chunk.entities, self.buffer
-        if self.metric.is_product and not ordered:
+        if self.chunk.rounded is not None:
+            amx.multiply(scores, queries.bfloat16(), self.chunk.rounded.t(), keeps_digits=self.chunk.is_for_loss)
+        elif self.metric.is_product and not ordered:
             torch.mm(queries, entities.t(), out=scores)
         elif self.metric.expands and not ordered:
             self._fill_distances()
@@ -168,10 +176,15 @@ class Tile:
             target.copy_(chunk.staged)
 
     def _multiply(self, weights: Tensor, d_queries: Tensor | None, d_entities: Tensor | None) -> None:
-        if d_queries is not None:
-            d_queries.addmm_(weights, self.chunk.entities, beta=int(self.chunk.span.start > 0))
-        if d_entities is not None:
-            d_entities.addmm_(weights.t(), self.queries, beta=int(self.batch.start > 0))
+        queries, entities = self.queries, self.chunk.entities
+        if self.chunk.rounded is not None:
+            queries, entities, weights = queries.bfloat16(), self.chunk.rounded, weights.bfloat16()
+        products = (d_queries, weights, entities, self.chunk.span), (d_entities, weights.t(), queries, self.batch)
+        for out, left, right, summed in products:
+            if out is not None and out.dtype == left.dtype:
+                out.addmm_(left, right, beta=int(summed.start > 0))
+            elif out is not None:
+                out.add_(left @ right) if summed.start > 0 else out.copy_(left @ right)
 
     def _l2_backward(self, weights: Tensor, d_queries: Tensor | None, d_entities: Tensor | None) -> None:
         """With w = gradient / distance, a query gets sum(w e) - sum(w) q, and an entity the same the other way around.
