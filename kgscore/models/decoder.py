@@ -30,7 +30,7 @@ from ..options import (
 from ..prepared import Prepared
 from ..runtime.checks import as_triples, check_choice, check_length, check_same_device
 from ..runtime.rows import check_leaf
-from .triple_scores import Vectors, gather_vectors, rows_by_id, table_and_ids, triple_scores
+from .lookups import Vectors, as_any_ids, gather, rows_by_id, table_and_ids, triple_scores
 
 SIDES: tuple[Side, ...] = get_args(Side)
 _QUERY_METHODS = ("query", "tail_query", "head_query")
@@ -46,8 +46,7 @@ class Decoder(nn.Module):
 
     Its methods take vectors, and [`LinkPredictor`][kgscore.LinkPredictor] offers them on ids. They share arguments:
 
-    - `anchor`: the known entities [..., d]: the heads if `side` is `"tail"`, and else the tails. `bce_loss` and
-      `score_candidates` take one leading dimension, B.
+    - `anchor`: the known entities [..., d]: the heads if `side` is `"tail"`, and else the tails.
     - `relation`: a relation's vector for each anchor [..., `relation_width(d)`]. `relations` is the table of them.
     - `entities`: the table [N, d]. The ops' methods also take [`ShardedEntities`][kgscore.distributed.ShardedEntities].
     - `side`: the end of the triple that is asked for.
@@ -119,7 +118,12 @@ class Decoder(nn.Module):
         if not isinstance(anchor, Tensor) or anchor.is_complex():
             anchor = self.as_real(anchor)
         taken = relation if isinstance(relation, Tensor) and not relation.is_complex() else self._relation(relation)
-        return self.tail_query(anchor, taken) if side == "tail" else self.head_query(taken, anchor)
+        leading = None
+        if anchor.ndim > 2 and isinstance(taken, Tensor) and taken.shape[:-1] == anchor.shape[:-1]:
+            # A subclass's query map may assume one leading dimension, as batch norm and convolutions do.
+            leading, anchor, taken = anchor.shape[:-1], anchor.flatten(0, -2), taken.flatten(0, -2)
+        queries = self.tail_query(anchor, taken) if side == "tail" else self.head_query(taken, anchor)
+        return queries if leading is None else queries.unflatten(0, leading)
 
     def query_ids(
         self,
@@ -131,13 +135,13 @@ class Decoder(nn.Module):
         *,
         sparse_grad: bool = False,
     ) -> Tensor:
-        """`query` on the rows with the ids `anchors` [B] and `relation_ids` [B].
+        """`query` on the rows with the ids `anchors` [...] and `relation_ids` [...].
 
         For a built-in decoder on real tables, the lookups and the query map are one kernel, forward and backward.
         With `sparse_grad`, both tables get sparse gradients, so that no cost depends on N. They must be leaf tensors.
 
         Returns:
-            The `queries` [B, d] for the ops. Give those the decoder's `metric`, and its `margin` as a bias.
+            The `queries` [..., d] for the ops. Give those the decoder's `metric`, and its `margin` as a bias.
 
         Examples:
             >>> entities, relations, decoder = torch.randn(100, 8), torch.randn(5, 8), kgscore.ComplEx()
@@ -146,6 +150,10 @@ class Decoder(nn.Module):
             >>> torch.allclose(queries, decoder.query(entities[heads], relations[kinds]), atol=1e-6)
             True
         """
+        if isinstance(anchors, Tensor) and anchors.ndim != 1:
+            ids = anchors.flatten(), as_any_ids("relation_ids", relation_ids, anchors).flatten()
+            queries = Decoder.query_ids(self, entities, relations, *ids, side, sparse_grad=sparse_grad)
+            return queries.view(*anchors.shape, queries.shape[1])
         if not (_is_real_table(entities) and _is_real_table(relations) and self._fuses(entities, relations, side)):
             anchor = rows_by_id("entities", entities, "anchors", anchors, sparse_grad)
             relation = rows_by_id("relations", relations, "relation_ids", relation_ids, sparse_grad)
@@ -203,7 +211,7 @@ class Decoder(nn.Module):
 
         def scores(entities: Vectors, relations: Vectors, span: slice, sparse: bool) -> Tensor:
             queries = self.query_ids(entities, relations, anchors[span], kinds[span], side, sparse_grad=sparse)
-            return self._score_answers(queries, gather_vectors(entities, answers[span], sparse), side)
+            return self._score_answers(queries, gather(entities, answers[span], sparse), side)
 
         return triple_scores(scores, entities, relations, kinds, is_pure)
 
@@ -273,7 +281,7 @@ class Decoder(nn.Module):
         side: Side = "tail",
         **options: Unpack[ScoreCandidatesOptions],
     ) -> Tensor:
-        """[`score_candidates`][kgscore.score_candidates]: the scores [B, K] of each query's `candidates` [B, K]."""
+        """[`score_candidates`][kgscore.score_candidates]: the scores of each query's `candidates` [..., K]."""
         return self._run("score_candidates", self.query(anchor, relation, side), entities, options, candidates)
 
     def prepare(self, entities: Vectors) -> Prepared:

@@ -11,7 +11,7 @@ from ..options import Layout, Side
 from ..prepared import Prepared
 from ..runtime.checks import check_choice
 from .decoder import Decoder
-from .triple_scores import Vectors, check_pair, real_view
+from .lookups import Vectors, check_pair, real_view
 
 
 def _check_widths(entity: Tensor, relation: Tensor) -> None:

@@ -18,8 +18,8 @@ from ..prepared import Prepared
 from ..runtime.checks import as_ids, as_triples, check_choice, check_length, check_range
 from ..runtime.workspace import workspace_limit
 from .decoder import SIDES, Decoder, Table
+from .lookups import Vectors, map_vectors, tensors_of
 from .metrics import Metrics
-from .triple_scores import Vectors, map_vectors, tensors_of
 
 # Enough queries to amortise a pass over the table, and few enough for the activations of a convolutional query map.
 _QUERIES_AT_ONCE = 2048
@@ -144,8 +144,11 @@ def evaluate(
         def ranks(span: slice, side: Side) -> Tensor:
             heads, kinds, tails = triples[span].unbind(1)
             anchors, targets = (heads, tails) if side == "tail" else (tails, heads)
-            exclude = known and (known.tails(heads, kinds) if side == "tail" else known.heads(kinds, tails))
-            asked, kinds = ("tail", inverse[kinds]) if side == "head" and inverse is not None else (side, kinds)
+            asked, exclude = side, None
+            if known is not None:
+                exclude = known.tails(heads, kinds) if side == "tail" else known.heads(kinds, tails)
+            if side == "head" and inverse is not None:
+                asked, kinds = "tail", inverse[kinds]
             rows = entities.index_select(0, anchors) if isinstance(entities, Tensor) else entities.lookup(anchors)
             vectors = rows, map_vectors(lambda part: part.index_select(0, kinds), relations)
             if lists:

@@ -18,20 +18,21 @@ from ..options import (
     Side,
     TopkOptions,
 )
-from ..runtime.checks import as_ids, check_choice, check_count, ids_in_range
+from ..runtime.checks import check_choice, check_count, ids_in_range
 from .compgcn import CompGCN
 from .decoder import SIDES, Decoder
 from .evaluation import EvaluateOptions, evaluate, evaluation_mode
+from .lookups import as_any_ids, gather
 from .metrics import Metrics
-from .triple_scores import gather
 
 
 class LinkPredictor(nn.Module):
     """A whole model: an entity table, a relation table, an optional encoder and a decoder.
 
     It offers the methods of [`Decoder`][kgscore.Decoder], with the same `side` and `**options`, on ids in place of
-    vectors. `anchors` are the known entities' ids [...], and `relations` are the relations' ids in the same shape. With
-    `sparse_grad`, the anchors' rows get sparse gradients too.
+    vectors. `anchors` are the known entities' ids [...], and `relations` are the relations' ids in the same shape. Both
+    must be rows of the tables, even where the target is ignored. With `sparse_grad`, the anchors' rows get sparse
+    gradients too.
 
     Args:
         decoder: the scoring function, such as `ComplEx()`.
@@ -162,7 +163,7 @@ class LinkPredictor(nn.Module):
         side: Side = "tail",
         **options: Unpack[ScoreCandidatesOptions],
     ) -> Tensor:
-        """[`score_candidates`][kgscore.score_candidates]: the scores [B, K] of each query's `candidates` [B, K]."""
+        """[`score_candidates`][kgscore.score_candidates]: the scores of each query's `candidates` [..., K]."""
         return self._ask(self.decoder.score_candidates, anchors, relations, side, options, candidates)
 
     def score_triples(self, heads: Tensor, relations: Tensor, tails: Tensor, side: Side = "tail") -> Tensor:
@@ -195,11 +196,9 @@ class LinkPredictor(nn.Module):
         """Calls one of the decoder's methods on the vectors of these ids."""
         table, relation_table, side = self._tables_for(side)
         anchor = gather(table, _checked_ids("anchors", anchors, table), options.get("sparse_grad", False))
-        relation = gather(relation_table, _checked_ids("relations", relations, relation_table))
-        if anchors.shape != relations.shape:
-            raise ValueError(f"anchors have shape {list(anchors.shape)} but relations {list(relations.shape)}")
+        relation = gather(relation_table, _checked_ids("relations", relations, relation_table, anchors))
         return method(anchor, relation, table, *arguments, side=side, **options)
 
 
-def _checked_ids(name: str, ids: Tensor, table: Tensor) -> Tensor:
-    return ids_in_range(name, as_ids(name, ids, ("B",)), table.shape[0])
+def _checked_ids(name: str, ids: Tensor, table: Tensor, anchors: Tensor | None = None) -> Tensor:
+    return ids_in_range(name, as_any_ids(name, ids, anchors), table.shape[0])

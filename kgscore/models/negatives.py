@@ -1,7 +1,8 @@
 """Shared negatives: all the queries of a batch are scored against one small set of entities."""
 
 import copy
-from typing import overload
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,8 +10,11 @@ from torch import Tensor
 from ..answers import Answers
 from ..kernels import cuda
 from ..runtime.backends import backend_for, chosen_backend
-from ..runtime.checks import as_ids, check_count, check_floats, check_range, check_same_device
+from ..runtime.checks import check_count, check_floats, check_range, check_same_device
 from ..runtime.modes import is_being_traced
+from .lookups import as_any_ids
+
+Targets = TypeVar("Targets", Tensor, Answers)
 
 # CUDA's search for repeated candidates is quadratic. A longer list is sorted instead, which waits for the device.
 _MOST_TO_SEARCH = 1 << 16
@@ -22,6 +26,8 @@ class SharedNegatives:
     A common answer is a candidate in nearly every step, and so would be pushed down far more often than a rare one.
     Adding -log of an entity's chance of being a candidate to its score undoes that, under either loss: the scores then
     learn the odds that they would learn against the whole table.
+
+    To mask known answers too, give the loss the whole table, with `among=ids`, `bias=corrections` and `exclude`.
 
     Args:
         shares: [N]. For each entity, the share of the training examples that it answers. It gives the device.
@@ -59,40 +65,39 @@ class SharedNegatives:
         moved.corrections = self.corrections.to(device)
         return moved
 
-    @overload
-    def draw(self, answers: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor, Tensor]: ...
-    @overload
-    def draw(self, answers: Answers, generator: torch.Generator | None = None) -> tuple[Tensor, Answers, Tensor]: ...
     def draw(
-        self, answers: Tensor | Answers, generator: torch.Generator | None = None
-    ) -> tuple[Tensor, Tensor | Answers, Tensor]:
+        self, answers: Targets, generator: torch.Generator | None = None, *, ignore_index: int | None = None
+    ) -> tuple[Tensor, Targets, Tensor]:
         """Draws the candidates of one step. Each entity counts once among them.
 
         Repeats are dropped. But for ids on CUDA, where counting them would wait for the device, they stay in the list
         with a bias of -inf.
 
         Args:
-            answers: each query's true entity [B], or its set of them.
+            answers: each query's true entity [...], or its set of them.
             generator: by default, the device's.
+            ignore_index: a target id that adds no candidate. Its position is -100, which the loss ignores by default.
 
         Returns:
             The candidates' ids [M]; the answers, as positions among the candidates; and the candidates' `bias` [M].
         """
+        listed = answers.pairs()[1] if isinstance(answers, Answers) else as_any_ids("answers", answers).flatten()
+        check_same_device("answers", listed, "the sampler", self.corrections)
+        drawn = torch.randint(self.num_entities, (self.count,), device=listed.device, generator=generator)
         if isinstance(answers, Answers):
-            ids, places, bias = self._distinct(answers.pairs()[1], generator)
-            ends = (answers.ends - answers.starts).cumsum(0)
-            return ids, Answers(ends - (answers.ends - answers.starts), ends, places), bias
-        answers = as_ids("answers", answers, ("B",))
-        is_short = len(answers) + self.count <= _MOST_TO_SEARCH and not is_being_traced()
-        if is_short and backend_for(chosen_backend(), answers).startswith("cuda"):
-            return cuda.join_candidates(answers, self._drawn(answers, generator), self.corrections)
-        return self._distinct(answers, generator)
+            if ignore_index is not None:
+                raise ValueError("ignore_index needs one target id for each query, and not Answers")
+            (ids, places, bias), counts = self._distinct(listed, drawn), answers.ends - answers.starts
+            return ids, Answers((ends := counts.cumsum(0)) - counts, ends, places), bias
+        is_short = len(listed) + self.count <= _MOST_TO_SEARCH and not is_being_traced()
+        searches = is_short and backend_for(chosen_backend(), listed).startswith("cuda")
+        join = partial(cuda.join_candidates, corrections=self.corrections) if searches else self._distinct
+        # An entity that has been drawn anyway stands in for an ignored target.
+        is_ignored = None if ignore_index is None else listed == ignore_index
+        ids, places, bias = join(listed if is_ignored is None else drawn[0].where(is_ignored, listed), drawn)
+        return ids, (places if is_ignored is None else places.masked_fill(is_ignored, -100)).view_as(answers), bias
 
-    def _drawn(self, answers: Tensor, generator: torch.Generator | None) -> Tensor:
-        check_same_device("answers", answers, "the sampler", self.corrections)
-        return torch.randint(self.num_entities, (self.count,), device=answers.device, generator=generator)
-
-    def _distinct(self, answers: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
-        ids, places = torch.cat([answers, self._drawn(answers, generator)]).unique(return_inverse=True)
+    def _distinct(self, answers: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ids, places = torch.cat([answers, drawn]).unique(return_inverse=True)
         check_range("answers", ids, self.num_entities)
         return ids, places[: len(answers)], self.corrections.index_select(0, ids)

@@ -12,7 +12,7 @@ from ..options import Layout, Side
 from ..prepared import Prepared
 from ..runtime.checks import check_choice, check_floats, check_length, check_same_device
 from .decoders import ComplexDecoder
-from .triple_scores import Vectors
+from .lookups import Vectors
 
 
 class PreparedPairs(Prepared):

@@ -186,6 +186,14 @@ def test_a_link_predictor_looks_up_its_tables(reciprocal):
     assert all(parameter.grad.abs().sum() > 0 for parameter in model.parameters())
 
 
+def test_a_16_bit_link_predictor_adds_up_a_rows_repeated_gradients_in_float32():
+    model, ids = LinkPredictor(DistMult(), 2, 1, 2).bfloat16(), torch.zeros(4096, dtype=torch.int64)
+    for weight in model.parameters():
+        weight.data.fill_(1)
+    model(ids, ids)[:, 1].sum().backward()
+    assert [weight.grad[:, 0].tolist() for weight in model.parameters()] == [[4096, 4096], [4096]]
+
+
 def test_a_link_predictor_names_a_bad_id(id_errors):
     model = LinkPredictor(DistMult(), 20, 3, 8, reciprocal=True)
     with pytest.raises(IndexError, match=r"anchors holds the id -1, outside \[0, 20\)"):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kgscore import ComplEx, DistMult, RotatE, TransE
-from kgscore.models import triple_scores
+from kgscore.models import lookups
 
 from ..allocations import NewTensors
 from ..support import assert_near, value_and_gradients
@@ -12,7 +12,7 @@ DECODERS = [DistMult(), ComplEx(), ComplEx("halves"), TransE(1, margin=2.0), Tra
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setitem(triple_scores._REALS_AT_ONCE, "cpu", 256)
+    monkeypatch.setitem(lookups._REALS_AT_ONCE, "cpu", 256)
 
 
 def case(decoder):
@@ -104,7 +104,7 @@ def test_trainable_complex_tables_and_pairs_at_any_number_of_triples(decoder, fo
 @pytest.mark.parametrize("chunk", [256, 1 << 17])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_16_bit_rows_repeated_gradients_add_up_in_float32(dtype, chunk, sparse, monkeypatch):
-    monkeypatch.setitem(triple_scores._REALS_AT_ONCE, "cpu", chunk)
+    monkeypatch.setitem(lookups._REALS_AT_ONCE, "cpu", chunk)
     tables = [torch.ones(2, 2, dtype=dtype, requires_grad=True) for _ in range(2)]
     DistMult().score_ids(*tables, torch.tensor([[0, 0, 1]] * 4096), sparse_grad=sparse).sum().backward()
     assert [table.grad.to_dense()[:, 0].tolist() for table in tables] == [[4096, 4096], [4096, 0]]

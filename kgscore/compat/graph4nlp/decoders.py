@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ... import models
 from ...answers import Answers
-from ...models.triple_scores import tensors_of
+from ...models.lookups import tensors_of
 from ..unmodified import CALL_HOOKS
 
 # An embedding module, or its weight or an encoder's output as a plain tensor.
@@ -78,7 +78,7 @@ class _RealLayer(_Layer):
         """`forward` and the mean binary cross-entropy in one fused step, as `DistMultLayer` describes."""
         return self._loss((e1_emb, rel_emb, all_node_emb), multi_label, label_smoothing)
 
-    def _vectors(self, head: Tensor, relation: Tensor, table: Table) -> tuple[Tensor, Tensor, Tensor]:
+    def _vectors(self, head: Tensor, relation: Tensor, table: Table) -> tuple[Any, Any, Any]:
         return self.inp_drop(head), self.inp_drop(relation), getattr(table, "weight", table)
 
 

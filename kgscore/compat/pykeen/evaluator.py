@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from ...answer_index import AnswerIndex
 from ...answers import Answers
 from ...formulas.ranking import count_candidates, rank_from_counts
-from ...models.triple_scores import tensors_of
+from ...models.lookups import tensors_of
 from ...ops import prepare, rank
 from ...options import Side
 from ...runtime.workspace import workspace_limit
@@ -95,7 +95,7 @@ class RankBasedEvaluator(evaluation.RankBasedEvaluator):
         with torch.inference_mode():
             with guards.failures_as_reasons():
                 rankers = [_Ranker(model, self.mode, triples, side, num_entities) for side in targets]
-            index = AnswerIndex(options["all_pos_triples"]) if self.filtered else None
+            index: Any = AnswerIndex(options["all_pos_triples"]) if self.filtered else None
             self.clear()
             self.num_entities, (heads, kinds, tails) = num_entities if among is None else len(among), triples.T
             with tqdm(**{**style, **options["tqdm_kwargs"]}) as progress:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...models.triple_scores import map_vectors, real_view, tensors_of
+from ...models.lookups import map_vectors, real_view, tensors_of
 from ...ops import score, score_candidates
 from ...options import Metric
 from ...runtime.modes import without_autocast

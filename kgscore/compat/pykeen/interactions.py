@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.fft import irfft, rfft
 
 from ...arguments import METRICS
-from ...models.triple_scores import tensors_of
+from ...models.lookups import tensors_of
 from ...options import Side
 from ...runtime.modes import autocast_dtype
 from ..unmodified import library_class

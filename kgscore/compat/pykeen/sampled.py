@@ -11,7 +11,7 @@ import torch
 from pykeen import regularizers, training
 from torch import Tensor
 
-from ...models.triple_scores import tensors_of
+from ...models.lookups import tensors_of
 from ..unmodified import is_unmodified
 from . import guards
 from .formula import Formula, Vectors, gather

@@ -1,5 +1,5 @@
-"""Rows that are given by id, and the scores of single triples on them. The rows are gathered, scored and dropped while
-they are in cache, forward and backward, so nothing of size [T, d] exists."""
+"""Looks up rows by id, in a table of any form that a decoder takes. For the scores of single triples, the rows are
+gathered, scored and dropped while they are in cache, forward and backward, so nothing of size [T, d] exists."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -41,13 +41,19 @@ def real_view(vectors: Tensor) -> Tensor:
     return torch.view_as_real(vectors.resolve_conj()).flatten(-2) if vectors.is_complex() else vectors
 
 
-def gather(table: Tensor, ids: Tensor, sparse_grad: bool = False) -> Tensor:
-    """``table[ids]``, real or complex. The gradient of plain indexing would add with atomics, in no fixed order."""
-    if not (table.is_complex() and table.requires_grad and torch.is_grad_enabled()):
-        return embedding(ids, table, sparse=sparse_grad)
-    if sparse_grad:
-        return _SparseComplexRows.apply(table, ids)
-    return torch.view_as_complex(embedding(ids, real_view(table)).unflatten(-1, (table.shape[1], 2)))
+def gather(table: Vectors, ids: Tensor, sparse_grad: bool = False) -> Any:
+    """``table[ids]`` in any form. The gradient of plain indexing would add with atomics, in no fixed order."""
+    if not isinstance(table, Tensor):
+        return tuple(gather(part, ids, sparse_grad) for part in table)
+    if table.requires_grad and torch.is_grad_enabled():
+        if table.is_complex() and sparse_grad:
+            return _SparseComplexRows.apply(table, ids.flatten()).view(*ids.shape, table.shape[1])
+        if table.is_complex():
+            return torch.view_as_complex(embedding(ids, real_view(table)).unflatten(-1, (table.shape[1], 2)))
+        # A row's repeated gradients add up in float32 at least: in bfloat16, a sum of ones stops growing at 256.
+        if table.element_size() < 4 and not sparse_grad:
+            return embedding(ids, table.float()).to(table.dtype)
+    return embedding(ids, table, sparse=sparse_grad)
 
 
 class _SparseComplexRows(torch.autograd.Function):
@@ -64,15 +70,12 @@ class _SparseComplexRows(torch.autograd.Function):
         return torch.sparse_coo_tensor(ctx.saved_tensors[0][None], upstream, ctx.shape, check_invariants=False), None
 
 
-def gather_vectors(table: Vectors, ids: Tensor, sparse_grad: bool) -> Any:
-    """`gather` for a table in any form. A row's repeated gradients add up in float32 at least: in bfloat16, a sum of
-    ones stops growing at 256."""
-
-    def rows(tensor: Tensor) -> Tensor:
-        widens = tensor.element_size() < 4 and not sparse_grad and tensor.requires_grad and torch.is_grad_enabled()
-        return gather(tensor.float() if widens else tensor, ids, sparse_grad).to(tensor.dtype)
-
-    return map_vectors(rows, table)
+def as_any_ids(name: str, ids: Tensor, anchors: Tensor | None = None) -> Tensor:
+    """`as_ids` for ids of any shape, which must be that of `anchors` if they are given."""
+    ids = as_ids(name, ids, ("...",) * getattr(ids, "ndim", 1))
+    if anchors is not None and ids.shape != anchors.shape:
+        raise ValueError(f"{name} need the anchors' shape {list(anchors.shape)}, got {list(ids.shape)}")
+    return ids
 
 
 def _checked_ids(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Tensor:
@@ -93,8 +96,7 @@ def check_pair(name: str, parts: Sequence[Tensor]) -> None:
 
 
 def rows_by_id(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Vectors:
-    ids = _checked_ids(table_name, table, name, as_ids(name, ids, ("B",)), sparse_grad)
-    return gather_vectors(table, ids, sparse_grad)
+    return gather(table, _checked_ids(table_name, table, name, as_ids(name, ids, ("B",)), sparse_grad), sparse_grad)
 
 
 def table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_grad: bool) -> tuple[Vectors, Tensor]:
@@ -104,7 +106,7 @@ def table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_gr
     if not sparse_grad:
         return table, ids
     named, positions = distinct_candidates(ids)
-    return gather_vectors(table, named, sparse_grad=True), positions
+    return gather(table, named, sparse_grad=True), positions
 
 
 def triple_scores(
