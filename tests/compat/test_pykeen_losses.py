@@ -3,7 +3,9 @@
 import pytest
 import torch
 from pykeen import models, regularizers
+from pykeen.training.callbacks import TrainingCallback
 from pykeen.triples import CoreTriplesFactory
+from pykeen.triples.weights import RelationLossWeighter
 
 from .test_pykeen import _fuse_at_any_size  # noqa: F401
 from .test_pykeen_interactions import (
@@ -50,12 +52,48 @@ def test_a_saturated_sigmoid_gives_pykeens_loss(shift, calls):
     assert calls == {"score"}
 
 
-def test_weighted_and_repeated_labels(calls):
+@pytest.mark.parametrize("target", ["head", "tail"])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(
+    ("loss", "loss_options", "smoothing"),
+    [
+        ("crossentropy", {}, 0.1),
+        ("softplus", {}, 0.0),
+        ("bceaftersigmoid", {}, 0.1),
+        ("bcewithlogits", {}, 0.1),
+        ("bcewithlogits", {"pos_weight": 3.5}, 0.1),
+    ],
+    ids=str,
+)
+def test_a_weight_for_each_relation_is_fused(loss, loss_options, smoothing, reduction, target, calls, caplog):
+    model, data = build("DistMult", loss=loss, loss_kwargs={"reduction": reduction, **loss_options})
+    options = {"loss_weighter": RelationLossWeighter(torch.tensor([0.0, 2.0, 0.5])), "target": target}
+    # Some sub-batches have one query, whose weight may be 0.
+    assert_stepped_alike(model, data, loop_options=options, label_smoothing=smoothing, sub_batch_size=31)
+    assert ("cross_entropy" if loss == "crossentropy" else "bce_loss") in calls
+    assert "is not fused" not in caplog.text
+
+
+def test_other_weights_and_repeated_labels(calls):
+    class ByEntity(RelationLossWeighter):
+        def __call__(self, h, r, t):
+            return self.weights[r] * torch.linspace(0, 2, ENTITIES)
+
     model, data = build("DistMult", loss="bcewithlogits")
-    weighter = {"loss_weighter": "relation", "loss_weighter_kwargs": {"weights": torch.tensor([1.0, 2.0, 0.5])}}
-    assert_stepped_alike(model, data, loop_options=weighter)
+    assert_stepped_alike(model, data, loop_options={"loss_weighter": ByEntity(torch.tensor([1.0, 2.0, 0.5]))})
     assert_stepped_alike(model, CoreTriplesFactory.create(torch.cat([TRAIN, TRAIN[:9]]), ENTITIES, RELATIONS))
     assert calls == {"score"}
+
+
+def test_a_callback_that_gives_each_pair_a_weight(calls, caplog):
+    class Reweigher(TrainingCallback):
+        def on_batch(self, epoch, batch, batch_loss, **options):
+            batch["weights"] = batch["weights"][:, :1] * torch.linspace(0, 2, ENTITIES)
+
+    options = {"loss_weighter": RelationLossWeighter(torch.tensor([1.0, 2.0, 0.5]))}
+    model, data = build("DistMult", loss="bcewithlogits")
+    assert_stepped_alike(model, data, loop_options=options, callbacks=Reweigher, sub_batch_size=20)
+    assert "bce_loss" in calls and "not one constant for each query" in caplog.text
 
 
 @pytest.mark.parametrize(

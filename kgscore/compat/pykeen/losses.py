@@ -27,13 +27,15 @@ def saturates(scores: Tensor) -> bool:
     return not _UNSATURATED[0] < least <= most < _UNSATURATED[1]
 
 
-def fused_loss(loss: Any, scores: LazyScores, answers: Answers, smoothing: float) -> Tensor:
+def fused_loss(loss: Any, scores: LazyScores, answers: Answers, weights: Tensor | None, smoothing: float) -> Tensor:
     """The value of PyKEEN's loss on the scores, which are never stored. `BCEAfterSigmoidLoss` must not saturate.
 
     Raises `NotFused` for a loss that needs the stored scores.
     """
     options: dict[str, Any] = {"metric": scores.metric, "bias": scores.bias, "reduction": _reduction(loss, smoothing)}
     queries, table = _operands(scores)
+    if weights is not None:
+        options.update(weights=_factors(loss, weights, queries, len(table)), reduction="sum")
     with without_autocast(table.device):
         if isinstance(loss, losses.CrossEntropyLoss):
             return cross_entropy(queries, table, answers, label_smoothing=smoothing, **options)
@@ -50,12 +52,24 @@ def fused_loss(loss: Any, scores: LazyScores, answers: Answers, smoothing: float
             raise NotFused("pos_weight is not one constant between 1/16 and the inverse of the label smoothing")
         rows, ids = answers.pairs()
         logits = scores.of_queries(rows).compute(ids[:, None])
-        correction = ((weight - scale) * softplus(-logits) + (1 - weight) * smoothing * softplus(logits)).sum()
-        divisor = len(queries) * len(table) if loss.reduction == "mean" else 1
-        return scale * bce(label_smoothing=weight * smoothing / scale) + correction / divisor
+        corrections = (weight - scale) * softplus(-logits) + (1 - weight) * smoothing * softplus(logits)
+        factors = _factors(loss, queries.new_ones(len(queries), 1) if weights is None else weights, queries, len(table))
+        return scale * bce(label_smoothing=weight * smoothing / scale) + (factors[rows, None] * corrections).sum()
 
 
-def loss_agrees(loss: Any, smoothing: float, num_entities: int, device: torch.device) -> bool:
+def _factors(loss: Any, weights: Tensor, queries: Tensor, num_entities: int) -> Tensor:
+    """Each query's factor [B] in a sum that gives PyKEEN's weighted loss. Its losses take the mean in two ways."""
+    is_constant = (weights.shape, weights.dtype) == ((len(queries), 1), queries.dtype) and not weights.requires_grad
+    if not (is_constant and loss.reduction in ("mean", "sum")):
+        raise NotFused("the weights are not one constant for each query, in the scores' dtype")
+    if loss.reduction == "sum":
+        return weights[:, 0]
+    if isinstance(loss, (losses.CrossEntropyLoss, losses.SoftplusLoss)):
+        return weights[:, 0] / weights.sum().clamp(min=torch.finfo(weights.dtype).eps)
+    return weights[:, 0] / (len(queries) * num_entities)
+
+
+def loss_agrees(loss: Any, is_weighted: bool, smoothing: float, num_entities: int, device: torch.device) -> bool:
     """Whether the fused loss and its gradient are PyKEEN's.
 
     The scores are made up and span -6 to 6, because those of a new model are all near 0, where different losses agree.
@@ -65,11 +79,12 @@ def loss_agrees(loss: Any, smoothing: float, num_entities: int, device: torch.de
     count = min(num_entities, SAMPLE_ENTITIES)
     ids = torch.arange(count, device=device)
     labels = torch.stack([ids == 1, ids % 2 == 0, ids % 5 == 0])
+    weights = torch.tensor([[0.5], [2.0], [0.25]], device=device) if is_weighted else None
     with torch.enable_grad(), failures_as_reasons():
         scores = (6 * torch.arange(3.0 * count, device=device).sin()).view(3, count).requires_grad_()
         lazy = LazyScores(scores, torch.eye(count, device=device))
-        fused = fused_loss(loss, lazy, Answers.from_dense(labels), smoothing)
-        expected = loss.process_lcwa_scores(scores, labels.float(), label_smoothing=smoothing, num_entities=count)
+        fused = fused_loss(loss, lazy, Answers.from_dense(labels), weights, smoothing)
+        expected = loss.process_lcwa_scores(scores, labels.float(), smoothing, num_entities=count, weights=weights)
         gradients = [torch.autograd.grad(value, scores)[0] for value in (fused, expected)]
     return agree(fused.detach(), expected.detach()) and agree(*gradients)
 

@@ -7,6 +7,7 @@ on the other: if PyKEEN stops calling one, its code meets the dense labels that 
 from collections import UserDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ...answers import Answers
-from ..unmodified import is_unmodified
+from ..unmodified import is_unmodified, library_class
 from . import guards
 from .formula import Formula, LazyScores
 from .guards import NotFused
@@ -83,26 +84,30 @@ class _Batch(UserDict[str, Any]):
         return self.data[key]
 
 
-class _SparseBatches:
-    """Collates row numbers into their pairs and answers. It is a class so that worker processes can unpickle it."""
-
-    def __init__(self, instances: Any) -> None:
-        self.pairs, self.labels = instances.pairs, instances.compressed.sorted_indices()
-
-    def __call__(self, rows: list[int]) -> list[Tensor]:
-        labels = self.labels[rows]
-        return [torch.from_numpy(array).long() for array in (self.pairs[rows], labels.indptr, labels.indices)]
+def _collate(pairs: Any, labels: Any, rows: list[int]) -> list[Tensor]:
+    """The pairs of these rows, and their labels' offsets and ids."""
+    chosen = labels[rows]
+    return [torch.from_numpy(array).long() for array in (pairs[rows], chosen.indptr, chosen.indices)]
 
 
 class _SparseLoader(DataLoader[Any]):
-    """Makes each `_Batch` last, because pinning its memory would read the dense labels."""
+    """Has the length and the options of PyKEEN's loader, so that the same seed gives the same batches."""
+
+    def __init__(self, instances: Any, **options: Any) -> None:
+        rows: Any = range(len(instances))
+        collate = partial(_collate, instances.pairs, instances.compressed.sorted_indices())
+        super().__init__(rows, collate_fn=collate, **options)
+        self.instances = instances
 
     def __iter__(self) -> Any:
+        """Makes each `_Batch` last, because pinning its memory would read the dense labels."""
         return (self._batch(*parts) for parts in super().__iter__())
 
-    def _batch(self: Any, pairs: Tensor, offsets: Tensor, ids: Tensor) -> _Batch:
-        batch = _Batch(pairs=pairs, target=Answers(offsets[:-1], offsets[1:], ids))
-        batch.num_entities = self.collate_fn.labels.shape[1]
+    def _batch(self, pairs: Tensor, offsets: Tensor, ids: Tensor) -> _Batch:
+        batch, instances = _Batch(pairs=pairs, target=Answers(offsets[:-1], offsets[1:], ids)), self.instances
+        batch.num_entities = instances.compressed.shape[1]
+        if instances.loss_weighter is not None:
+            batch["weights"] = instances.loss_weighter(h=None, r=pairs[:, [1 if instances.target else 0]], t=None)
         return batch
 
 
@@ -120,7 +125,7 @@ class LCWATrainingLoop(FusedLoop, training.LCWATrainingLoop):
     """
 
     _batch_keys = frozenset({"pairs", "target", "weights"})
-    _checked_loss: tuple[Any, bool] = (None, False)  # this run's loss, and whether its fused form agrees with it
+    _checked_loss: tuple[Any, bool] = (None, False)  # the arguments and the result of this run's `loss_agrees`
 
     def _create_training_data_loader(self, *arguments: Any, **options: Any) -> DataLoader[Any]:
         loader: Any = super()._create_training_data_loader(*arguments, **options)
@@ -129,19 +134,19 @@ class LCWATrainingLoop(FusedLoop, training.LCWATrainingLoop):
             with _leaving_to_pykeen(self):
                 self._formula(loader.batch_size or 1)
                 if "collate_fn" not in options and self._has_answer_sets(instances):
-                    # The same length and options, so the same seed gives the same batches.
-                    rows: Any = range(len(instances))
                     options = {key: options[key] for key in options.keys() - {"triples_factory", "sampler"}}
-                    return _SparseLoader(rows, collate_fn=_SparseBatches(instances), **options)
+                    return _SparseLoader(instances, **options)
         return loader
 
     def _has_answer_sets(self, instances: Any) -> bool:
-        """Whether `Answers` can hold the labels. It has no weights, nor the label 2 that a repeated triple gets."""
+        """Whether no label is 2, as a repeated triple's is, and any weights depend on the relation alone."""
         if not (is_unmodified(instances, LCWAInstances) and len(instances)):
             return False
         self._require_known_keys(instances[0])
-        labels = instances.compressed
-        return labels.shape[1] == self.num_targets and "weights" not in instances[0] and (labels.data == 1).all()
+        labels, weighter = instances.compressed, getattr(instances, "loss_weighter", object())
+        kind = library_class(weighter)
+        by_relation = kind.__name__ == "RelationLossWeighter" and is_unmodified(weighter, kind)
+        return labels.shape[1] == self.num_targets and (weighter is None or by_relation) and (labels.data == 1).all()
 
     def _fused_step(self, batch: Any, start: int, stop: int, label_smoothing: Any = 0.0, slice_size: Any = None) -> Any:
         self._require_known_keys(batch)
@@ -165,21 +170,21 @@ class LCWATrainingLoop(FusedLoop, training.LCWATrainingLoop):
         loss, device, count, stored = self.loss, scores.table.device, self.num_targets, None
         # The labels stay sparse until a callback reads them, which may also have changed them.
         labels = (batch.data if isinstance(batch, _Batch) else batch)["target"][rows].to(device)
-        weights = {} if batch.get("weights") is None else {"weights": batch["weights"][rows].to(device)}
+        weights = None if batch.get("weights") is None else batch["weights"][rows].to(device)
         try:
-            if weights or not (isinstance(labels, Answers) and len(scores.table) == count):
-                raise NotFused("the labels have weights or repeats, or a callback has read them")
+            if not (isinstance(labels, Answers) and len(scores.table) == count):
+                raise NotFused("the labels have repeats or a weighter of another kind, or a callback has read them")
             if isinstance(loss, BCEAfterSigmoidLoss) and saturates(stored := scores.compute()):
                 raise NotFused("in some batches the sigmoid of BCEAfterSigmoidLoss saturates, and so changes the loss")
-            if self._checked_loss[0] is not loss:
-                self._checked_loss = loss, loss_agrees(loss, smoothing or 0.0, count, device)
+            if self._checked_loss[0] != (setup := (loss, weights is not None)):
+                self._checked_loss = setup, loss_agrees(*setup, smoothing or 0.0, count, device)
             if not self._checked_loss[1]:
                 raise NotFused(f"on a few scores, the fused loss differs from {type(loss).__name__}")
-            return fused_loss(loss, scores, labels, smoothing or 0.0)
+            return fused_loss(loss, scores, labels, weights, smoothing or 0.0)
         except NotFused as reason:
             reason.log("The scores are fused, but their loss")
         labels = labels.to_dense(count).float() if isinstance(labels, Answers) else labels
-        options = {"labels": labels, "label_smoothing": smoothing, "num_entities": count, **weights}
+        options = {"labels": labels, "label_smoothing": smoothing, "num_entities": count, "weights": weights}
         return loss.process_lcwa_scores(predictions=scores.compute() if stored is None else stored, **options)
 
     def _formula(self, batch_size: int | None = None) -> Formula:
