@@ -16,9 +16,14 @@ inline void bce_loss(const Slice& whole, const Loss& op, const Gradients& out, c
       queries.mask_excluded(row, scores);
       const LabelRow labels(queries, op.labels.answer, op.labels.smoothing, row, scores);
       const float row_weight = queries.gradient_weight(row);
+      // The exponentials have a loop of their own. A whole term is too long a chain of dependent instructions for the
+      // processor to overlap it with the next vector's.
+      alignas(cpu::kCacheLine) float exponentials[kMaxBlockEntities];
+      for (int64_t i = 0; i < scores.count; i += kLanes) store(exponentials + i, exp(-abs(scores.vector(i))));
       Vec sum{};
       for_each_vector(scores.count, [&](int64_t i, Mask valid) KG_LAMBDA {
-        const BceTerm<Vec> term(scores.vector(i), labels.vector(i));
+        const BceTerm<Vec> term(scores.vector(i), labels.vector(i),
+                                [&](Vec) KG_LAMBDA { return load(exponentials + i); });
         sum += zero_unless(valid, term.loss);
         if constexpr (std::is_pointer_v<decltype(weights)>) store(weights + i, row_weight * term.gradient);
       });
