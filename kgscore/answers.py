@@ -37,15 +37,9 @@ class Answers:
 
     @staticmethod
     def from_pairs(rows: Tensor, ids: Tensor, num_queries: int) -> "Answers":
-        """Gives query ``rows[j]`` the answer ``ids[j]``. Order and repeats do not matter.
+        """Gives query ``rows[j]`` the answer ``ids[j]``. Both are [P], and order and repeats do not matter.
 
-        Args:
-            rows: the queries' positions [P].
-            ids: entity ids [P].
-            num_queries: B. A query that `rows` does not name has no answer.
-
-        Returns:
-            The answers of the B queries.
+        Of the `num_queries` queries, one that `rows` does not name has no answer.
         """
         rows, ids = as_ids("rows", rows, ("P",)), as_ids("ids", ids, ("P",))
         check_length("ids", ids.shape[0], rows.shape[0], "element of rows")
@@ -55,14 +49,7 @@ class Answers:
 
     @staticmethod
     def from_dense(labels: Tensor) -> "Answers":
-        """Lists the ones in each row of a matrix.
-
-        Args:
-            labels: [B, N], of zeros and ones. Any other value raises.
-
-        Returns:
-            The answers of the B queries.
-        """
+        """Lists the ones in each row of a matrix [B, N] of zeros and ones. Any other value raises."""
         check_tensor("labels", labels, ("B", "N"))
         return Answers(*_from_dense(labels.detach()))
 

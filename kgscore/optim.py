@@ -27,13 +27,9 @@ __all__ = ["Adagrad", "SparseAdam"]
 def _kernels_for(parameter: Tensor, gradient: Tensor, state: dict[str, Any]) -> NativeKernels | None:
     """The kernels that can update this parameter and its state in place, if there are any."""
     for tensor in (parameter, *(value for name, value in state.items() if name != "step")):
-        if (
-            type(tensor) not in (Tensor, Parameter)
-            or tensor.dtype is not torch.float32
-            or tensor.layout is not torch.strided
-        ):
+        if type(tensor) not in (Tensor, Parameter) or tensor.layout is not torch.strided or not tensor.is_contiguous():
             return None
-        if not tensor.is_contiguous() or tensor.shape != parameter.shape or tensor.device != parameter.device:
+        if (tensor.dtype, tensor.shape, tensor.device) != (torch.float32, parameter.shape, parameter.device):
             return None
     has_rows = gradient.sparse_dim() == 1 if gradient.is_sparse else gradient.layout is torch.strided
     if not has_rows or gradient.dtype is not torch.float32 or parameter.numel() == 0 or parameter.is_meta:
@@ -58,14 +54,7 @@ class _RowOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient.
-
-        Args:
-            closure: computes the loss and the gradients again.
-
-        Returns:
-            The closure's result, or None.
-        """
+        """Updates every parameter that has a gradient. A `closure` is called first, and its loss is returned."""
         loss = None
         if closure is not None:
             with torch.enable_grad():

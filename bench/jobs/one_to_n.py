@@ -219,7 +219,37 @@ def on_other_products(
     return {"oneDNN": peer("oneDNN", *wrap), "OpenBLAS": peer("OpenBLAS")}
 
 
+class Sequences(Inputs):
+    """Sequences of 50 positions, as a recommender has. They are padded on the left, so that half of all are ignored."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        positions = torch.arange(50, device=self.device)
+        padding = torch.linspace(0, 50, self.b // 50, device=self.device)[:, None]
+        self.queries, self.target = self.queries.view(-1, 50, self.d), self.target.view(-1, 50)
+        self.target = self.target.masked_fill(positions < padding.round(), -100)
+
+
+def padded_loss(x: Inputs, q: Tensor, e: Tensor) -> Tensor:
+    return F.cross_entropy(q.flatten(0, 1) @ e.T, x.target.flatten())
+
+
+def unpadded_loss(x: Inputs, q: Tensor, e: Tensor) -> Tensor:
+    """With the padding dropped by hand, which a compiled graph cannot do with static shapes."""
+    counts = x.target != -100
+    return F.cross_entropy(q[counts] @ e.T, x.target[counts])
+
+
+def sequence_job(name: str, peers: dict[str, Callable[[Inputs], Call]]) -> Job:
+    # The items of MovieLens-1M, Amazon Beauty and MovieLens-20M, and a shape that is none of those.
+    shapes = [(6400, 3416, 64), (3200, 12101, 64), (1600, 26744, 256), (1250, 50021, 130)]
+    ours = step(lambda x, q, e: kgscore.cross_entropy(q, e, x.target))
+    return Job(name, "B,N,d", shapes, Sequences, {**peers, OURS: ours}, check=same_loss_and_gradients)
+
+
 JOBS = [
+    sequence_job("sequence_step", eager_and_compiled(step, padded_loss, 4)),
+    sequence_job("unpadded_sequence_step", {"eager": step(unpadded_loss, 2)}),
     scores_job("dot_scores", 1, {"eager": forward(dot, 1), **on_other_products(forward, lambda scores: scores, 1)}),
     scores_job(
         "sigmoid_scores",

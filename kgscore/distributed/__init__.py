@@ -4,9 +4,7 @@ The signatures are those of the ops in `kgscore`, with `ShardedEntities` as the 
 bias. Every process makes the same calls with the same queries and ids, and gets the whole result.
 """
 
-from .losses import bce_loss, cross_entropy
-from .ranking import rank, topk
-from .scores import score, score_candidates
+from .ops import bce_loss, cross_entropy, rank, score, score_candidates, topk
 from .table import ShardedEntities
 
 __all__ = ["ShardedEntities", "bce_loss", "cross_entropy", "rank", "score", "score_candidates", "topk"]

@@ -17,7 +17,7 @@ from ..kernels.buffers import EdgeStep, Gathered, dense_rows, empty_like
 from ..options import Message, Reduce
 from ..runtime.checks import check_choice
 from ..runtime.registration import custom_op
-from .dispatch import Op, formula_gradients
+from .dispatch import NativeOp, formula_gradients
 
 
 def aggregate(
@@ -204,22 +204,14 @@ def _edge_gradients(kernels: NativeKernels, call: AggregateCall) -> list[Tensor]
     return gradients
 
 
-AGGREGATE_BACKWARD = Op(
+AGGREGATE_BACKWARD = NativeOp(
     "aggregate_backward",
     AggregateCall,
     "Tensor[]",
     kernel=_edge_gradients,
     fake=_empty_gradients,
     formula=lambda call: formula_gradients(aggregation, call),
-    has_fallback_kernel=False,
 )
-AGGREGATE = Op(
-    "aggregate",
-    AggregateCall,
-    kernel=_forward,
-    fake=_empty_rows,
-    formula=aggregation,
-    keep=_keep,
-    backward=_backward,
-    has_fallback_kernel=False,
+AGGREGATE = NativeOp(
+    "aggregate", AggregateCall, kernel=_forward, fake=_empty_rows, formula=aggregation, keep=_keep, backward=_backward
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -37,7 +38,7 @@ class Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, routed: "Routed[Call]", *inputs: Tensor | None) -> Any:
         op, call, kernels, keys = routed
-        result = op.kernel(kernels, call) if keys is None else op.registered.redispatch(keys, *op.arguments_of(call))
+        result = op.kernel(kernels, call) if keys is None else op.dispatched(call, keys)
         op.keep(call, result)
         op.save(ctx, call)
         return result
@@ -49,20 +50,31 @@ class Differentiated(torch.autograd.Function):
         return None, *placed(ctx.op.backward(call), wanted)
 
 
+class _NoKernels:
+    """Stands for a backend while the compiler works out shapes. Its methods leave their outputs empty."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: None
+
+
+NO_KERNELS: Any = _NoKernels()
+
+
 class Op(Generic[C]):
     """An op that has kernels. It is called with one record, whose fields are the arguments of its schema.
 
     Args:
         returns: the results in the schema.
-        kernel: runs the call on a backend's kernels.
-        fake: gives empty results of the right shapes, for the compiler.
+        kernel: allocates the results, and has a backend's kernels fill them.
+        fake: gives empty results of the right shapes, for the compiler. By default `kernel` does, on `NO_KERNELS`.
         formula: gives the same results in plain PyTorch.
         keep: changes a finished call into what its backward pass needs.
         backward: gives the wanted gradients of a call that has an `upstream` gradient.
         rule: the autograd Function. An op with neither this nor `backward` has the derivatives of its formula.
         differentiable: False if the results are not to carry a gradient at all.
-        has_fallback_kernel: False if a device without native kernels runs the formula.
     """
+
+    has_fallback_kernel = True
 
     def __init__(
         self,
@@ -71,15 +83,13 @@ class Op(Generic[C]):
         returns: str = "Tensor",
         *,
         kernel: Callable[[Any, C], Any],
-        fake: Callable[[C], Any],
+        fake: Callable[[C], Any] | None = None,
         formula: Callable[[C], Any],
         keep: Callable[[C, Tensor], None] = lambda call, result: None,
         backward: Callable[[C], Sequence[Tensor]] | None = None,
         rule: type[torch.autograd.Function] | None = None,
         differentiable: bool = True,
-        has_fallback_kernel: bool = True,
     ) -> None:
-        self.has_fallback_kernel = has_fallback_kernel
         self.record, self.kernel, self.formula, self.keep, self.backward = record, kernel, formula, keep, backward
         self.differentiable, rule = differentiable, rule or (Differentiated if backward else None)
         # `Function.apply` would first spend microseconds on `torch.func`, which `__call__` has ruled out by then.
@@ -88,17 +98,14 @@ class Op(Generic[C]):
         tensors = [name for name, kind in types.items() if kind.startswith("Tensor")]
         options = [name for name in types if name not in tensors]
         self.names = (*tensors, *options)
-        self.tensors_of, self.options_of, inputs = (
-            attrgetter(*tensors),
-            attrgetter(*options),
-            attrgetter(*record.INPUTS),
-        )
+        self.tensors_of, self.options_of = attrgetter(*tensors), attrgetter(*options)
+        inputs = attrgetter(*record.INPUTS)
         self.inputs_of: Callable[[C], Any] = inputs if len(record.INPUTS) > 1 else lambda call: (inputs(call),)
         self.registered = register(
             name,
             f"({', '.join(f'{types[name]} {name}' for name in self.names)}) -> {returns}",
             self._under_dispatcher,
-            lambda *arguments: fake(self._record_of(arguments)),
+            lambda *arguments: (fake or partial(kernel, NO_KERNELS))(self._record_of(arguments)),
         )
         if differentiable:
             library.impl(name, self._under_autograd, "Autograd", with_keyset=True)
@@ -135,16 +142,12 @@ class Op(Generic[C]):
                     return self.formula(call)
                 call.wanted = wanted
                 return self.apply((self, call, kernels, keys), *inputs)
-        return (
-            self.kernel(kernels, call) if keys is None else self.registered.redispatch(keys, *self.arguments_of(call))
-        )
+        return self.kernel(kernels, call) if keys is None else self.dispatched(call, keys)
 
-    def dispatched(self, call: C) -> Any:
+    def dispatched(self, call: C, keys: Any = None) -> Any:
         """The results by way of the dispatcher, where tracers and the profiler see the op."""
-        return self.registered(*self.arguments_of(call))
-
-    def arguments_of(self, call: C) -> list[Any]:
-        return [getattr(call, name) for name in self.names]
+        arguments = [getattr(call, name) for name in self.names]
+        return self.registered(*arguments) if keys is None else self.registered.redispatch(keys, *arguments)
 
     def _record_of(self, arguments: Sequence[Any]) -> C:
         return self.record(**dict(zip(self.names, arguments, strict=True)))
@@ -171,6 +174,12 @@ class Op(Generic[C]):
         call = self._record_of((*tensors, *ctx.options))
         call.upstream = upstream
         return call
+
+
+class NativeOp(Op[C]):
+    """An op that only the native backends have kernels for. Any other device runs its formula."""
+
+    has_fallback_kernel = False
 
 
 # What an autograd rule gets: the op, its call, the backend's kernels, and the dispatcher's keys or None.

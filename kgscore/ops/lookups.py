@@ -16,7 +16,7 @@ from ..kernels import NativeKernels
 from ..options import Layout
 from ..runtime.checks import as_ids, check_choice, check_floats, check_same_device
 from ..runtime.rows import add_rows, check_leaf, sparse_rows
-from .dispatch import Op, placed
+from .dispatch import NativeOp, placed
 
 _GAP = 16  # floats: one cache line
 
@@ -42,9 +42,7 @@ def n3(table: Tensor, ids: Tensor, *, complex: Layout | None = None, sparse_grad
     ids = checked_lookup("table", table, "ids", ids.flatten() if isinstance(ids, Tensor) else ids, sparse_grad)
     check_choice("complex", complex, (None, "interleaved", "halves"))
     if complex and table.shape[1] % 2:
-        raise ValueError(
-            f"complex rows hold two reals for each number, so the width must be even, got {table.shape[1]}"
-        )
+        raise ValueError(f"complex rows have pairs of reals, so the width must be even, got {table.shape[1]}")
     return N3(N3Call(table, ids, complex, sparse_grad, dtype=table.dtype))
 
 
@@ -90,31 +88,17 @@ def _n3_row_gradients_formula(call: N3Call) -> Tensor:
     return gradients_of(partial(formulas.n3_of_rows, call), [rows], [True], call.upstream)[0]
 
 
-N3_BACKWARD = Op(
-    "n3_backward",
-    N3Call,
-    kernel=_n3_row_gradients,
-    fake=lambda call: _empty_rows(call, call.table, call.ids),
-    formula=_n3_row_gradients_formula,
-    has_fallback_kernel=False,
-)
-N3 = Op(
-    "n3",
-    N3Call,
-    kernel=_n3_forward,
-    fake=lambda call: call.table.new_empty((), dtype=torch.float32),
-    formula=formulas.n3_penalty,
-    backward=lambda call: [_table_gradient(call, call.table, call.ids, N3_BACKWARD(call))],
-    has_fallback_kernel=False,
-)
+def _n3_backward(call: N3Call) -> list[Tensor]:
+    return [_table_gradient(call, call.table, call.ids, N3_BACKWARD(call))]
 
 
-def _empty_queries(call: QueryCall) -> Tensor:
-    return call.entities.new_empty(call.anchors.shape[0], call.entities.shape[1], dtype=call.dtype)
+N3_BACKWARD = NativeOp("n3_backward", N3Call, kernel=_n3_row_gradients, formula=_n3_row_gradients_formula)
+N3 = NativeOp("n3", N3Call, kernel=_n3_forward, formula=formulas.n3_penalty, backward=_n3_backward)
 
 
 def _query_forward(kernels: NativeKernels, call: QueryCall) -> Tensor:
-    kernels.query_map(call, queries := _empty_queries(call), None, None)
+    queries = call.entities.new_empty(call.anchors.shape[0], call.entities.shape[1], dtype=call.dtype)
+    kernels.query_map(call, queries, None, None)
     return queries
 
 
@@ -123,11 +107,10 @@ def _wanted_lookups(call: QueryCall) -> list[tuple[Tensor, Tensor]]:
     return [lookup for lookup, is_wanted in zip(lookups, call.wanted or (), strict=True) if is_wanted]
 
 
-def _query_row_gradients(kernels: NativeKernels | None, call: QueryCall) -> list[Tensor]:
-    """Without `kernels`, they are left empty."""
+def _query_row_gradients(kernels: NativeKernels, call: QueryCall) -> list[Tensor]:
+    assert call.upstream is not None
     rows = [_empty_rows(call, *lookup) for lookup in _wanted_lookups(call)]
-    if kernels is not None and call.upstream is not None:
-        kernels.query_map(call, call.upstream, *placed(rows, call.wanted))
+    kernels.query_map(call, call.upstream, *placed(rows, call.wanted))
     return rows
 
 
@@ -140,21 +123,7 @@ def _query_backward(call: QueryCall) -> list[Tensor]:
     return [_table_gradient(call, *lookup, rows) for lookup, rows in gradients]
 
 
-QUERY_BACKWARD = Op(
-    "query_ids_backward",
-    QueryCall,
-    "Tensor[]",
-    kernel=_query_row_gradients,
-    fake=partial(_query_row_gradients, None),
-    formula=_query_row_gradients_formula,
-    has_fallback_kernel=False,
+QUERY_BACKWARD = NativeOp(
+    "query_ids_backward", QueryCall, "Tensor[]", kernel=_query_row_gradients, formula=_query_row_gradients_formula
 )
-QUERY = Op(
-    "query_ids",
-    QueryCall,
-    kernel=_query_forward,
-    fake=_empty_queries,
-    formula=formulas.queries,
-    backward=_query_backward,
-    has_fallback_kernel=False,
-)
+QUERY = NativeOp("query_ids", QueryCall, kernel=_query_forward, formula=formulas.queries, backward=_query_backward)

@@ -5,6 +5,7 @@ pass only scales them.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ..options import Bias, Metric, Reduction, SmoothingRule
 from ..runtime.checks import check_choice, check_count, check_length, check_same_device, check_tensor
 from ..runtime.modes import graph_is_retained, mode_of
 from ..runtime.registration import dense
-from .dispatch import Op, Routed, formula_gradients, placed
+from .dispatch import NO_KERNELS, Op, Routed, formula_gradients, placed
 
 
 def cross_entropy(
@@ -147,31 +148,20 @@ def check_loss(
     check_choice("reduction", call.reduction, ("mean", "sum", "none"))
 
 
-def _empty_loss(call: LossCall) -> Tensor:
-    return call.queries.new_empty(call.queries.shape[:1] if call.reduction == "none" else (), dtype=torch.float32)
-
-
-def _loss(kernels: Kernels, call: LossCall) -> Tensor:
-    value, *_ = _pass(kernels, call, keeps_sums=False)
-    assert value is not None
-    return value
-
-
-def _pass(
-    kernels: Kernels | None, call: LossCall, keeps_sums: bool, scales_later: bool = False
-) -> tuple[Tensor | None, Gradients, Tensor | None]:
+def _pass(kernels: Kernels, call: LossCall, keeps_sums: bool = False, scales_later: bool = False) -> tuple[Any, ...]:
     """One pass over the table: the loss, unless the pass is a backward one, the wanted gradients, and the result of
-    `Kernels.loss`. Without `kernels` they are left empty. With `keeps_sums`, the call gets the sums that
-    cross-entropy's backward pass will need."""
-    value, out = _empty_loss(call) if call.upstream is None else None, Gradients.allocate(call, call.gradient_dtype)
+    `Kernels.loss`. With `keeps_sums`, the call gets the sums that cross-entropy's backward pass will need."""
+    shape = call.queries.shape[:1] if call.reduction == "none" else ()
+    out = Gradients.allocate(call, call.gradient_dtype)
+    value = call.queries.new_empty(shape, dtype=torch.float32) if call.upstream is None else None
     if keeps_sums and call.softmax:
         call.sums = softmax_sums(call)
-    if call.reduction == "mean" and kernels is not None:
+    if call.reduction == "mean" and kernels is not NO_KERNELS:
         call.scale = 1 / count if (count := call.queries.shape[0] * call.terms_per_query) else torch.nan
-    return value, out, None if kernels is None else kernels.loss(call, value, out, scales_later)
+    return value, out, kernels.loss(call, value, out, scales_later)
 
 
-def _listed_pass(kernels: Kernels | None, call: LossCall) -> list[Tensor]:
+def _listed_pass(kernels: Kernels, call: LossCall) -> list[Tensor]:
     """`_pass` under autograd, as the dispatcher needs it: any loss, then the wanted gradients, or else any sums."""
     call.sums = None if call.sums is None else call.sums.contiguous()
     value, out, _ = _pass(kernels, call, keeps_sums=call.wanted is None)
@@ -179,25 +169,18 @@ def _listed_pass(kernels: Kernels | None, call: LossCall) -> list[Tensor]:
     return [tensor for tensor in results if tensor is not None]
 
 
-LOSS_PASS = Op(
-    "loss_pass",
-    LossCall,
-    "Tensor[]",
-    kernel=_listed_pass,
-    fake=lambda call: _listed_pass(None, call),
-    formula=lambda call: formula_gradients(loss_formula, call),  # only a backward pass is ever differentiated
-)
+# Only a backward pass is ever differentiated, so the formula need not give the loss.
+LOSS_PASS = Op("loss_pass", LossCall, "Tensor[]", kernel=_listed_pass, formula=partial(formula_gradients, loss_formula))
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, routed: Routed[LossCall], *inputs: Tensor | None) -> Tensor | None:
+    def forward(ctx: Any, routed: Routed[LossCall], *inputs: Tensor | None) -> Tensor:
         op, call, kernels, keys = routed
         is_narrow = call.entities.dtype is not torch.float32 and call.entities.requires_grad
         # A traced backward pass cannot look at its upstream gradient, so it has the fallback's cautious choice.
-        call.gradient_dtype = (
-            (kernels if keys is None else fallback).precomputed_dtype(call) if is_narrow else torch.float32
-        )
+        chooser = kernels if keys is None else fallback
+        call.gradient_dtype = chooser.precomputed_dtype(call) if is_narrow else torch.float32
         # A scalar loss computes its gradients now, and only scales them in backward. That is impossible for per-query
         # losses, whose upstream gradients are not known yet, and for a 16-bit table whose gradient cannot be kept.
         precomputes = call.reduction != "none" and call.gradient_dtype is not None
@@ -239,6 +222,6 @@ class _Loss(torch.autograd.Function):
 
 
 CROSS_ENTROPY, BCE_LOSS = (
-    Op(name, LossCall, kernel=_loss, fake=_empty_loss, formula=loss_formula, rule=_Loss)
+    Op(name, LossCall, kernel=lambda kernels, call: _pass(kernels, call)[0], formula=loss_formula, rule=_Loss)
     for name in ("cross_entropy", "bce_loss")
 )

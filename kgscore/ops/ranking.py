@@ -71,13 +71,8 @@ def topk(
     """Each query's best entities, by the same scores as `rank`. Ties go to the lower id, and NaN comes first.
 
     Args:
-        queries: [B, d], or [..., d] as in `score`.
-        entities: the table [N, d], or the result of `prepare`.
-        k: how many to list.
-        exclude: for each query, entities that are never listed.
-        metric: as in `score`. By default it is a prepared table's metric, or else ``"dot"``.
-        bias: as in `score`. An entity whose bias is -inf is never listed.
-        among: the ids of the only entities to consider.
+        k: how many to list. The other arguments are those of `rank`.
+        exclude: for each query, entities that are never listed. Nor is one whose bias is -inf.
 
     Returns:
         The float32 scores [B, k] and the ids [B, k], best first. A slot that is left empty holds -inf and the id -1.
@@ -161,29 +156,11 @@ def _rank(kernels: Kernels, call: RankingCall) -> Tensor:
     return rank_from_counts(counts, scores, call.ties)
 
 
-def _empty_ranks(call: RankingCall) -> Tensor:
-    count = call.queries.shape[0]
-    return call.queries.new_empty((2, count) if call.ties == "bounds" else count, dtype=torch.float64)
-
-
-def _empty_lists(call: RankingCall) -> tuple[Tensor, Tensor]:
-    scores = call.queries.new_empty(call.queries.shape[0], call.k, dtype=torch.float32)
-    return scores, torch.empty_like(scores, dtype=torch.int64)
-
-
 def _topk(kernels: Kernels, call: RankingCall) -> tuple[Tensor, Tensor]:
-    scores, ids = _empty_lists(call)
-    kernels.topk(call, scores, ids)
+    scores = call.queries.new_empty(call.queries.shape[0], call.k, dtype=torch.float32)
+    kernels.topk(call, scores, ids := torch.empty_like(scores, dtype=torch.int64))
     return scores, ids
 
 
-RANK = Op("rank", RankingCall, kernel=_rank, fake=_empty_ranks, formula=ranks, differentiable=False)
-TOPK = Op(
-    "topk",
-    RankingCall,
-    "(Tensor, Tensor)",
-    kernel=_topk,
-    fake=_empty_lists,
-    formula=best_entities,
-    differentiable=False,
-)
+RANK = Op("rank", RankingCall, kernel=_rank, formula=ranks, differentiable=False)
+TOPK = Op("topk", RankingCall, "(Tensor, Tensor)", kernel=_topk, formula=best_entities, differentiable=False)

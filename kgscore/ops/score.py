@@ -56,12 +56,8 @@ def score(
     return call.shaped(SCORE(call))
 
 
-def _empty_scores(call: ScoreCall) -> Tensor:
-    return call.per_query(call.entities.shape[0], dtype=call.dtype)
-
-
 def _forward(kernels: Kernels, call: ScoreCall) -> Tensor:
-    kernels.score(call, scores := _empty_scores(call))
+    kernels.score(call, scores := call.per_query(call.entities.shape[0], dtype=call.dtype))
     return scores
 
 
@@ -87,14 +83,5 @@ def _backward_formula(call: ScoreCall) -> list[Tensor]:
     return formula_gradients(all_scores, plain) + ([upstream.sum(0)] if wants_bias else [])
 
 
-SCORE_BACKWARD = Op(
-    "score_backward",
-    ScoreCall,
-    "Tensor[]",
-    kernel=_backward,
-    fake=lambda call: Gradients.allocate(call).present(),
-    formula=_backward_formula,
-)
-SCORE = Op(
-    "score", ScoreCall, kernel=_forward, fake=_empty_scores, formula=all_scores, keep=_keep, backward=SCORE_BACKWARD
-)
+SCORE_BACKWARD = Op("score_backward", ScoreCall, "Tensor[]", kernel=_backward, formula=_backward_formula)
+SCORE = Op("score", ScoreCall, kernel=_forward, formula=all_scores, keep=_keep, backward=SCORE_BACKWARD)

@@ -14,7 +14,7 @@ from ..kernels import NativeKernels
 from ..kernels.buffers import EdgeStep, Gradients, dense_rows
 from ..options import Bias, Metric
 from ..runtime.checks import as_ids, check_length, check_same_device, ids_in_range
-from .dispatch import Op, formula_gradients
+from .dispatch import NativeOp, formula_gradients
 
 
 def score_candidates(
@@ -75,7 +75,7 @@ def checked_candidates(call: Slice, candidates: Tensor) -> Tensor:
 
 
 def _by_query(candidates: Tensor) -> Adjacency:
-    offsets = torch.arange(len(candidates) + 1, device=candidates.device) * candidates.shape[1]
+    offsets = torch.arange(candidates.shape[0] + 1, device=candidates.device) * candidates.shape[1]
     return Adjacency(offsets, candidates.contiguous().flatten(), None, None)
 
 
@@ -87,12 +87,9 @@ def _by_entity(candidates: Tensor, num_entities: int) -> Adjacency:
     return Adjacency(offsets, slots.div(max(candidates.shape[1], 1), rounding_mode="trunc"), slots, None)
 
 
-def _empty_scores(call: CandidatesCall) -> Tensor:
-    return call.queries.new_empty(call.candidates.shape, dtype=torch.float32)
-
-
 def _forward(kernels: NativeKernels, call: CandidatesCall) -> Tensor:
-    scores, rows = _empty_scores(call), (dense_rows(call.queries), dense_rows(call.entities))
+    scores = call.queries.new_empty(call.candidates.shape, dtype=torch.float32)
+    rows = dense_rows(call.queries), dense_rows(call.entities)
     if scores.numel():
         kernels.edge_scores(_by_query(call.candidates), *rows, call.metric, scores)
     return scores
@@ -121,22 +118,19 @@ def _backward(kernels: NativeKernels, call: CandidatesCall) -> list[Tensor]:
     return out.present()
 
 
-SCORE_CANDIDATES_BACKWARD = Op(
+SCORE_CANDIDATES_BACKWARD = NativeOp(
     "score_candidates_backward",
     CandidatesCall,
     "Tensor[]",
     kernel=_backward,
     fake=lambda call: Gradients.allocate(call).present(),
     formula=lambda call: formula_gradients(candidate_scores, call),
-    has_fallback_kernel=False,
 )
-SCORE_CANDIDATES = Op(
+SCORE_CANDIDATES = NativeOp(
     "score_candidates",
     CandidatesCall,
     kernel=_forward,
-    fake=_empty_scores,
     formula=candidate_scores,
     keep=_keep,
     backward=SCORE_CANDIDATES_BACKWARD,
-    has_fallback_kernel=False,
 )

@@ -34,11 +34,7 @@ thread_choice = _ThreadChoice()
 
 
 def available_backends() -> tuple[str, ...]:
-    """The backends that this build can run on this machine.
-
-    Returns:
-        Their names, fastest first. The last is always ``"reference"``, the PyTorch fallback.
-    """
+    """The backends that can run here, fastest first. The last is always ``"reference"``, the PyTorch fallback."""
     return (*(["cuda"] if _serves_cuda and torch.cuda.is_available() else []), *_cpu_backends, "reference")
 
 
@@ -90,9 +86,6 @@ def _resolved(choice: str, device: torch.device) -> str:
 
 def backend(device: torch.device | str = "cpu") -> str:
     """What runs float32, bfloat16 and float16 tensors on a device. A card that is new runs the self-check first.
-
-    Args:
-        device: such as ``"cpu"`` or ``"cuda:1"``.
 
     Returns:
         ``"avx512"``, ``"avx2"``, ``"neon"``, ``"baseline"``, ``"cuda"``, or ``"reference"`` for the PyTorch fallback.

@@ -14,12 +14,8 @@ _limit: int | None = None
 def workspace_limit(device: torch.device | str | None = None) -> int:
     """The most memory that a loss or a ranking uses beyond its inputs, outputs, gradients and copies of the queries.
 
-    Args:
-        device: by default, the CPU.
-
-    Returns:
-        The bound in bytes. Unless it has been set, it is 256 MB, and on a CUDA card a twentieth of the card's memory,
-            between 256 MB and 4 GB.
+    It is in bytes, and for the CPU unless a device is given. Unless it has been set, it is 256 MB, and on a CUDA card a
+    twentieth of the card's memory, between 256 MB and 4 GB.
     """
     if _limit is not None or device is None:
         return _limit or _DEFAULT_BYTES
