@@ -70,6 +70,7 @@ def plain(name: str) -> str:
 
 def sizes_of(dataset: Dataset) -> str:
     splits = f"{' / '.join(f'{len(split):,}' for split in dataset.splits)} train / valid / test triples"
+    splits += ", with weights" * (dataset.weights is not None)
     return f"{len(dataset.entities):,} entities, {len(dataset.relations):,} relations; {splits}"
 
 

@@ -55,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--from", dest="start", type=Path, metavar="MODEL", help=description)
     common.add_device(parser)
     common.add_reading(parser)
+    description = "a column that weights each triple's loss, as a name in the header or as a number from 1"
+    parser.add_argument("--weights", type=lambda x: int(x) if x.isdecimal() else x, metavar="COLUMN", help=description)
     description = "how much work the options that you leave out may cost (default: normal)"
     parser.add_argument("--effort", choices=EFFORTS, help=description)
     descriptions = dict(re.findall(r"(?m)^ +(\w+): (.*)\.$", Recipe.__doc__ or ""))
@@ -154,6 +156,7 @@ def _command(options: argparse.Namespace, recipe: Recipe) -> str:
     words = ["kgscore", "train", *paths]
     if options.columns:
         words.append(f"--columns={','.join(map(str, options.columns))}")
+    words += [f"--weights={options.weights}"] * (options.weights is not None)
     if options.separator:
         typed = re.sub(r"[\x00-\x1f]", lambda match: f"\\x{ord(match[0]):02x}", options.separator)
         words.append(f"--separator={typed}")

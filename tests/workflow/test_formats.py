@@ -47,7 +47,7 @@ def write_rows(path, rows):
 
 def splits_of(paths, entities=None, relations=None):
     entities, relations, notes = entities or {}, relations or {}, []
-    splits = read_splits(paths, entities, relations, notes)
+    splits = read_splits(paths, (entities, relations), notes, {})
     names = list(entities), list(relations), list(entities)
     return {
         split: [tuple(map(list.__getitem__, names, row)) for row in part.ids.tolist()] for split, part in splits.items()
@@ -66,7 +66,7 @@ def test_rdf_gives_iris_and_counts_literals(rdf, tmp_path, suffix, compression):
     with pytest.warns(UserWarning, match="triples with a literal left out: 1"):
         triples = load_triples(path)
     assert (named(triples), triples.literals) == (IRIS, 1)
-    read_splits(path, {}, {}, notes := [])
+    read_splits(path, ({}, {}), notes := [], {})
     assert notes == [f"{path}: triples with a literal left out: 1"]
 
 

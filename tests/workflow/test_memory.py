@@ -21,7 +21,7 @@ for dim in ("3000000", "4"):
 """
 
 MEASURED_RUN = """
-import re, sys, torch
+import dataclasses, re, sys, torch
 from kgscore.workflow import Dataset, Recipe, TrainedModel, Trainer
 from kgscore.workflow.training import memory
 memory._check = lambda recipe, parts, *_: print(sum(parts.values()) - memory._FIXED_BYTES)
@@ -32,7 +32,9 @@ for entities, count in ((10, 600), (entities, count)):  # the small run loads th
     held_out = min(count // 100, entities, 4000_000 // entities)
     splits = triples[2 * held_out :], triples[:held_out], triples[held_out : 2 * held_out]
     dataset = Dataset(list(map(str, range(entities))), list(map(str, range(50))), *splits)
-    trainer = Trainer(dataset, Recipe(dim=dim, negatives=10, loss=sys.argv[4], encoder=sys.argv[5]))
+    if "weighted" in sys.argv[4]:
+        dataset = dataclasses.replace(dataset, weights=torch.rand(len(dataset.train), dtype=torch.float64))
+    trainer = Trainer(dataset, Recipe(dim=dim, negatives=10, loss=sys.argv[4].split()[-1], encoder=sys.argv[5]))
     for _ in range(2):
         trainer.run_epoch(lambda batches: batches[:1])
         trainer.validate()
@@ -81,6 +83,8 @@ def test_a_model_file_is_not_mapped_while_its_tensors_are_copied(model, monkeypa
     [
         ((1000, 1_000_000, 4), "ce", "none"),
         ((10_000, 1_000_000, 4), "bce", "none"),
+        ((10_000, 1_000_000, 4), "weighted bce", "none"),
+        ((1000, 1_000_000, 4), "weighted ce", "none"),
         ((1000, 1_000_000, 4), "ce", "compgcn"),
         ((150_000, 100_000, 64), "ce", "gcn"),
         ((150_000, 100_000, 64), "ce", "compgcn"),

@@ -17,6 +17,9 @@ from ...answers import sort_pairs
 _MOST_SLOTS = 4_194_301
 _TRIPLES_AT_ONCE = 1 << 18
 
+MOST_WEIGHT = 1e38  # any number of these still has a finite sum
+
+Numberings = tuple[dict[str, int], dict[str, int]]  # the id of each entity's name, and of each relation's
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -42,17 +45,16 @@ NO_ANCESTRY = Ancestry([], [], _NO_TRIPLES, _NO_TRIPLES)
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A graph's names and its three splits. A triple is a head, a relation and a tail, as positions in the names.
+    """A graph's three splits. A triple is a head, a relation and a tail, as positions in the two lists of names.
 
     Attributes:
-        entities: The entities' names.
-        relations: The relations' names.
         train: [T, 3] int64. The training triples.
         valid: [T, 3] int64. The validation triples, which choose the best epoch. There may be none.
         test: [T, 3] int64. The test triples. There may be none.
         notes: What a user should know of how the files were read and split.
         first: The names in the first row that was read.
         ancestry: What earlier models have seen, if training starts from one.
+        weights: [T]. The weight of each training triple's loss, or None for equal weights.
     """
 
     entities: list[str]
@@ -63,6 +65,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     first: tuple[str, ...] = ()
     ancestry: Ancestry = NO_ANCESTRY
+    weights: Tensor | None = None
 
     @property
     def splits(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -133,7 +136,7 @@ class Dataset:
         """Counts the triples [T, 3] that have an entity which was never trained."""
         return int((~self.trained[0][triples[:, ::2]]).any(1).sum())
 
-    def numberings(self) -> tuple[dict[str, int], dict[str, int]]:
+    def numberings(self) -> Numberings:
         """New dictionaries from each entity's name, and each relation's, to its id. They cover the ancestry too."""
         entities, relations = [*self.entities, *self.ancestry.entities], [*self.relations, *self.ancestry.relations]
         return {name: i for i, name in enumerate(entities)}, {name: i for i, name in enumerate(relations)}
@@ -165,7 +168,26 @@ def is_among(triples: Tensor, others: Tensor) -> Tensor:
         return triples.new_zeros(len(triples), dtype=torch.bool)
     if len(others) > 2 * len(triples):  # most of a large graph then need not be sorted
         others = others[torch.isin(others[:, 0], triples[:, 0])]
-    heads, relations, tails = torch.cat([triples, others]).unbind(1)
+    return torch.isin(*_keys(triples, others).tensor_split([len(triples)]))
+
+
+def mean_weights(triples: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """For each of the triples [T, 3], the mean of the `weights` of those `rows` [W, 3] that equal it."""
+    wanted, groups = _keys(triples, rows).unique(return_inverse=True)[1].tensor_split([len(triples)])
+    means = weights.new_zeros(len(triples) + len(rows)).scatter_reduce_(0, groups, weights, "mean", include_self=False)
+    return means[wanted]
+
+
+def check_weights(weights: Tensor, count: int, name: str) -> None:
+    """Refuses weights that `count` training triples cannot be trained with."""
+    if weights.shape != (count,) or not ((weights >= 0) & (weights <= MOST_WEIGHT)).all():
+        raise ValueError(f"{name} must hold a number from 0 to {MOST_WEIGHT:g} for each of {count:,} training triples")
+    if not weights.any():
+        raise ValueError("every training triple has a weight of 0, so there is nothing to learn")
+
+
+def _keys(*parts: Tensor) -> Tensor:
+    """One integer for each of the parts' triples, which only equal triples share."""
+    heads, relations, tails = torch.cat(parts).long().unbind(1)
     # Three ids do not fit one int64, so each distinct (head, relation) is given a number first.
-    keys = (heads << 31 | relations).unique(return_inverse=True)[1] << 31 | tails
-    return torch.isin(keys[: len(triples)], keys[len(triples) :])
+    return (heads << 31 | relations).unique(return_inverse=True)[1] << 31 | tails

@@ -6,9 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from typing_extensions import Unpack
-
-from .dataset import Paths, as_paths, listed
+from .dataset import Numberings, Paths, as_paths, listed
 from .files import READABLE_ENDING, SPLIT_WORDS, read_lines, split_name
 from .layout import Reading
 from .numbering import Triples, join
@@ -50,23 +48,25 @@ def input_files(paths: Paths) -> list[Path]:
 
 
 def read_splits(
-    paths: Paths, entities: dict[str, int], relations: dict[str, int], notes: list[str], **reading: Unpack[Reading]
+    paths: Paths, numberings: Numberings, notes: list[str], reading: Reading, trains_on_all: bool = False
 ) -> dict[str, Triples]:
     """Reads files and folders as one graph: "train", and each of "valid", "test" and "facts" that the paths have.
 
     A single file is for training. Among several paths, a file with a name such as valid.txt is that split. The two
-    numberings gain the new names, and `notes` gains what the user should be told, such as the rows left out.
+    numberings gain the new names, and `notes` gains what the user should be told, such as the rows left out. Only the
+    files that will be trained on need weights.
     """
     inputs = _find_inputs(paths)
     given: Reading = {key: value for key, value in reading.items() if value is not None}  # type: ignore[assignment]
-    files = [(x.file, Reading(columns=x.columns, header=False) | given if x.columns else given) for x in inputs]
-    parts = read_files(files, relations, notes)
-    for role, known in enumerate((entities, relations)):
+    files = {x.file: Reading(columns=x.columns, header=False) | given if x.columns else given for x in inputs}
+    held_out = [found.file for found in inputs if found.split in ("valid", "test") and not trains_on_all]
+    parts = read_files(files, numberings[1], notes, held_out)
+    for role, known in enumerate(numberings):
         _apply_name_lists(inputs, parts, role, known, notes)
     splits = {}
     for split in dict.fromkeys(found.split for found in inputs):
         members = [i for i, found in enumerate(inputs) if found.split == split]
-        splits[split] = join([parts[i] for i in members], entities, relations)
+        splits[split] = join([parts[i] for i in members], *numberings)
         source = listed([inputs[i].file for i in members])
         if not splits[split]:
             raise ValueError(f"{source}: there are no triples without a literal")

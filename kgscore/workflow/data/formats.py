@@ -14,22 +14,8 @@ from typing import IO, Any, NamedTuple
 import numpy
 import torch
 
-from .files import (
-    JSON_LINES_SUFFIXES,
-    PARQUET_SUFFIXES,
-    RDF_FORMATS,
-    SAMPLED_ROWS,
-    ReadError,
-    Row,
-    check_text,
-    format_suffix,
-    import_extra,
-    open_bytes,
-    sampled_rows,
-    split_lines,
-    split_name,
-    text_lines,
-)
+from . import files
+from .files import SAMPLED_ROWS, ReadError, Row, check_text, format_suffix, sampled_rows, text_lines
 from .layout import COLUMNS_HINT, Layout, Reading, find_layout, find_separator
 from .numbering import Triples
 
@@ -53,20 +39,20 @@ class Table(NamedTuple):
 
     rows: Iterator[Sequence[str]]
     layout: Layout
-    width: int = 0  # of a row. It is set where the header is a list of labels, and rows start with the triple
+    width: int = 0  # of a row. It is set where the header is a list of labels, and rows start with the chosen cells
 
 
 @contextmanager
 def open_table(path: Path, reading: Reading) -> Iterator[Table]:
     """Opens a file in the format that its suffix stands for. Its rows can be read within the `with` block."""
-    with open_bytes(path) as file:
-        if format_suffix(path) in PARQUET_SUFFIXES:
-            arrow, parquet = (import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    with files.open_bytes(path) as file:
+        if format_suffix(path) in files.PARQUET_SUFFIXES:
+            arrow, parquet = (files.import_extra(name, "parquet", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
             try:
                 yield _parquet_table(parquet.ParquetFile(file), reading)
             except (arrow.ArrowException, OSError) as error:
                 raise ReadError(f"not a whole Parquet file ({error})") from None
-        elif format_suffix(path) in JSON_LINES_SUFFIXES:
+        elif format_suffix(path) in files.JSON_LINES_SUFFIXES:
             yield _json_lines_table(file, reading)
         else:
             yield _text_table(file, reading)
@@ -84,7 +70,7 @@ def _text_table(file: IO[bytes], reading: Reading) -> Table:
             raise ReadError(f"this is {description}", starts[0][0])
     separator = separator or find_separator(sample)
     layout = find_layout(list(sampled_rows(sample, separator)), separator, reading)
-    return Table(split_lines(chain(sample, lines), separator), layout)
+    return Table(files.split_lines(chain(sample, lines), separator), layout)
 
 
 def listed_table(rows: Iterable[Any], reading: Reading) -> Table:
@@ -99,19 +85,21 @@ def frame_table(frame: Any, reading: Reading) -> Table:
     labels, columns = list(frame.columns), reading.get("columns")
     if columns is not None and any(labels.count(column) != 1 for column in columns):
         raise ValueError(f"columns must each name one of the frame's columns {labels}, got {list(columns)}")
-    layout = _labelled_layout(labels, Reading(columns=[labels.index(column) + 1 for column in columns or ()]))
-    chosen = (map(_text, frame.iloc[:, position].astype(object)) for position in layout.positions)
-    return Table(zip(*chosen, strict=True), layout._replace(labels=labels), width=3)
+    numbers: dict[Any, int] = {label: i for i, label in enumerate(labels, 1) if labels.count(label) == 1}
+    by_number = Reading(columns=[numbers[x] for x in columns or ()], weights=numbers.get(reading.get("weights")))
+    layout = _labelled_layout(labels, by_number)
+    chosen = (map(_text, frame.iloc[:, position].astype(object)) for position in layout.positions + layout.weight)
+    return Table(zip(*chosen, strict=True), layout._replace(labels=labels), 3 + len(layout.weight))
 
 
 def _parquet_table(source: Any, reading: Reading) -> Table:
-    """Reads only the three chosen columns of a `ParquetFile`, a batch at a time."""
+    """Reads only the chosen columns of a `ParquetFile`, a batch at a time."""
     labels = [name for name in source.schema_arrow.names if not name.startswith("__index_level_")]
     layout = _labelled_layout(labels, reading)
-    chosen = [labels[position] for position in layout.positions]
+    chosen = [labels[position] for position in layout.positions + layout.weight]
     batches = ([batch[name].to_pylist() for name in chosen] for batch in source.iter_batches(columns=chosen))
     rows = (zip(*(map(_scalar_text, values) for values in batch), strict=True) for batch in batches)
-    return Table(chain.from_iterable(rows), layout, width=3)
+    return Table(chain.from_iterable(rows), layout, len(chosen))
 
 
 def _json_lines_table(file: IO[bytes], reading: Reading) -> Table:
@@ -124,10 +112,10 @@ def _json_lines_table(file: IO[bytes], reading: Reading) -> Table:
     layout = _labelled_layout(keys, reading)
     if not (layout.is_named or reading.get("columns")):  # the order of keys means nothing
         raise ReadError(f"the keys {keys} do not name a head, a relation and a tail; {COLUMNS_HINT}, by name")
-    chosen = [keys[position] for position in layout.positions]
-    # An object that lacks all three keys must count as incomplete and not as blank, so each row gets a fourth cell.
+    chosen = [keys[position] for position in layout.positions + layout.weight]
+    # An object that lacks all the keys must count as incomplete and not as blank, so each row gets a further cell.
     rows = ([*(_scalar_text(row.get(key)) for key in chosen), "}"] if row else [] for row in chain(sample, values))
-    return Table(rows, layout, width=4)
+    return Table(rows, layout, len(chosen) + 1)
 
 
 def _json_values(file: IO[bytes]) -> Iterator[Any]:
@@ -182,9 +170,9 @@ def _row_texts(row: Any) -> Sequence[str]:
     return list(map(_text, row.tolist() if hasattr(row, "tolist") else row))
 
 
-def are_one_graph(files: Iterable[Path]) -> bool:
+def are_one_graph(paths: Iterable[Path]) -> bool:
     """Whether the RDF files are the splits of one graph. Otherwise, as RDF specifies, each has separate blank nodes."""
-    names = {file: split_name(file) for file in files if format_suffix(file) in RDF_FORMATS}
+    names = {file: files.split_name(file) for file in paths if format_suffix(file) in files.RDF_FORMATS}
     training = {file: name for file, name in names.items() if not name or name.split == "train"}
     return len({(file.parent, name.pattern) if name else file for file, name in training.items()}) < 2
 
@@ -212,12 +200,12 @@ def read_rdf(path: Path, shares_labels: bool) -> Triples:
 
 
 def _parse_rdf(path: Path) -> Triples:
-    rdf, literals = import_extra("pyoxigraph", "rdf", "RDF"), 0
-    syntax = getattr(rdf.RdfFormat, RDF_FORMATS[format_suffix(path)])
+    rdf, literals = files.import_extra("pyoxigraph", "rdf", "RDF"), 0
+    syntax = getattr(rdf.RdfFormat, files.RDF_FORMATS[format_suffix(path)])
     prefixes = {rdf.NamedNode: "", rdf.BlankNode: "_:"}
     ids, entities, relations = array("q"), dict[str, int](), dict[str, int]()
     try:
-        with open_bytes(path) as file:
+        with files.open_bytes(path) as file:
             if file.peek(len(BOM_UTF8)).startswith(BOM_UTF8):  # type: ignore[attr-defined]
                 file.read(len(BOM_UTF8))
             for head, relation, tail, _ in rdf.parse(file, syntax, base_iri=_BASE_IRI):

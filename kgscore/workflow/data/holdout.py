@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from .dataset import NO_ANCESTRY, Ancestry, Dataset, Paths, as_paths, distinct, is_among, listed
+from .dataset import NO_ANCESTRY, Ancestry, Dataset, Paths, as_paths, distinct, is_among, listed, mean_weights
 from .folders import read_splits
 from .layout import Reading
 from .numbering import Triples, join
@@ -46,7 +46,8 @@ def load_dataset(
     if not (holdout == "auto" or (isinstance(holdout, Real) and 0 <= holdout < 0.5)):
         raise ValueError(f"holdout must be at least 0 and below 0.5, got {holdout!r}")
     entities, relations, notes = dict[str, int](), dict[str, int](), list[str]()
-    splits = {split: part.ids for split, part in read_splits(path, entities, relations, notes, **reading).items()}
+    files = read_splits(path, (entities, relations), notes, reading, trains_on_all=holdout == 0)
+    splits = {split: part.ids for split, part in files.items()}
     head, relation, tail = splits["train"][0].tolist()
     if "facts" in splits:
         facts = splits.pop("facts")
@@ -70,9 +71,18 @@ def load_dataset(
     )
     if count := int(is_among(torch.cat([valid, test]), ancestry.train).sum()):
         notes.append(f"{count:,} held-out triples are left out of the metrics, as an earlier model trained on them")
+    if (weights := weights_of(train, files)) is not None:
+        span = f"the training weights run from {weights.min():g} to {weights.max():g}"
+        notes.append(f"{span}; a triple that is in several rows has the mean of theirs")
     names = list(entities), list(relations)
     first = names[0][head], names[1][relation], names[0][tail]
-    return Dataset(*names, train, valid, test, tuple(notes), first, ancestry)
+    return Dataset(*names, train, valid, test, tuple(notes), first, ancestry, weights)
+
+
+def weights_of(triples: Tensor, files: dict[str, Triples]) -> Tensor | None:
+    """The weights [T] of training triples in a result of `read_splits`, or None if it has none."""
+    weighted = [(part.ids, part.weights) for part in files.values() if part.weights is not None]
+    return mean_weights(triples, *map(torch.cat, zip(*weighted, strict=True))) if weighted else None
 
 
 def _ancestry_from(parent: Dataset, entities: dict[str, int], relations: dict[str, int]) -> Ancestry:

@@ -1,4 +1,4 @@
-"""Finds a table's separator, header and columns from its first rows. `triples` then tests them on the whole table."""
+"""Finds a table's separator, header and columns from its first rows. `doubts` then tests them on the whole table."""
 
 import re
 from collections import Counter
@@ -37,6 +37,7 @@ class Reading(TypedDict, total=False):
     header: bool | None
     separator: str | None
     skip_incomplete: bool
+    weights: str | int | None
 
 
 class Layout(NamedTuple):
@@ -48,6 +49,7 @@ class Layout(NamedTuple):
     positions: tuple[int, ...]  # of the head, the relation and the tail
     width: int
     is_named: bool  # whether the header has known words for all three, or the names that `columns` gave
+    weight: tuple[int, ...] = ()  # the position of the weights, if they were asked for and the table has them
     labels: Sequence[Any] = ()  # a DataFrame's, which `columns` takes in place of numbers
 
     def spell(self, order: Sequence[int] = (0, 1, 2)) -> str:
@@ -81,12 +83,14 @@ def find_layout(rows: Sequence[Row], separator: str, reading: Reading) -> Layout
     """The layout of a table that starts with these rows, under the options of `load_triples`."""
     if not (full := [row for row in rows if len(row.cells) >= 3]):
         raise ReadError("expected a head, a relation and a tail in each row" if rows else "there are no triples")
-    columns, header = reading.get("columns") or (), reading.get("header")
+    columns, header, weights = reading.get("columns") or (), reading.get("header"), reading.get("weights")
     numbers = [{column - 1} for column in columns if isinstance(column, int)]
     names = [str(column).strip() for column in columns] if len(numbers) < 3 else []
     named, roles = (None, []) if header is False else _find_header(full, names)
     if names and not named:
         raise ReadError(f"no header row above the triples has the columns {', '.join(map(repr, names))}", 1)
+    if header is None and isinstance(weights, str):  # a column that has a name is in a header
+        header = len(full[0].cells) > 3 and bool(_find_name(weights, full[0]))
     header_row = named or (full[0] if header else None)
     first = header_row or rows[0]
     if len(first.cells) == 1 and first.cells[0].isdigit():
@@ -96,14 +100,22 @@ def find_layout(rows: Sequence[Row], separator: str, reading: Reading) -> Layout
         first = rows[1]
     width = len(header_row.cells) if header_row else mode(len(row.cells) for row in full)
     roles = roles if names else numbers or named_roles(header_row.cells if header_row else [])
-    positions = _positions(roles, header_row or full[0], width)
-    return Layout(separator, first, bool(header_row), positions, width, bool(named))
+    found = _find_name(weights, header_row) if isinstance(weights, str) else {(weights or 0) - 1}
+    if not columns and header_row:  # a vague word for the relation, such as p, may name the weights
+        roles[1] -= found - find_word(CLEAR_WORDS, header_row.cells)
+    weight = tuple(found.intersection(range(width)).difference(*roles)) if len(found) == 1 and width > 3 else ()
+    positions = _positions(roles, header_row or full[0], width, weight)
+    return Layout(separator, first, bool(header_row), positions, width, bool(named), weight)
+
+
+def _find_name(name: str, row: Row | None) -> set[int]:
+    return {i for i, cell in enumerate(row.cells if row else ()) if cell.casefold() == name.strip().casefold()}
 
 
 def _find_header(rows: Sequence[Row], names: list[str]) -> tuple[Row | None, list[set[int]]]:
     """The row that has the three names, or else known words, if only a title is above it; and the columns of each."""
     for row, below in zip(rows[:_MAX_TITLE_ROWS], [*rows[1:], rows[-1]], strict=False):
-        chosen = [{i for i, cell in enumerate(row.cells) if cell.casefold() == name.casefold()} for name in names]
+        chosen = [_find_name(name, row) for name in names]
         if all(chosen or named_roles(row.cells)):
             return row, chosen
         # A title shares no name with the table. Unless the user named the columns, it is also a single row, which is
@@ -116,16 +128,16 @@ def _find_header(rows: Sequence[Row], names: list[str]) -> tuple[Row | None, lis
     return None, []
 
 
-def _positions(roles: list[set[int]], first: Row, width: int) -> tuple[int, ...]:
-    """One column for each role. In a table of three columns, those that no word names keep their order."""
+def _positions(roles: list[set[int]], first: Row, width: int, weight: tuple[int, ...]) -> tuple[int, ...]:
+    """One column for each role. Of three columns beside any `weight`, those that no word names keep their order."""
     for role, found in zip(("head", "relation", "tail"), roles, strict=True):
         if len(found) > 1:
             candidates = " and ".join(repr(first.cells[i]) for i in sorted(found))
             raise ReadError(f"{candidates} could each be the {role}; {COLUMNS_HINT}, by name or number", first.line)
-    if width > 3 and not all(roles):
+    if width - len(weight) > 3 and not all(roles):
         cause = f"there are {width} columns and no header that names all three, in {str(first.cells)[:200]}"
         raise ReadError(f"{cause}; {COLUMNS_HINT}", first.line)
-    unnamed = (i for i in range(3) if {i} not in roles)
+    unnamed = (i for i in range(width) if {i} not in roles and i not in weight)
     positions = tuple(min(found) if found else next(unnamed) for found in roles)
     if not all(0 <= position < width for position in positions):
         raise ReadError(f"the columns are numbered 1 to {width}, got {[i + 1 for i in positions]}", first.line)

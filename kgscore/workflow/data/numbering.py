@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from operator import itemgetter
@@ -11,12 +12,14 @@ import numpy
 import torch
 from torch import Tensor
 
+from .dataset import MOST_WEIGHT
 from .files import ReadError, cell_text, check_text, follows_csv, trimmed
 from .layout import SEPARATOR_HINT, Layout, Reading
 
 SKIP_HINT = "; --skip-incomplete (skip_incomplete=True in Python) drops such rows"
 _ROWS_AT_ONCE = 256  # few enough not to set off the garbage collector
 _LINE_BREAK = re.compile("\r\n|\r|\n")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _HALF_QUOTED = re.compile('"[^"]*|[^"]*"')
 
 
@@ -30,6 +33,7 @@ class Triples:
         relations: The relations' names, likewise.
         skipped: The number of rows that `skip_incomplete` dropped.
         literals: The number of RDF triples that were left out because they have a literal, or a quoted triple.
+        weights: [T] float64. Each row's weight, if a column of them was asked for.
     """
 
     ids: Tensor
@@ -37,6 +41,7 @@ class Triples:
     relations: list[str]
     skipped: int = 0
     literals: int = 0
+    weights: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -56,7 +61,8 @@ def join(parts: Sequence[Triples], entities: dict[str, int], relations: dict[str
             new_ids = torch.tensor([numbering.setdefault(name, len(numbering)) for name in names], dtype=torch.int64)
             rows[:, columns] = new_ids[part.ids[:, columns]]
     skipped, literals = sum(part.skipped for part in parts), sum(part.literals for part in parts)
-    return Triples(ids, list(entities), list(relations), skipped, literals)
+    weights = [part.weights for part in parts if part.weights is not None]
+    return Triples(ids, list(entities), list(relations), skipped, literals, torch.cat(weights) if weights else None)
 
 
 class _Names(dict[str, int]):
@@ -98,12 +104,12 @@ class RowCollector:
 
     def __init__(self, layout: Layout, reading: Reading) -> None:
         self.layout, self.skip_incomplete = layout, reading.get("skip_incomplete", False)
-        self.has_numbers = all(isinstance(column, int) for column in reading.get("columns") or [None])
+        self.has_numbers = all(isinstance(column, int) for column in reading.get("columns") or [""])
         self.has_separator = bool(reading.get("separator"))
         self.header = layout.first.cells if layout.has_header else None
         self.skipped, self.is_header_repeated = 0, False
         self.entities, self.relations = _Names(layout.separator), _Names(layout.separator)
-        self.entity_ids, self.relation_ids = array("q"), array("q")
+        self.entity_ids, self.relation_ids, self.weights = array("q"), array("q"), array("d")
         self.checked_relations: dict[str, int] = {}  # raw cells that cannot belong to a blank row or a repeated header
 
     def collect(self, reader: Iterator[Sequence[str]]) -> Triples:
@@ -126,7 +132,8 @@ class RowCollector:
                     raise
         ends, relations = (torch.from_numpy(numpy.asarray(ids)) for ids in (self.entity_ids, self.relation_ids))
         ids = torch.stack([ends[::2], relations, ends[1::2]], 1)
-        return Triples(ids, self.entities.names, self.relations.names, self.skipped)
+        weights = torch.from_numpy(numpy.asarray(self.weights)) if self.layout.weight else None
+        return Triples(ids, self.entities.names, self.relations.names, self.skipped, weights=weights)
 
     def _add_batch(self, batch: list[Sequence[str]]) -> bool:
         """The fast path, with no Python instruction for each row. It returns False if a row needs `_add_row`."""
@@ -136,11 +143,13 @@ class RowCollector:
             return False
         try:
             relations = list(map(self.checked_relations.__getitem__, map(itemgetter(relation), batch)))
+            weights = [self._weight(row[i]) for i in self.layout.weight for row in batch]
             entities = list(map(self.entities.__getitem__, chain.from_iterable(map(itemgetter(head, tail), batch))))
         except (KeyError, ReadError):
             return False
         self.relation_ids.fromlist(relations)
         self.entity_ids.fromlist(entities)
+        self.weights.fromlist(weights)
         return True
 
     def _add_row(self, row: Sequence[str]) -> None:
@@ -153,7 +162,7 @@ class RowCollector:
             if cells[:width] == self.header and not cells[relation].isdigit():
                 self.is_header_repeated = True
                 return
-            names = [cells[i] if i < len(cells) else "" for i in (head, relation, tail)]
+            names = [cells[i] if i < len(cells) else "" for i in (head, relation, tail, *self.layout.weight)]
             is_whole = all(names) and not any(map(_LINE_BREAK.search, names))
             if not is_whole and not follows_csv(self.layout.separator) and any(map(_HALF_QUOTED.fullmatch, cells)):
                 # Skipping this half of a row would leave its other half as a triple.
@@ -167,6 +176,19 @@ class RowCollector:
                 self.checked_relations[row[relation]] = self.relations[row[relation]]
         self.entity_ids.extend((self.entities[row[head]], self.entities[row[tail]]))
         self.relation_ids.append(self.relations[row[relation]])
+        for i in self.layout.weight:
+            self.weights.append(self._weight(row[i]))
+
+    def _weight(self, cell: str) -> float:
+        text = cell_text(cell, self.layout.separator)
+        if "," in text and _THOUSANDS.fullmatch(text):
+            raise ReadError(f"the comma in the weight {text!r} may mark decimals or thousands; write a point, or none")
+        with suppress(ValueError):
+            if 0 <= (weight := float(text.replace(",", "."))) <= MOST_WEIGHT:
+                return weight
+        hint = "; if this row is a header, add --header" * (self.header is None and not self.weights)
+        cause = f"a weight must be a number from 0 to {MOST_WEIGHT:g}, got {text[:40]!r}{hint}"
+        raise ReadError(cause if text else f"the weight is empty{SKIP_HINT}")
 
     def _check_length(self, row: Sequence[str], is_whole: bool) -> None:
         """Lets a longer or shorter row pass if the user numbered the columns, and no name seems to be cut in two."""
@@ -179,7 +201,7 @@ class RowCollector:
         beside = relation + (1 if len(row) > self.layout.width else -1)
         is_shifted = row[relation] not in self.checked_relations and row[beside % len(row)] in self.checked_relations
         is_prose = len({cell.startswith(" ") for cell in row[1:]}) > 1  # as in Ann,lives_in,Washington, D.C.
-        if is_shifted or (is_csv and (is_prose or max(self.layout.positions) > 2)):
+        if is_shifted or (is_csv and (is_prose or max(self.layout.positions + self.layout.weight) > 2)):
             raise ReadError(f"{cause}; the cells may have shifted, so give each row the same columns")
         if not self.has_numbers or (separator == " " and not self.has_separator):
             options = "--separator ' ' " * (separator == " ") + f"--columns {self.layout.spell()}"

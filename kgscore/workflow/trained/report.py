@@ -50,7 +50,7 @@ def make_report(
     test, relations, source = dataset.test, dataset.relations, "the model" if path is None else listed(path)
     files, notes = dict[str, Tensor](), list[str]()
     if path is not None:
-        for split, part in read_splits(path, *dataset.numberings(), notes, **reading).items():
+        for split, part in read_splits(path, dataset.numberings(), notes, reading).items():
             files[split], relations = part.ids, part.relations
         if "test" in files or include_trained or not dataset.is_read_from(files):
             test = files["test"] if "test" in files else torch.cat(list(files.values()))

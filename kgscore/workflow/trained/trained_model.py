@@ -45,12 +45,10 @@ class Scored(NamedTuple):
 
 
 class TrainedModel:
-    """A model that takes and gives names. `load_model` makes one from a file.
+    """A model that takes and gives names, with the `dataset` and `recipe` of its training. `load_model` makes one.
 
     Args:
         model: The `LinkPredictor`, with an inverse for each relation. It is put in evaluation mode.
-        dataset: The graph that it was trained on.
-        recipe: The options that it was trained with.
         history: For each epoch, its number `epoch`, its mean `loss` and its validation `mrr`.
 
     Attributes:

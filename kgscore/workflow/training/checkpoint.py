@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.serialization import config as serialization_config
 
 from ...runtime.checks import check_range
-from ..data.dataset import Ancestry, Dataset
+from ..data.dataset import Ancestry, Dataset, check_weights
 from .memory import is_out_of_memory
 from .recipe import OPTIONS_ADDED_LATER, Recipe
 from .rules import EFFORTS
@@ -58,6 +58,7 @@ def write_checkpoint(trainer: Trainer, file: BinaryIO) -> None:
         **{key: list(map(str, value)) for key, value in zip(_NAME_KEYS, names, strict=True)},
         "splits": [split.int() for split in dataset.splits],
         "ancestry": {"train": ancestry.train.int(), "valid": ancestry.valid.int()},
+        **({} if dataset.weights is None else {"triple_weights": dataset.weights.detach().to("cpu", torch.float64)}),
         # No epoch may have been validated yet, or the copying of the best one may have been interrupted.
         "weights": trainer.best_weights or training["weights"] | training["average"],
         "training": training,
@@ -112,7 +113,8 @@ def load_checkpoint(
             if not training:
                 content["training"] = {key: content["training"][key] for key in (*_PROGRESS_FORMS, "history", "search")}
             # The mapping ends with its last tensor, before any is read, so that `ulimit -v` need not allow for both.
-            readers = {key: archive.reader(key, content[key]) for key in ("splits", "ancestry", "weights", "training")}
+            keys = "splits", "ancestry", "triple_weights", "weights", "training"
+            readers = {key: archive.reader(key, content[key]) for key in keys if key in content}
             content = {key: content[key] for key in ("recipe", *_NAME_KEYS)}
             content |= {key: read() for key, read in readers.items()}
             _check_values(content)
@@ -123,7 +125,8 @@ def load_checkpoint(
     earlier = (content["ancestry"][split].long() for split in ("train", "valid"))
     ancestry = Ancestry(content["dropped_entities"], content["dropped_relations"], *earlier)
     train, valid, test = (split.long() for split in content["splits"])
-    dataset = Dataset(content["entities"], content["relations"], train, valid, test, ancestry=ancestry)
+    names, triple_weights = (content["entities"], content["relations"]), content.get("triple_weights")
+    dataset = Dataset(*names, train, valid, test, ancestry=ancestry, weights=triple_weights)
     return Checkpoint(Recipe(**content["recipe"]), dataset, content["weights"], content["training"])
 
 
@@ -213,6 +216,8 @@ def _check_forms(content: dict[str, Any]) -> None:
         _check_tensor(name, triples, torch.int32)
         if triples.shape[1:] != (3,) or (name == "splits.0" and len(triples) == 0):
             raise ValueError(f"{name} must have shape [T, 3], with T at least 1 in train, got {list(triples.shape)}")
+    if "triple_weights" in content:
+        _check_tensor("triple_weights", content["triple_weights"], torch.float64)
 
     shapes = recipe.weight_shapes(Dataset(content["entities"], content["relations"], *content["splits"]))
     optimizer = {i: {"step": (), "sum": shape} for i, shape in enumerate(shapes.values())}
@@ -245,6 +250,8 @@ def _check_values(content: dict[str, Any]) -> None:
         for kind, column, ids in columns:
             dropped = len(content[f"dropped_{kind}"]) if name.startswith("ancestry") else 0
             check_range(f"{column} column of {name}", ids, len(content[kind]) + dropped)
+    if "triple_weights" in content:
+        check_weights(content["triple_weights"], len(content["splits"][0]), "triple_weights")
     state = content["training"]
     tables = {"weights": content["weights"]} | {f"training.{key}": state.get(key, {}) for key in ("weights", "average")}
     for name, weights in tables.items():

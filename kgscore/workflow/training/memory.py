@@ -18,9 +18,11 @@ _BYTES_PER_TRIPLE = 130
 # BCE keeps an index of the examples' answers, and an encoder its graph.
 _ANSWER_BYTES_PER_TRIPLE = 40
 _GRAPH_BYTES_PER_TRIPLE = 70
+# Weighted triples have their weights, and the examples and their shuffled copy have a further column.
+_WEIGHT_BYTES_PER_TRIPLE = 32
 # Sorting takes more memory for a moment. Building the answers' index or the graph sorts all the triples, and building
 # a ranking's filter sorts those that can answer its queries.
-_SORTING_BYTES_PER_TRIPLE = {"answers": 140, "graph": 40, "filter": 140}
+_SORTING_BYTES_PER_TRIPLE = {"answers": 140, "weighted answers": 280, "graph": 40, "filter": 140}
 # A name, as a Python string in a list.
 _BYTES_PER_NAME = 100
 # Python, torch and the kernels' workspace.
@@ -72,8 +74,13 @@ def _graph_bytes(dataset: Dataset, recipe: Recipe) -> int:
     triples = sum(map(len, (*dataset.splits, dataset.ancestry.train, dataset.ancestry.valid)))
     with_answers, with_graph = triples * (recipe.loss == "bce"), triples * (recipe.encoder != "none")
     kept = _BYTES_PER_TRIPLE * triples + _ANSWER_BYTES_PER_TRIPLE * with_answers + _GRAPH_BYTES_PER_TRIPLE * with_graph
+    kept += _WEIGHT_BYTES_PER_TRIPLE * triples * (is_weighted := dataset.weights is not None)
     filtered = max(len(dataset.triples_about(split[:, ::2], split[:, 1])) for split in (dataset.valid, dataset.test))
-    sorted_triples = {"answers": with_answers, "graph": with_graph, "filter": filtered}
+    sorted_triples = {
+        "weighted answers" if is_weighted else "answers": with_answers,
+        "graph": with_graph,
+        "filter": filtered,
+    }
     sorting = max(_SORTING_BYTES_PER_TRIPLE[purpose] * count for purpose, count in sorted_triples.items())
     return kept + sorting + _BYTES_PER_NAME * len(dataset.entities)
 

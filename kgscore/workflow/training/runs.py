@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from ...runtime.checks import check_choice
 from ..data.dataset import Paths, listed
 from ..data.folders import read_splits
-from ..data.holdout import load_dataset
+from ..data.holdout import load_dataset, weights_of
 from ..data.layout import Reading
 from .checkpoint import load_checkpoint
 from .memory import check_memory, weight_bytes
@@ -41,7 +41,7 @@ def new_trainer(
 
     Args:
         data: A file of triples, a folder of splits, or a list of them.
-        reading: The options of `load_triples`.
+        reading: The options of `load_triples`, such as `{"weights": "confidence"}`.
         effort: How much work the run and its trials may take.
         defer_trials: Whether to leave the trials to `run_trials`, with which you can watch and save them.
         **options: The fields of `Recipe` that are not to be chosen.
@@ -98,9 +98,12 @@ def resumed_trainer(
     if search.get("open") and (recipe != saved.recipe or given.keys() & search["open"].keys()):
         raise ValueError(f"{path} has saved only its trials; resume it with the options that it was started with")
     _check_kept(path, saved.recipe, recipe, [name for name in given if name not in _STOPPING])
-    files = read_splits(data, *saved.dataset.numberings(), notes := list[str](), **reading or {})
+    files = read_splits(data, saved.dataset.numberings(), notes := list[str](), reading or {}, recipe.holdout == 0)
     if not saved.dataset.is_read_from({split: part.ids for split, part in files.items()}):
         raise ValueError(f"{path} was trained on other triples than those in {listed(data)}; --from trains it on those")
+    weights, stored = weights_of(saved.dataset.train, files), saved.dataset.weights
+    if weights is not None and (stored is None or not torch.allclose(weights, stored, atol=0)):
+        raise ValueError(f"{path} was not trained with the weights in {listed(data)}; --from trains it with those")
     check_memory(saved.dataset, recipe, device)  # before the tables are read
     del saved, files
     saved = load_checkpoint(path, untrained=True)
@@ -135,11 +138,14 @@ def trainer_from(
     relations, on_relations = _matches("relations", parent.dataset.relations, dataset.relations, path)
     if not len(entities):
         raise ValueError(f"{path} knows none of the entities in {listed(data)}")
+    notes = [*dataset.notes, on_entities, on_relations]
+    if parent.dataset.weights is not None and dataset.weights is None:
+        notes.append(f"{path} was trained with weights, but this run has none; --weights gives them")
     copies = 3 if parent.recipe.average else 2
     check_memory(dataset, recipe, device, copies * weight_bytes(parent.dataset, parent.recipe))
     parent = load_checkpoint(path)
     del parent.training["weights"], parent.training["average"]
-    trainer = Trainer(replace(dataset, notes=(*dataset.notes, on_entities, on_relations)), recipe, device)
+    trainer = Trainer(replace(dataset, notes=tuple(notes)), recipe, device)
     inverses = relations + torch.tensor([len(dataset.relations), len(parent.dataset.relations)])
     matches = {"entities.weight": entities, "relations.weight": torch.cat([relations, inverses])}
     for i, name in enumerate(recipe.weight_shapes(dataset)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding
+from torch.nn.functional import binary_cross_entropy_with_logits, embedding
 
 from ...answer_index import AnswerIndex
 from ...answers import Answers
@@ -19,7 +19,7 @@ from ...ops import bce_loss, cross_entropy, n3
 from ...optim import Adagrad
 from ...options import Bias
 from ...runtime.rows import zeros_table
-from ..data.dataset import Dataset, distinct
+from ..data.dataset import Dataset, check_weights, distinct, mean_weights
 from .memory import check_memory
 from .recipe import MARGIN, Device, Recipe
 
@@ -59,6 +59,9 @@ class Trainer:
         (True, True)
     """
 
+    # A factor on the loss of each example or, under BCE, of each entry of `answers`. They average 1.
+    loss_weights: Tensor | None = None
+
     def __init__(
         self, dataset: Dataset, recipe: Recipe, device: Device = "cpu", weights: dict[str, Tensor] | None = None
     ) -> None:
@@ -75,10 +78,18 @@ class Trainer:
         self.examples = answered = dataset.train.int().repeat(2, 1).to(device)
         backwards = self.examples[len(dataset.train) :]
         backwards.copy_(backwards.flip(1))[:, 1] += len(dataset.relations)
+        if dataset.weights is not None:
+            check_weights(dataset.weights, len(dataset.train), "the dataset's weights")
+            given = dataset.weights.detach().to("cpu", torch.float64)
+            self.loss_weights = (given / given.mean()).float().repeat(2).to(device)
         if recipe.loss == "bce":
             # An example is then a distinct (head, relation), with all its tails.
             self.answers, answered = AnswerIndex(answered), distinct(answered.long())
+            if self.loss_weights is not None:
+                self.loss_weights = mean_weights(answered, self.examples, self.loss_weights)
             self.examples = distinct(answered * answered.new_tensor([1, 1, 0]))[:, :2].int()
+        elif self.loss_weights is not None:
+            self.examples = torch.column_stack([answered, torch.arange(len(answered), device=device).int()])
         self.batch_size = min(recipe.batch_size, len(self.examples))
 
         self.negatives, self.validation = None, dataset.without_inherited(dataset.valid)
@@ -109,7 +120,8 @@ class Trainer:
     def batches(self) -> tuple[Tensor, ...]:
         """The next epoch's batches. Each is [B, 3] triples or, under BCE, [B, 2] pairs of a head and a relation.
 
-        The order depends only on the seed and the epoch, so a resumed run repeats it.
+        A weighted triple has a fourth column, its position in `loss_weights`. The order depends only on the seed and
+        the epoch, so a resumed run repeats it.
         """
         torch.manual_seed(self._epoch_seed % 2**63)
         order = torch.randperm(len(self.examples), dtype=torch.int32 if len(self.examples) < 2**31 else torch.int64)
@@ -175,11 +187,21 @@ class Trainer:
         queries = decoder.query_ids(entities, relations, heads, kinds, sparse_grad=sparse)
         candidates = whole_table if ids is None else embedding(ids, entities, sparse=sparse)
         with torch.autocast(self.device.type, torch.bfloat16) if self.recipe.precision == "bfloat16" else nullcontext():
-            loss = self.data_loss(queries, candidates, truth, bias)
+            loss = self.data_loss(queries, candidates, truth, bias, *columns[3:])
             # In the first epoch, relation prediction would slow the learning of the entities.
             if self.recipe.relation_weight and self.epoch > 0:
                 relation_loss = self._relation_loss(entities, relations, columns, sparse)
                 loss = loss.add(relation_loss, alpha=self.recipe.relation_weight)
+        if self.loss_weights is not None and isinstance(truth, Answers):
+            # The kernel gave each answer's term a weight of 1, so the rest of its weight is added here.
+            rows, tails = (answers := self.answers.tails(heads, kinds)).pairs()
+            places = answers.starts[rows] + torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
+            triples = torch.stack([heads[rows], kinds[rows], tails], 1)
+            scores = decoder.score_ids(entities, relations, triples, sparse_grad=sparse)
+            scores = scores + (bias[truth.pairs()[1]] if isinstance(bias, Tensor) else bias or 0)
+            labels = torch.full_like(scores, 1 - self.recipe.label_smoothing * (1 - 1 / len(candidates)))
+            rest = (self.loss_weights[places] - 1) / len(batch)
+            loss = loss + binary_cross_entropy_with_logits(scores, labels, rest, reduction="sum")
         if penalties:
             loss = loss.add(reduce(torch.add, penalties), alpha=self.recipe.n3 / len(batch))
         loss.backward()
@@ -192,12 +214,13 @@ class Trainer:
     def _relation_loss(self, entities: Tensor, relations: Tensor, columns: Tensor, sparse: bool) -> Tensor:
         """Cross-entropy over all relations for (head, ?, tail) (Chen et al., 2021). It takes half of the batch, since
         each triple is an example in both directions."""
-        heads, kinds, *given_tails = columns[:, : -(-columns.shape[1] // 2)]
-        if given_tails:
-            (tails,) = given_tails
+        heads, kinds, *others = columns[:, : -(-columns.shape[1] // 2)]
+        if others:
+            tails, places = others[0], others[-1]
         else:  # under BCE an example has a set of tails, and one of them is drawn
             answers = self.answers.tails(heads, kinds)
-            tails = answers.ids[answers.starts + torch.randint_like(heads, 2**62) % (answers.ends - answers.starts)]
+            places = answers.starts + torch.randint_like(heads, 2**62) % (answers.ends - answers.starts)
+            tails = answers.ids[places]
         # A lookup of every row gives a sparse gradient, like the step's other gradients of this table.
         table = embedding(torch.arange(len(relations), device=heads.device), relations, sparse=sparse)
         decoder = self.model.decoder
@@ -205,7 +228,16 @@ class Trainer:
             decoder, table = ComplEx(decoder.layout), torch.stack([table.cos(), table.sin()], 2).flatten(1)
         # With the head in the relation's place, a head query is what the metric compares with each relation.
         queries = decoder.query_ids(entities, entities, tails, heads, "head", sparse_grad=sparse)
-        return cross_entropy(queries, table, kinds, metric=decoder.metric)
+        return cross_entropy(queries, table, kinds, metric=decoder.metric, **self._weighting(places))
+
+    def _weighting(self, places: Tensor) -> dict[str, Any]:
+        """The options of a cross-entropy whose queries have these positions in `loss_weights`.
+
+        The loss is divided by the number of queries: dividing by their weights would scale up a batch of light triples.
+        """
+        if self.loss_weights is None:
+            return {}
+        return {"weights": self.loss_weights[places] / len(places), "reduction": "sum"}
 
     def candidates(self, batch: Tensor) -> tuple[Tensor | None, Tensor | Answers, Bias]:
         """Chooses the entities that one of `batches`, as int64, is scored against.
@@ -224,11 +256,14 @@ class Trainer:
         ids, places, corrections = self.negatives.draw(answers)
         return ids, places, corrections + bias
 
-    def data_loss(self, queries: Tensor, candidates: Tensor, truth: Any, bias: Bias) -> Tensor:
-        """The mean loss of queries [B, d] against the vectors [M, d] of `candidates`, without the penalty."""
+    def data_loss(self, queries: Tensor, candidates: Tensor, truth: Any, bias: Bias, places: Any = None) -> Tensor:
+        """The mean loss of queries [B, d] against the vectors [M, d] of `candidates`, without the penalty.
+
+        `places` is the batch's fourth column, if it has one.
+        """
         options: dict[str, Any] = {"label_smoothing": self.recipe.label_smoothing, "metric": self.model.decoder.metric}
         if self.recipe.loss == "ce":
-            return cross_entropy(queries, candidates, truth, bias=bias, **options)
+            return cross_entropy(queries, candidates, truth, bias=bias, **options, **self._weighting(places))
         return bce_loss(queries, candidates, truth, bias=bias, reduction="sum", **options) / len(queries)
 
     def validate(self) -> Metrics | None:
