@@ -23,9 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=run)
         return command
 
-    for module in (train, info):
-        module.add_arguments(add_command(module.__name__.rpartition(".")[2], module.run, module.__doc__))
+    train.add_arguments(add_command("train", train.run, train.__doc__))
     model_commands.add_commands(add_command)
+    info.add_arguments(add_command("info", info.run, info.__doc__))
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
