@@ -45,7 +45,7 @@ def assert_opcheck_passes(dtype):
     run = Op.dispatched
 
     def record(op, call):
-        calls.append((op.registered, op.arguments_of(call)))
+        calls.append((op.registered, [getattr(call, name) for name in op.names]))
         return run(op, call)
 
     with patch.object(Op, "dispatched", record), torch.profiler.profile(activities=[ProfilerActivity.CPU]):
