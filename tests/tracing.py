@@ -44,9 +44,10 @@ def assert_opcheck_passes(dtype):
     graph = kgscore.Graph(torch.randint(20, (2, 50)), 20, edge_type=torch.randint(5, (50,)), num_relations=5)
     run = Op.dispatched
 
-    def record(op, call):
-        calls.append((op.registered, [getattr(call, name) for name in op.names]))
-        return run(op, call)
+    def record(op, call, keys=None):
+        if keys is None:
+            calls.append((op.registered, [getattr(call, name) for name in op.names]))
+        return run(op, call, keys)
 
     with patch.object(Op, "dispatched", record), torch.profiler.profile(activities=[ProfilerActivity.CPU]):
         loss = every_op(queries, entities, bias, random_answers(5, 20), torch.randint(20, (5,)), "l2")[0]
