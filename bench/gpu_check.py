@@ -15,6 +15,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -87,14 +88,18 @@ def timing_steps(device: str) -> list[Step]:
 
 
 def route_steps(device: str) -> list[Step]:
-    """Each tensor-core route's verdict, and then the targets' timings with all of them on."""
-    steps = [Step(name, 3, module("bench.gpu_routes", device, name)) for name in ("fused", "split", "screen")]
+    """The verdicts of `kgscore tune`, and then the checks and timings with every tensor-core route on."""
+    has_routes = device == "cuda" or "KGSCORE_LIBRARY" in os.environ  # a rehearsal needs the host build
+    steps = [
+        Step("kgscore tune", 12, module("kgscore", "tune", f"--device={device}"), ("tqdm",)),
+        Step("every op on each route", 1, module("tests.cuda.checks", device, "routes")),
+    ] * has_routes
     switch = (("KGSCORE_TENSOR_CORES", "1"),)
     tests = module("pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/cuda/test_routes.py")
     return [
         *steps,
         Step("the routes' tests", 2, tests, ("pytest", "hypothesis")),
-        Step("the routes against compiled PyTorch", 6, module("bench.gpu_timings", device, "compiled"), (), switch),
+        Step("the routes against compiled PyTorch", 5, module("bench.gpu_timings", device, "compiled"), (), switch),
     ]
 
 
@@ -182,19 +187,20 @@ def check_part(part: str, device: str, options: argparse.Namespace, say: Say) ->
 
     def say_and_note(line: str) -> None:
         say(line)
-        verdicts.extend([line] * line.startswith("**Verdict"))
+        verdicts.extend([line] * line.startswith("- **Verdict"))
 
     plan, outcomes = [step for step in STEPS[part](device) if (options.only or "") in step.name], []
     for index, step in enumerate(plan):
         say(f"\n## {part}: {step.name}\n")
         seconds = (deadline - time.monotonic()) * step.share / sum(later.share for later in plan[index:])
-        outcomes.append(run(step, seconds, environment, say_and_note))
+        with tempfile.TemporaryDirectory() as cache:  # so that no step reads or replaces the user's tuning file
+            outcomes.append(run(step, seconds, {**environment, "XDG_CACHE_HOME": cache}, say_and_note))
         say(f"\n**{step.name}: {outcomes[-1]}**")
     say(f"\n## {part}: summary\n")
     for step, outcome in zip(plan, outcomes, strict=True):
         say(f"- {step.name}: {outcome}")
     for verdict in verdicts:
-        say(f"- {verdict}")
+        say(verdict)
     return all(outcome.startswith(("passed", "left out")) for outcome in outcomes)
 
 

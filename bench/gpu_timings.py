@@ -5,15 +5,15 @@ is checked first. A time is the best mean over a run of calls, so the host works
 """
 
 import sys
-import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
-from .harness.job import LIMIT, OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable, autocast_for
+from kgscore.tuning import at_precision, seconds_of
+
+from .harness.job import LIMIT, OURS, UNSCREENED, Call, Job, Setting, Shape, Unavailable
 from .harness.memory import peak_bytes
 from .harness.products import LIBRARIES
 from .jobs import JOBS
@@ -57,30 +57,6 @@ def cases(table: str, device: str) -> list[Case]:
         ],
         "compiled_large": [Case(STEPS[0], large, precision, True) for precision in PRECISIONS[:4]],
     }[table]
-
-
-@contextmanager
-def at_precision(precision: str, device: str) -> Iterator[None]:
-    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    try:
-        with autocast_for(precision, device):
-            yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
-def seconds_of(call: Call, device: str) -> float:
-    def mean(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
-
-    mean(1)
-    count = max(int(0.03 / mean(1)), 1)
-    return min(mean(count) for _ in range(3))
 
 
 def contenders(job: Job, case: Case) -> Iterator[tuple[str, Call]]:

@@ -9,8 +9,8 @@ import sys
 import torch
 
 import kgscore
+from kgscore.tuning import seconds_of
 
-from .gpu_timings import seconds_of
 from .harness.job import OURS, Setting
 from .harness.markdown import markdown
 from .jobs import JOBS

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from .. import __version__
 from ..workflow.training.memory import is_out_of_memory
-from . import info, model_commands, train
+from . import info, model_commands, train, tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     train.add_arguments(add_command("train", train.run, train.__doc__))
     model_commands.add_commands(add_command)
     info.add_arguments(add_command("info", info.run, info.__doc__))
+    tune.add_arguments(add_command("tune", tune.run, tune.__doc__))
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks

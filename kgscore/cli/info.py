@@ -2,12 +2,15 @@
 
 import argparse
 import platform
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from .. import __version__
+from ..kernels.cuda import routes
+from ..kernels.cuda.card import card, tuning_file
 from ..runtime import backends, library
 from ..runtime.workspace import workspace_limit
 from ..workflow.trained.trained_model import plot_history
@@ -50,12 +53,18 @@ def _print_model(path: Path, plot: Path | None, force: bool) -> None:
         plot_history(training["history"], plot, force)
 
 
-def _describe_card(index: int) -> tuple[str, str]:
-    device = torch.device("cuda", index)
-    verdict = f"cuda, which passed its self-check, with {workspace_limit(device) / 1e6:.0f} MB of workspace"
+def _card_facts(index: int) -> Iterator[tuple[str, object]]:
+    device, name = torch.device("cpu" if index < 0 else f"cuda:{index}"), card(index).name
     if backends.backend(device) == "reference":
-        verdict = f"the PyTorch fallback: {backends.fallback_reason(device) or 'KGSCORE_BACKEND asks for it'}"
-    return f"gpu {index}", f"{torch.cuda.get_device_name(index)}; {verdict}"
+        reason = backends.fallback_reason(device) or "KGSCORE_BACKEND asks for it"
+        yield f"gpu {index}", f"{name}; the PyTorch fallback: {reason}"
+        return
+    workspace = f"{workspace_limit(device) / 1e6:.0f} MB of workspace"
+    yield f"gpu {index}", f"{name}; cuda, which passed its self-check, with {workspace}"
+    tuned = tuning_file(index) if routes.stored_variants(index) else "none for this setup; run `kgscore tune`"
+    yield "  tuning", f"{tuned}; overridden by KGSCORE_TENSOR_CORES={routes.SWITCH}" if routes.SWITCH else tuned
+    for shape_class, variants in routes.variants_in_use(index).items():
+        yield f"  {shape_class}", ", ".join(variants.values()) or "the plain path"
 
 
 def _print_build() -> None:
@@ -66,9 +75,10 @@ def _print_build() -> None:
         "library": library.library_path or f"none: {backends.fallback_reason(torch.device('cpu'))}",
         "cpu backend": f"{backends.backend('cpu')} (available: {', '.join(backends.available_backends())})",
         "cuda kernels": "built" if library.CUDA.built else f"none: {library.why_no_cuda()}",
-        **(dict(map(_describe_card, range(torch.cuda.device_count()))) or {"gpu": "none that torch can use"}),
         "threads": torch.get_num_threads(),
         "workspace": f"{workspace_limit() / 1e6:g} MB",
     }
-    for name, value in facts.items():
+    cards = [-1] if backends.CUDA_ON_HOST else range(torch.cuda.device_count())
+    of_cards = [fact for index in cards for fact in _card_facts(index)] or [("gpu", "none that torch can use")]
+    for name, value in (*facts.items(), *of_cards):
         print(f"{name:<14}{value}")

@@ -1,6 +1,7 @@
 """Makes sure that every process was given the same call, before any of them waits for the others' results."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ..answers import Answers
+from ..kernels.cuda.routes import ROUTES, variants_in_use
+from ..runtime.backends import backend
 from .peers import Peers
 
 _MOST_ARGUMENTS = 14
@@ -70,22 +73,36 @@ def agreeing(peers: Peers, name: str) -> Iterator[Agreement]:
     rows = _gather(peers, agreement, failed=False)
     if failed := [index for index, row in enumerate(rows) if row[0]]:
         raise RuntimeError(f"{name} refused its arguments on process {failed[0]}, whose error says why")
-    for index, (_, _, *digests) in enumerate(rows):
-        for argument, digest, first in zip(agreement.digests, digests, rows[0][2:], strict=False):
+    for index, (_, _, _, *digests) in enumerate(rows):
+        for argument, digest, first in zip(agreement.digests, digests, rows[0][3:], strict=False):
             if digest != first:
                 raise _difference(name, argument, index)
+    if any(row[2] != rows[0][2] for row in rows):
+        _keep_common_routes(peers.device, [row[2] for row in rows])
     if agreement.rounded is not None and any(row[1] != rows[0][1] for row in rows):
         agreement.rounded = _first_queries(peers, name, agreement.rounded)
 
 
 def _gather(peers: Peers, agreement: Agreement, failed: bool) -> list[list[int]]:
-    row = [
-        failed,
-        _digest(agreement.rounded),
-        *agreement.digests.values(),
-        *[0] * (_MOST_ARGUMENTS - len(agreement.digests)),
-    ]
+    routes = sum((name in variants) << bit for bit, (variants, name) in enumerate(_route_bits(peers.device)))
+    digests = [*agreement.digests.values(), *[0] * (_MOST_ARGUMENTS - len(agreement.digests))]
+    row = [failed, _digest(agreement.rounded), routes, *digests]
     return peers.gather(torch.tensor(row, dtype=torch.int64, device=peers.device)).tolist()
+
+
+def _route_bits(device: torch.device) -> list[tuple[dict[str, str], str]]:
+    """What each bit of a process's mask of routes stands for: a class of shapes, and a tensor-core route."""
+    in_use = variants_in_use(-1 if device.index is None else device.index) if "cuda" in backend(device) else {}
+    return [(variants, name) for variants in in_use.values() for name in ROUTES]
+
+
+def _keep_common_routes(device: torch.device, masks: list[int]) -> None:
+    """A route rounds differently from the plain path, so it is turned off unless every shard of the table takes it."""
+    for bit, (variants, name) in enumerate(_route_bits(device)):
+        if name in variants and not all(mask >> bit & 1 for mask in masks):
+            del variants[name]
+            reason = "another process that shares the table does not take it; run `kgscore tune` on every machine"
+            warnings.warn(f"kgscore has turned off the route {name}, because {reason}", stacklevel=1)
 
 
 def _first_queries(peers: Peers, name: str, queries: Tensor) -> Tensor:

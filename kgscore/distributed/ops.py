@@ -61,6 +61,7 @@ def score(
     chosen, call.first_id, call.whole_table = None if among is None else rows[columns], 0, None
     check_operands(call, _shard_bias(bias, call), chosen, sparse_grad, keep_order=True, follows_autocast=True)
     call.dtype = dtype  # a number, expanded to a float32 vector, must not promote the scores
+    call.whole_table = len(rows)  # so that shards of any size take the same CUDA route
     part = SCORE(call)
     return call.shaped(entities.peers.sum(part.new_zeros((len(part), len(rows))).index_copy(1, columns, part)))
 

@@ -1,15 +1,15 @@
 """On first use of a card, runs one tiny case of each family of CUDA kernels against float64 on the CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..answers import Answers
-from ..arguments import QueryCall
+from ..arguments import METRICS, QueryCall
 from ..graph import Graph
 from ..kernels import cuda
 from ..kernels.buffers import RowUpdate, product_error
@@ -25,13 +25,9 @@ from .score_candidates import score_candidates
 _QUERIES, _ENTITIES, _WIDTH = 6, 19, 64
 
 
-class _Case(NamedTuple):
-    name: str
-    op: Callable[..., Any]  # of the queries, the table and the bias
-    dtype: torch.dtype = torch.float32
+def _cases(device: torch.device) -> dict[str, Callable[..., Any]]:
+    """Functions of the queries, the table and the bias, which are float32 unless the name says otherwise."""
 
-
-def _cases(device: torch.device) -> Iterator[_Case]:
     def ids(count: int, step: int, limit: int) -> Tensor:
         return (torch.arange(count) * step % limit).to(device)
 
@@ -44,10 +40,8 @@ def _cases(device: torch.device) -> Iterator[_Case]:
         return cross_entropy(q, e, target, metric=metric, bias=b, label_smoothing=0.125)
 
     def rotated(q: Tensor, e: Tensor, b: Tensor) -> Tensor:
-        layouts = "halves", "phases", "plain"
-        return QUERY(
-            QueryCall(e, q[:, ::2], target, target % _QUERIES, False, "complex", True, *layouts, dtype=e.dtype)
-        )
+        options = False, "complex", True, "halves", "phases", "plain"
+        return QUERY(QueryCall(e, q[:, ::2], target, target % _QUERIES, *options, dtype=e.dtype))
 
     def updated(q: Tensor, e: Tensor, b: Tensor) -> Tensor:
         table, squares, rows = e.detach().clone(), torch.ones_like(e), target % 4
@@ -65,30 +59,32 @@ def _cases(device: torch.device) -> Iterator[_Case]:
         _, places, bias = cuda.join_candidates(target, candidates.flatten(), b.detach())
         return places, bias.exp()
 
-    yield _Case("score", lambda q, e, b: score(q, e, bias=b, activation="sigmoid"))
-    yield _Case("bce_loss", lambda q, e, b: bce_loss(q, e, answers, bias=b))
-    for metric in ("dot", "l1", "l2", "modulus"):
-        yield _Case(f"cross_entropy with the metric {metric!r}", partial(softmax, metric))
-    yield _Case("cross_entropy in float16", partial(softmax, "dot"), torch.float16)
-    yield _Case("rank", lambda q, e, b: rank(q, e, target, exclude=answers, bias=b))
-    yield _Case("topk", lambda q, e, b: topk(q, e, 3, exclude=answers, bias=b))
-    yield _Case("topk of one query", lambda q, e, b: topk(q[:1], e, 3, metric="l1"))
-    yield _Case("score_candidates", lambda q, e, b: score_candidates(q, e, candidates))
-    yield _Case("aggregate with relations", lambda q, e, b: aggregate(graph, e, relations=q))
-    yield _Case("aggregate with a maximum", lambda q, e, b: aggregate(graph, e, reduce="max"))
-    yield _Case("query_ids", rotated)
-    yield _Case("n3", lambda q, e, b: n3(e, candidates, complex="interleaved"))
-    yield _Case("the optimiser's step", updated)
-    yield _Case("SharedNegatives", joined)
+    return {
+        "score": lambda q, e, b: score(q, e, bias=b, activation="sigmoid"),
+        "bce_loss": lambda q, e, b: bce_loss(q, e, answers, bias=b),
+        **{f"cross_entropy with the metric {metric!r}": partial(softmax, metric) for metric in METRICS},
+        "cross_entropy in float16": partial(softmax, "dot"),
+        "rank": lambda q, e, b: rank(q, e, target, exclude=answers, bias=b),
+        "topk": lambda q, e, b: topk(q, e, 3, exclude=answers, bias=b),
+        "topk of one query": lambda q, e, b: topk(q[:1], e, 3, metric="l1"),
+        "score_candidates": lambda q, e, b: score_candidates(q, e, candidates),
+        "aggregate with relations": lambda q, e, b: aggregate(graph, e, relations=q),
+        "aggregate with a maximum": lambda q, e, b: aggregate(graph, e, reduce="max"),
+        "query_ids": rotated,
+        "n3": lambda q, e, b: n3(e, candidates, complex="interleaved"),
+        "the optimiser's step": updated,
+        "SharedNegatives": joined,
+    }
 
 
-def _results(op: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
-    """The op's outputs and gradients, on the CPU in float64."""
-    outputs = op(*[tensor.requires_grad_() for tensor in inputs])
+def results_of(op: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
+    """The op's outputs, and then the gradients of their sum, if it has any."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    outputs = op(*inputs)
     results = list(outputs) if isinstance(outputs, tuple) else [outputs]
     if results[0].requires_grad:
         results += torch.autograd.grad(outputs, inputs, torch.ones_like(outputs), materialize_grads=True)
-    return [result.detach().cpu().double() for result in results]
+    return [result.detach() for result in results]
 
 
 def _first_problem(device: torch.device) -> str:
@@ -96,10 +92,10 @@ def _first_problem(device: torch.device) -> str:
     # Sixteenths are exact in every dtype, and so are their dot products, which makes the rankings exact too.
     shapes = (_QUERIES, _WIDTH), (_ENTITIES, _WIDTH), (_ENTITIES,)
     inputs = [torch.randint(-8, 9, shape, generator=generator).double() / 16 for shape in shapes]
-    for (name, op, dtype), on_cpu in zip(_cases(device), _cases(torch.device("cpu")), strict=True):
-        expected = _results(on_cpu.op, [tensor.clone() for tensor in inputs])
+    for (name, op), on_cpu in zip(_cases(device).items(), _cases(torch.device("cpu")).values(), strict=True):
+        expected, dtype = results_of(on_cpu, inputs), torch.float16 if "float16" in name else torch.float32
         try:
-            actual = _results(op, [tensor.to(device, dtype) for tensor in inputs])
+            actual = [result.cpu().double() for result in results_of(op, [x.to(device, dtype) for x in inputs])]
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -114,13 +110,8 @@ def _first_problem(device: torch.device) -> str:
 def _in_isolation(device: torch.device) -> str:
     """A new thread has none of the caller's autocast, inference mode, default device, modes or checkpointing hooks. It
     runs its own backward passes, because the caller may be the thread that autograd would give them to."""
-
-    def run() -> str:
-        with torch.autograd.set_multithreading_enabled(False):
-            return _first_problem(device)
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    with ThreadPoolExecutor(1, initializer=torch.autograd.set_multithreading_enabled, initargs=(False,)) as pool:
+        return pool.submit(_first_problem, device).result()
 
 
 cards.self_check = _in_isolation

@@ -120,14 +120,21 @@ def beyond_the_workspace(device):
         yield f"{loss}, {dtype}", partial(check, dtype, loss)
 
 
+def routes(device):
+    shapes = [(70, 2403, 72), (300, 1001, 256), (33, 700, 300)] if device == "cuda" else [(9, 70, 64)]
+    for name, shape in product(ROUTES, shapes):
+        for dtype in DTYPES[1:] if name == "fused" else DTYPES[:1]:
+            yield f"{name}, {shape}, {dtype}", partial(under, taking(name), assert_every_op, shape, dtype, "dot")
+
+
 def edges(device):
     """Small shapes that reach the tail of every kernel, for the sanitizers."""
     shapes = [((67, 131, 35), torch.float32), ((3, 2261, 12), torch.bfloat16), ((9, 1030, 4), torch.float16)]
     for (shape, dtype), metric in product(shapes, METRICS):
         yield f"{metric}, {shape}", partial(assert_every_op, shape, dtype, metric)
     for shape, dtype in [*shapes, ((9, 70, 259), torch.float32)]:
-        routes = taking(*ROUTES, least_queries=1, least_width=1)
-        yield f"tensor cores, {shape}", partial(under, routes, assert_every_op, shape, dtype, "dot")
+        all_routes = taking(*ROUTES, least_queries=1, least_width=1)
+        yield f"tensor cores, {shape}", partial(under, all_routes, assert_every_op, shape, dtype, "dot")
     yield "chunks", partial(under, workspace(20_000), assert_every_op, (6, 1500, 12), torch.float16, "dot")
 
     def relational(reduce):
@@ -281,6 +288,7 @@ CHECKS = {
     for check in (
         precisions,
         beyond_the_workspace,
+        routes,
         edges,
         opcheck_and_compiler,
         one_rank,

@@ -3,13 +3,15 @@
 import math
 import runpy
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 import kgscore
 from bench import cuda_costs
-from kgscore.kernels.cuda import backward, products
+from kgscore.kernels.cuda import backward, chunks, losses, products
+from kgscore.kernels.cuda.card import Card
 from kgscore.kernels.cuda.routes import taking
 
 from ..marks import only_if
@@ -101,7 +103,7 @@ def multiplied(monkeypatch):
         seen.append((a.dtype, *a.shape, b.shape[1]))
         multiply(out, a, b, *rest)
 
-    for module in (kgscore.kernels.cuda.chunks, kgscore.kernels.cuda.backward):
+    for module in (chunks, backward):
         monkeypatch.setattr(module, "multiply", record)
     return seen
 
@@ -123,7 +125,7 @@ def test_tensor_cores_get_whole_multiples_of_eight_entities(op, dtype, limit, mu
 @pytest.mark.parametrize("op", ["score", *LOSSES])
 def test_products_that_torch_would_refuse_run_in_float32(op, dtype, multiplied, flags, monkeypatch):
     if dtype == torch.bfloat16:
-        monkeypatch.setattr(products, "_capability", lambda device: (7, 5))
+        monkeypatch.setattr(products, "card", lambda device: Card("T4", (7, 5), 40, 16 * 10**9))
     else:
         flags.allow_fp16_accumulation = True
     assert_matches_reference(differentiable_calls(9, 70)[op], random_operands(9, 70, 8, dtype))
@@ -146,6 +148,39 @@ def test_a_distance_s_partial_sums_shrink_with_the_workspace(monkeypatch):
     with workspace(limit):
         assert_matches_reference(differentiable_calls(32, 2000, "l1")["bce_loss"], random_operands(32, 2000, 64)[:2])
     assert 0 < max(sizes) <= 0.04 * limit
+
+
+@pytest.mark.parametrize("multiprocessors", [20, 108])
+def test_grids_follow_the_card_s_multiprocessors(multiprocessors, monkeypatch):
+    launched = {}
+
+    def record(op, like, *arguments):
+        names = [argument.name for argument in op.default._schema.arguments[2:]]
+        named = dict(zip(names, arguments, strict=True))
+        if not named.get("transposed"):
+            launched.setdefault(op.__name__, named)
+
+    kgscore.backend()  # runs the self-check, which skipped launches would fail
+    for module in (backward, losses, products):
+        monkeypatch.setattr(module, "card", lambda device: Card("", (8, 0), multiprocessors, 0))
+        monkeypatch.setattr(module, "launch", record)
+        monkeypatch.setattr(module, "reduce_partials", lambda *_: None)
+    for route, op in [("split", "bce_loss"), ("split_product", "cross_entropy")]:
+        with taking(route):
+            cuda_costs.calls(op, "dot", torch.float32, (5, 200_000, 64))[0]()
+    with patch.object(chunks, "launch", record):
+        cuda_costs.calls("bce_loss", "l1", torch.float32, (5, 200_000, 4))[0]()
+    assert launched["fused_loss"]["blocks"] == multiprocessors
+    assert launched["cross_entropy"]["slots"] == round(multiprocessors / 5)
+    assert len(launched["distance_backward"]["d_queries"]) == 6 * multiprocessors
+    assert launched["split_product"]["count"] == multiprocessors
+
+
+def test_one_query_s_gradient_is_never_added_to_by_a_widening_product(monkeypatch):
+    """Torch takes a single row that is added to for a bias, which it refuses there under TunableOp."""
+    monkeypatch.setattr(products, "widening_product", spy := Mock(wraps=products.widening_product))
+    assert_matches_reference(differentiable_calls(1, 45)["bce_loss"], random_operands(1, 45, 8, torch.bfloat16))
+    assert {beta for (out, _, _, beta, _), _ in spy.call_args_list if len(out) == 1} == {0}
 
 
 def test_a_sampled_step_takes_at_most_thirty_launches_and_never_waits():

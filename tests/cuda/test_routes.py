@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import kgscore
-from bench import gpu_routes
-from kgscore.kernels.cuda import fused, losses, routes, split
+from kgscore.kernels.cuda import card, losses, products
 from kgscore.kernels.cuda.routes import ROUTES, taking
+from kgscore.tuning import HARDSHIPS, hard_inputs, row_error
 
 from ..marks import has_screen, only_if
 from ..support import (
@@ -22,7 +22,7 @@ from ..support import (
     value_and_gradients,
     workspace,
 )
-from .tensor_cores import HARDSHIPS, hard_inputs, row_error, split_errors
+from .tensor_cores import split_errors
 
 # The routes need the same tensor cores as the screen.
 pytestmark = only_if(lambda backend: backend.startswith("cuda") and has_screen(backend))
@@ -37,8 +37,12 @@ def _on_every_route(backend):
 
 @pytest.fixture
 def fused_calls():
-    with patch.object(losses, "fused_loss", wraps=fused.fused_loss) as spy:
+    with patch.object(losses, "fused_loss", wraps=losses.fused_loss) as spy:
         yield spy
+
+
+def on_a_card_with(**facts):
+    return patch.object(losses, "card", lambda device: card.card(device)._replace(**facts))
 
 
 def check(op, shape, dtype, **options):
@@ -81,7 +85,16 @@ def test_every_tile(op, tile, fused_calls):
 @pytest.mark.parametrize("width", [1, 33, 200, 256])
 def test_every_width_up_to_the_widest(width, dtype, fused_calls):
     check("cross_entropy", (9, 40, width), dtype)
-    assert fused_calls.called
+    # Wide rows in two parts need the shared memory of a data-centre card.
+    needs_more = dtype == torch.float32 and width >= 200
+    assert fused_calls.called or (needs_more and card.shared_bytes(torch.ones(1).get_device()) < 160 * 1024)
+
+
+@pytest.mark.parametrize(("dtype", "is_fused"), [(torch.bfloat16, True), (torch.float32, False)], ids=str)
+def test_a_card_with_little_shared_memory_takes_a_smaller_tile_or_another_route(dtype, is_fused, fused_calls):
+    with patch.object(losses, "shared_bytes", lambda device: 99 * 1024):
+        check("cross_entropy", (9, 40, 256), dtype)
+    assert fused_calls.called == is_fused
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -102,7 +115,7 @@ def test_a_table_beyond_the_workspace_goes_in_chunks(op, width):
 
 def test_a_slot_takes_many_steps_and_its_peak_keeps_rising():
     (queries, entities, _), target = random_operands(7, 500, 8), torch.randint(500, (7,))
-    with patch.object(fused, "ENOUGH_TENSOR_BLOCKS", 2):
+    with on_a_card_with(multiprocessors=2):
         assert_matches_reference(
             lambda ops, q, e, b: ops.cross_entropy(q, e, target, bias=b),
             [queries, entities, torch.linspace(0, 60, 500)],
@@ -112,7 +125,7 @@ def test_a_slot_takes_many_steps_and_its_peak_keeps_rising():
 @pytest.mark.parametrize("op", ["bce_loss", "cross_entropy"])
 def test_a_long_sum_is_cut_even_where_the_table_is_read_in_place(op):
     call, (queries, entities, bias) = differentiable_calls(5, 4000)[op], random_operands(5, 4000, 8, torch.float16)
-    with patch.multiple(fused, ENOUGH_TENSOR_BLOCKS=1, MOST_TENSOR_TERMS=100):
+    with on_a_card_with(multiprocessors=1), patch.object(losses, "_MOST_TENSOR_TERMS", 100):
         assert_matches_reference(call, [queries, entities, bias])
         # Every weight is 1/2, so only the sum can be inexact.
         labels = kgscore.Answers.from_pairs(*torch.zeros(2, 0, dtype=torch.int64), 5)
@@ -131,7 +144,7 @@ def test_both_passes_get_the_same_huge_scores():
 
 
 def test_a_long_split_product_is_shared_among_blocks():
-    with patch.object(split, "reduce_partials", wraps=split.reduce_partials) as spy:
+    with patch.object(products, "reduce_partials", wraps=products.reduce_partials) as spy:
         assert_matches_reference(lambda ops, q, e: ops.score(q, e), random_operands(5, 800, 8)[:2])
     assert spy.called
 
@@ -154,7 +167,7 @@ def test_tf32_callers_get_eleven_bits_at_any_scale(op, hardship, fused_calls):
     exact = value_and_gradients(lambda q, e: call(kgscore, q, e), [rows.double() for rows in inputs], upstream)
     with matmul_flag("fp32_precision", "tf32"):
         ours = value_and_gradients(lambda q, e: call(kgscore, q, e), inputs, upstream)
-    assert fused_calls.call_args.args[-1][0] == fused._FORMATS["float16"]
+    assert fused_calls.call_args.args[-1][0] == losses._FORMATS["float16"]
     assert max(map(row_error, ours, exact)) < 2**-10
 
 
@@ -164,10 +177,12 @@ def test_tf32_callers_get_eleven_bits_at_any_scale(op, hardship, fused_calls):
 )
 def test_split_products_stay_within_twice_the_error_of_float32(op, width, hardship):
     # An answer's large term makes the emulator's coarse truncation cut 15 small ones, which here all have one sign.
-    # `bench.gpu_routes` holds a real card to twice in this case too.
+    # `kgscore tune` holds a real card to twice in this case too.
     most = 4 if (op, hardship) == ("cross_entropy", "positive") else 2
+    # One query's term dominates such a gradient of the table. Float32 rounds it once, and the split holds 22 bits.
+    least = 2**-23 if (op, hardship) == ("score", "tiny gradients") else 2**-24
     for ours, plain in split_errors(op, hardship, (32, 96, width)):
-        assert ours <= most * max(plain, 2**-24)
+        assert ours <= most * max(plain, least)
 
 
 def test_split_products_keep_infinities():
@@ -192,20 +207,3 @@ def test_the_screen_follows_its_route():
     assert kgscore.prepare(torch.ones(1, 2)).codes
     with taking("fused", "split"):
         assert not kgscore.prepare(torch.ones(1, 2)).codes
-
-
-@pytest.mark.parametrize("name", ["fused", "split", "screen"])
-@only_if(lambda backend: backend == "cuda-host")  # on a card, `gpu_check` runs it
-def test_the_judge_of_a_route_reaches_a_verdict(name, backend, capsys):
-    with patch.multiple(gpu_routes, seconds_of=lambda call, device: call() and 1.0, TILES=((4, 32),)):
-        assert gpu_routes.main("cpu", name) == 0
-    assert f"**Verdict on {name}: none, since" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(("switch", "taken"), [("", []), ("0", []), ("1", list(ROUTES))])
-def test_one_switch_turns_the_routes_on(switch, taken, monkeypatch):
-    monkeypatch.setenv("KGSCORE_TENSOR_CORES", switch)
-    assert list(routes.switched_on()) == taken
-    monkeypatch.setenv("KGSCORE_TENSOR_CORES", "yes")
-    with pytest.raises(ValueError, match="must be 0 or 1, got 'yes'"):
-        routes.switched_on()

@@ -45,7 +45,7 @@ def assert_falls_back(cause):
     [
         ("score", lambda call, scores: scores, "score"),
         ("score_backward", lambda call, out: out.entities, "score"),
-        ("loss", lambda call, value, out: out.queries, "bce_loss"),
+        ("loss", lambda call, value, out, *_: out.queries, "bce_loss"),
         ("rank", lambda call, scores, counts: counts, "rank"),
         ("topk", lambda call, scores, ids: ids, "topk"),
         ("edge_scores", lambda *arguments: arguments[-1], "score_candidates"),
@@ -56,9 +56,10 @@ def test_a_planted_fault_is_caught(monkeypatch, kernel, output, op):
     right = getattr(cuda, kernel)
 
     def wrong(*arguments):
-        right(*arguments)
+        returned = right(*arguments)
         result = output(*arguments).view(-1)
         result[0] += 0.002 * result.abs().max() if result.is_floating_point() else 1
+        return returned
 
     monkeypatch.setattr(cuda, kernel, wrong)
     assert_falls_back(f"{op} failed kgscore's self-check")

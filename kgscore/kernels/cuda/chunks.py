@@ -1,9 +1,8 @@
 """Cuts the entity table into chunks: runs of entities whose scores, for all the queries, fit the workspace."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,40 +10,33 @@ from torch import Tensor
 from ...arguments import METRICS, Slice
 from ...runtime.workspace import workspace_limit
 from ..buffers import ACTIVATION_CODES, native_slice
-from .launch import launch, native
-from .products import aligned_sizes, is_split, multiply
-from .split import SplitRows
-from .tuning import ALIGNMENT, ceil_div, even_piece
+from .launch import ALIGNMENT, ceil_div, even_piece, launch, native
+from .products import SplitRows, allows_tf32, is_split, multiply
 
 # Of the workspace: one share for the partial sums of each side's gradient, and one for the sums kept for each query.
 _RESERVED_SHARE = 0.04
 
 
 class Chunk(NamedTuple):
-    """A run of entities. For cuBLAS's tensor-core kernels it may be cut in two `pieces`: a multiple of eight rows, and
-    the remaining rows."""
+    """A run of entities."""
 
-    span: slice | None  # the chunk's rows in the whole call; None for all of them, which saves making views
+    span: slice  # the chunk's rows in the whole call
     call: Slice  # the call against those rows only. If the metric uses products, the rows are in the products' dtype.
-    sizes: tuple[int, int] | None  # the rows in each of two pieces, or None for one piece
-    pieces: tuple[Tensor | SplitRows, ...]
+    rows: Tensor | SplitRows  # as the right side of a product
 
-    def rows_of(self, per_entity: Tensor) -> Tensor:
-        return per_entity if self.span is None else per_entity[self.span]
+    def pieces(self, matrix: Tensor, per_entity: Tensor | None = None) -> list[tuple[Any, ...]]:
+        """For each of one or two products: its columns of `matrix` [B, rows], its rows, and those of `per_entity`.
 
-    def columns_of(self, matrix: Tensor) -> Tensor:
-        return matrix if self.span is None else matrix[:, self.span]
-
-    def cut_if_aligned(self, matrix: Tensor) -> "Chunk":
-        """The chunk in one piece if the rows of `matrix`, which holds its scores or their gradient, are not aligned.
-        cuBLAS cannot use its fast kernels then, so two pieces would only add a launch."""
-        if self.sizes is None or matrix.stride(0) % ALIGNMENT == 0:
-            return self
-        return Chunk(self.span, self.call, None, (self.call.entities,))
-
-    def cut(self, tensor: Tensor, axis: int) -> tuple[Tensor, ...]:
-        """A tensor whose `axis` runs along the chunk's entities, as one view for each of the `pieces`."""
-        return (tensor,) if self.sizes is None else tensor.split_with_sizes(self.sizes, axis)
+        cuBLAS's tensor-core kernels need a multiple of eight rows, so the last few get a separate small product. That
+        would only add a launch if the rows of `matrix` are not aligned, or the product is in full float32.
+        """
+        rows, (count, width) = self.call.entities, self.call.entities.shape
+        can_gain = count > ALIGNMENT and count % ALIGNMENT and not (width % 4 or matrix.stride(0) % ALIGNMENT)
+        if not can_gain or (rows.dtype == torch.float32 and not allows_tf32()):
+            return [(matrix, self.rows, per_entity)]
+        sizes = count - count % ALIGNMENT, count % ALIGNMENT
+        others = (None, None) if per_entity is None else per_entity.split_with_sizes(sizes)
+        return list(zip(matrix.split_with_sizes(sizes, 1), rows.split_with_sizes(sizes), others, strict=True))
 
 
 class Chunks:
@@ -65,10 +57,9 @@ class Chunks:
             call = replace(call, queries=queries.to(dtype).contiguous())
         self.call, self.dtype, self.pair_bytes = call, dtype, pair_bytes
         self.num_queries, (self.num_entities, self.width) = queries.shape[0], entities.shape
-        self._uses_products = self.metric.is_product or self.metric.expands
         row_stride, column_stride = entities.stride()
         suits_cublas = entities.dtype == dtype and column_stride == 1 and row_stride >= self.width
-        self._copies_rows = self._uses_products and not suits_cublas
+        self._copies_rows = (self.metric.is_product or self.metric.expands) and not suits_cublas
         self._splits_rows = dtype == torch.float32 and is_split(call)
         # A copy of a chunk's rows counts twice, because it is still alive while the next chunk's is made.
         self.row_bytes = row_bytes + (2 * dtype.itemsize * self.width if self._copies_rows else 0)
@@ -82,22 +73,16 @@ class Chunks:
         self.columns = even_piece(self.num_entities, most, ALIGNMENT)  # the entities in each chunk but the last
         self.count = max(ceil_div(self.num_entities, self.columns), 1)
 
-    def __iter__(self) -> Iterator[Chunk]:
-        return map(self.chunk, range(self.count))
-
     def chunk(self, index: int) -> Chunk:
-        span = slice(index * self.columns, (index + 1) * self.columns) if self.count > 1 else None
-        call = self.call if span is None else self.call.for_entities(span)
+        span = slice(index * self.columns, (index + 1) * self.columns)
+        call = self.call if self.count == 1 else self.call.for_entities(span)
         rows = call.entities
         if self._copies_rows:
             rows = rows.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
             if call.bias is not None and rows.dtype.itemsize == 2:  # a masked row may have rounded to infinity
                 rows.masked_fill_(call.bias.isneginf().unsqueeze(-1), 0)
             call = replace(call, entities=rows)
-        if self._splits_rows:
-            return Chunk(span, call, None, (SplitRows.of(rows, self.partial_bytes),))
-        sizes = aligned_sizes(rows) if self._uses_products else None
-        return Chunk(span, call, sizes, (rows,) if sizes is None else rows.split_with_sizes(sizes))
+        return Chunk(span, call, SplitRows.of(rows, self.partial_bytes) if self._splits_rows else rows)
 
     @cached_property
     def query_rows(self) -> Tensor | SplitRows:
@@ -120,8 +105,7 @@ class Chunks:
     def fill_values(self, chunk: Chunk, values: Tensor) -> Tensor:
         """Fills `values` with the chunk's scores before the bias. They are float32, or in the products' dtype."""
         if self.metric.is_product:
-            chunk = chunk.cut_if_aligned(values)
-            for rows, out in zip(chunk.pieces, chunk.cut(values, 1), strict=True):
+            for out, rows, _ in chunk.pieces(values):
                 multiply(out, chunk.call.queries, rows.t())
         else:
             queries, entities, _, metric, first_id = native_slice(chunk.call)

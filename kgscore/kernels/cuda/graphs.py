@@ -10,8 +10,7 @@ from ...graph import Adjacency
 from ...runtime.library import CUDA
 from ...runtime.workspace import workspace_limit
 from ..buffers import METRIC_CODES, EdgeStep
-from .launch import launch, native
-from .tuning import even_piece
+from .launch import even_piece, launch, native
 
 _SEGMENT_EDGES = CUDA.number("segment_edges")
 

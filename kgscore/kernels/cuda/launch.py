@@ -1,13 +1,14 @@
-"""Launches a CUDA kernel on torch's current stream, and turns its status into an exception."""
+"""What all the CUDA ops share: launching a kernel on torch's current stream, and dividing work into even pieces."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 native = torch.ops.kgscore_cuda
+# Wide loads and tensor cores need a buffer's row length, and a product's number of entities, to be multiples of 8.
+ALIGNMENT = 8
 
 # cudaError_t values.
 _OLD_DRIVER = (35, 222)
@@ -19,20 +20,15 @@ _stream_of: Callable[[int], int] = getattr(
 )
 
 
-def on_device_of(device: int) -> AbstractContextManager[Any]:
-    """A native call makes its device current, and this undoes that."""
-    return nullcontext() if device < 0 else torch.cuda.device(device)
-
-
 def launch(op: Any, like: Tensor, *arguments: Any) -> None:
-    """`like` gives the device. It is the CPU only in the tests' host build of the kernels."""
+    """Raises if the launch fails. `like` gives the device, which is the CPU only in the tests' host build."""
     device = like.get_device()
     if device < 0:
         error = op.default(0, 0, *arguments)
     elif device == torch.cuda.current_device():
         error = op.default(device, _stream_of(device), *arguments)
     else:
-        with on_device_of(device):
+        with torch.cuda.device(device):  # the native call makes its device current, and this undoes that
             error = op.default(device, _stream_of(device), *arguments)
     if error:
         raise RuntimeError(f"{op} failed: {native.error_text(error)}{advice(error, like.device)}")
@@ -49,3 +45,29 @@ def advice(error: int, device: torch.device) -> str:
     if error in _OLD_DRIVER:
         return ". The driver is older than the CUDA that built kgscore; update it, or use a build for an older CUDA"
     return ""
+
+
+class PartialsJob(NamedTuple):
+    """``out = sum of parts``, or ``out +=`` that; see csrc/cuda/reduce_partials.cu."""
+
+    out: Tensor
+    parts: Tensor
+    add: bool = False
+
+
+def reduce_partials(jobs: list[PartialsJob], factor: Tensor | None = None, second_factor: Tensor | None = None) -> None:
+    """Finishes up to three gradients in one launch: adds their partial sums, scales them and narrows them."""
+    if jobs:
+        launch(native.reduce_partials, jobs[0].out, 1.0, factor, second_factor, *[part for job in jobs for part in job])
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def even_piece(total: int, most: int, unit: int = 1) -> int:
+    """The piece size, at most `most` (or one unit) and a multiple of `unit`, that cuts `total` most evenly."""
+    units = max(ceil_div(total, unit), 1)
+    if units * unit <= most:
+        return units * unit
+    return ceil_div(units, ceil_div(units, max(most // unit, 1))) * unit

@@ -3,6 +3,7 @@ sums and into the scores' gradient, and `ChunkBackward` takes that to both sides
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,23 +14,27 @@ from ...formulas.losses import with_mean_weights
 from ...runtime.library import CUDA
 from ..buffers import SOFTMAX_SUMS, Gradients, Tensors, empty_like, native_loss, softmax_sums
 from .backward import EXPANDED_PAIR_BYTES, ChunkBackward, needs_staging
+from .card import card, shared_bytes
 from .chunks import Chunks
-from .fused import fused_loss, fused_shape
-from .launch import launch, native
-from .partial_sums import PartialsJob, reduce_partials
-from .products import product_dtype
-from .tuning import (
-    ENOUGH_LOSS_BLOCKS,
-    LEAST_BATCH,
-    MOST_CHUNKS_TO_REUSE,
-    MOST_LOSS_SLOTS,
-    MOST_ROWS_IN_ONE_SUM,
-    SEGMENTS_PER_SLOT,
-    ceil_div,
-    even_piece,
-)
+from .launch import PartialsJob, even_piece, launch, native, reduce_partials
+from .products import allows_tf32, product_dtype
+from .routes import route_for
 
-_SLOT_SCORES = SEGMENTS_PER_SLOT * CUDA.number("segment_scores")
+# Cross-entropy may cut its queries into batches that each meet the whole table at once. A product with fewer queries
+# than this is limited by reading the table and not by arithmetic, so scoring twice would be faster.
+_LEAST_BATCH = 192
+# Cross-entropy's second pass starts on the last chunk, whose scores the first pass left in the buffer. With more chunks
+# than this the saving is small, and the first pass uses the wider chunks that fit when no gradient is stored.
+_MOST_CHUNKS_TO_REUSE = 4
+# A loss kernel gives each query one thread block. A small batch would leave multiprocessors idle, so a query's scores
+# are then divided among several blocks, called its slots. A slot gets at least a segment for each of its eight warps.
+_MOST_SLOTS, _SLOT_SCORES = 32, 8 * CUDA.number("segment_scores")
+# One block adds up the queries' losses. For a larger batch than this, torch's `sum` is worth its two further launches.
+_MOST_ROWS_IN_ONE_SUM = 16384
+# Tensor cores truncate their sums, which loses up to about 1e-8 of the sum for each term. Up to this number of terms,
+# that stays below float16's rounding. It bounds the fused kernels' chunks of entities, and their number of queries.
+_MOST_TENSOR_TERMS = 32768
+_FORMATS = CUDA.enum("formats")
 # A float16 gradient of the scores is stored with its largest weight here, far from underflow. The loss's scale and
 # the upstream gradient's are applied after the products, in float32.
 _HALF_WEIGHT = 2.0**14
@@ -45,14 +50,14 @@ def scale_gradients(
     ]
     pairs = zip(results, gradients, strict=True)
     jobs = [PartialsJob(result, part) for result, part in pairs if result is not None and part is not None]
-    reduce_partials(jobs, 1.0, upstream, factor)
+    reduce_partials(jobs, upstream, factor)
     return results
 
 
 def loss(call: LossCall, value: Tensor | None, out: Gradients, scales_later: bool = False) -> Tensor | None:
     """Cross-entropy's gradient needs a query's whole sum first. Where enough queries can meet the whole table in one
     chunk, they do so a batch at a time and their scores are computed once. Elsewhere they are computed twice."""
-    if call.queries.shape[0] > MOST_ROWS_IN_ONE_SUM and value is not None and value.dim() == 0:
+    if call.queries.shape[0] > _MOST_ROWS_IN_ONE_SUM and value is not None and value.dim() == 0:
         return _summed_by_torch(lambda call, losses: loss(call, losses, out), call, value)
     given, factor, has_gradients = call, None, bool(out.present())
     if call.reduction == "mean" and has_gradients and (call.weights is not None or call.starts is None):
@@ -60,19 +65,52 @@ def loss(call: LossCall, value: Tensor | None, out: Gradients, scales_later: boo
             factor = call.queries.new_empty((), dtype=torch.float32)
         else:
             call = with_mean_weights(call)
-    if shape := fused_shape(call):
+    if shape := _fused_shape(call):
         fused_loss(call, value, factor, out, shape)
         return factor
     workspace, is_forward = out.spare_bytes(call.entities), call.upstream is None
+    route = route_for("softmax_chunks" if call.softmax else "bce_chunks", call)
+    if route and METRICS[call.metric].is_product:
+        workspace = min(workspace, route.chunk_bytes)
     chunked = _ChunkedLoss(call, value, out, workspace, factor)
     can_add = out.entities is None or out.entities.dtype == torch.float32
     if not (call.softmax and is_forward and has_gradients):
         chunked.run((SOFTMAX_SUMS if call.softmax else 1) * is_forward, has_gradients)
-    elif chunked.chunks.count > 1 and can_add and (rows := chunked.chunks.queries_for_one_chunk()) >= LEAST_BATCH:
+    elif chunked.chunks.count > 1 and can_add and (rows := chunked.chunks.queries_for_one_chunk()) >= _LEAST_BATCH:
         return _summed_by_torch(lambda call, losses: _in_batches(call, losses, out, rows, workspace), given, value)
     else:
         chunked.run_softmax()
     return factor
+
+
+@lru_cache(maxsize=256)
+def fitting_tile(tiles: tuple[tuple[int, int], ...], width: int, format_name: str, room: int) -> tuple[int, int] | None:
+    """The first of the fused kernels' tiles that exists for this width and format, and fits `room` of shared memory."""
+    size = partial(native.fused_shared_bytes.default, width, _FORMATS[format_name])
+    return next((tile for tile in tiles if 0 < size(*tile) <= room), None)
+
+
+def _fused_shape(call: LossCall) -> tuple[int, int, int] | None:
+    """The tensor cores' input format and the tile, or None if the fused kernels do not serve this call."""
+    if not METRICS[call.metric].is_product or call.exclude_ids is not None or len(call.queries) > _MOST_TENSOR_TERMS:
+        return None
+    # Float16, with a scale for each row, has the same eleven bits as tf32.
+    dtype, entities = call.product_dtype, call.entities
+    name = "bfloat16" if dtype == torch.bfloat16 else "float16" if dtype == torch.float16 or allows_tf32() else "split"
+    route = route_for("split" if name == "split" else "fused", call)
+    tile = route and fitting_tile(route.tiles, entities.shape[1], name, shared_bytes(entities.get_device()))
+    return (_FORMATS[name], *tile) if tile else None
+
+
+def fused_loss(
+    call: LossCall, value: Tensor | None, mean_factor: Tensor | None, out: Gradients, shape: tuple[int, int, int]
+) -> None:
+    """A whole loss and its gradients by csrc/cuda/fused_loss.cu, whose blocks each occupy a whole multiprocessor."""
+    queries, entities = call.queries, call.entities
+    plan = *shape, card(entities.get_device()).multiprocessors, out.spare_bytes(entities), _MOST_TENSOR_TERMS
+    scratch = queries.new_empty(native.fused_scratch_bytes.default(entities, len(queries), *plan), dtype=torch.uint8)
+    arguments = call.softmax, queries, entities, call.bias, call.first_id, *native_loss(call, value, mean_factor)
+    launch(native.fused_loss, scratch, *arguments, *out, *plan, scratch)
 
 
 def _summed_by_torch(fill: Callable[[LossCall, Tensor | None], object], call: LossCall, value: Tensor | None) -> Any:
@@ -114,7 +152,7 @@ class _ChunkedLoss:
         pair_bytes = 6 if is_narrow else EXPANDED_PAIR_BYTES if self.has_gradient_buffer else 4
         row_bytes = 4 * max(width - num_queries, 0) if self.staged_rows else 4 * width * stages
         self.chunks = Chunks(call, dtype, pair_bytes, row_bytes, workspace)
-        enough = min(ceil_div(ENOUGH_LOSS_BLOCKS, max(num_queries, 1)), MOST_LOSS_SLOTS)
+        enough = min(round(card(call.entities.get_device()).multiprocessors / max(num_queries, 1)), _MOST_SLOTS)
         self.slots = max(min(enough, self.chunks.columns // _SLOT_SCORES), 1)  # the blocks that share a query's scores
         self.buffer: Tensor | None = None
 
@@ -155,12 +193,9 @@ class _ChunkedLoss:
             return self.run(SOFTMAX_SUMS, gradients=True, accumulate=accumulate)
         if self.call.sums is None:
             self.call = replace(self.call, sums=softmax_sums(self.call))
-        reuses_buffer = self.chunks.count <= MOST_CHUNKS_TO_REUSE
-        summing = (
-            self
-            if reuses_buffer
-            else _ChunkedLoss(self.call, self.value, Gradients(), self.workspace, self.mean_factor)
-        )
+        summing = self
+        if self.chunks.count > _MOST_CHUNKS_TO_REUSE:
+            summing = _ChunkedLoss(self.call, self.value, Gradients(), self.workspace, self.mean_factor)
         summing.run(SOFTMAX_SUMS, gradients=False)
         del summing  # and its buffer, before the second pass allocates one
         self.run(0, gradients=True, accumulate=accumulate)

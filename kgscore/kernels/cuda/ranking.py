@@ -10,19 +10,23 @@ from ...runtime.library import CUDA
 from ...runtime.screening import policy
 from ...runtime.workspace import workspace_limit
 from ..buffers import METRIC_CODES, codes_maker, native_slice, usable_codes
-from .launch import launch, native
-from .routes import route_for, shared_bytes
-from .tuning import CHUNK_GROWTH, FEW_CHUNK_GROWTH, FEW_FIRST_CHUNK, FIRST_CHUNK, ceil_div, even_piece
+from .card import shared_bytes
+from .launch import ceil_div, even_piece, launch, native
+from .routes import route_for, variants_in_use
 
 _SCREEN_TILE, _FEW_QUERIES = CUDA.number("screen_tile"), CUDA.number("few_queries")
 _BACKEND = "cuda-host" if CUDA_ON_HOST else "cuda"
 _NO_CODES = (None, None, None)
+# Top-k has no threshold yet in its first chunk of entities, so it stores every score there, and that chunk is small.
+# Each later chunk is _GROWTH times the entities seen so far, and so stores about _GROWTH * k scores a query.
+_FIRST_CHUNK, _GROWTH = 2048, 16
+# A call with up to four queries is limited by launches and not by stored scores, so it takes larger chunks.
+_FEW_FIRST_CHUNK, _FEW_GROWTH = 16384, 64
 
 
-def _record_words(entities: Tensor, metric: str, num_queries: int | None = None) -> int:
+def _record_words(entities: Tensor, metric: str, route_is_on: object) -> int:
     """The length of each row's codes, or 0 if the table is not to be screened."""
-    when = policy()
-    wanted = route_for("screen", entities, num_queries) if when == "automatic" else when == "always"
+    wanted = route_is_on if policy() == "automatic" else policy() == "always"
     if not wanted or entities.shape[0] == 0 or not shared_bytes(entities.get_device()):
         return 0
     return native.record_words.default(entities.shape[1], METRIC_CODES[metric])
@@ -35,7 +39,8 @@ def _codes(rows: Tensor, words: int) -> Tensor:
 
 
 def prepare(entities: Tensor, metric: str) -> Codes | None:
-    words = _record_words(entities, metric)
+    is_on = any("screen" in variants for variants in variants_in_use(entities.get_device()).values())
+    words = _record_words(entities, metric, is_on)
     return Codes(_codes(entities, words), codes_maker(_BACKEND, entities, metric)) if words else None
 
 
@@ -73,7 +78,7 @@ def target_scores(call: RankingCall, scores: Tensor) -> None:
 def rank(call: RankingCall, scores: Tensor, counts: Tensor) -> None:
     _check_ids(call)
     arguments = (*_excluded(call), call.target, scores, counts.zero_())
-    if not (words := _record_words(call.entities, call.metric, len(call.queries))):
+    if not (words := _record_words(call.entities, call.metric, route_for("screen", call))):
         return launch(native.rank, counts, *native_slice(call), *_NO_CODES, *arguments)
     screen = _Screen(call, words)
     for first in range(0, len(call.entities), screen.most_rows):
@@ -86,15 +91,15 @@ def topk(call: RankingCall, scores: Tensor, ids: Tensor) -> None:
     _check_ids(call)
     call.queries = call.queries.float()  # once, and not for each chunk
     (num_queries, slots), num_entities = scores.shape, call.entities.shape[0]
-    k, words = min(slots, num_entities), _record_words(call.entities, call.metric, len(call.queries))
+    k, words = min(slots, num_entities), _record_words(call.entities, call.metric, route_for("screen", call))
     if k == 0:
         scores.fill_(-torch.inf)
         ids.fill_(-1)
         return
     # A row takes room for every key of a chunk, and about eight lists of k for the selection and torch's sort.
     keys = workspace_limit(call.entities.device) // (16 if words else 8)
-    rows = even_piece(num_queries, keys // (8 * k + min(num_entities, 4 * FIRST_CHUNK)))
-    most_columns = min(max(keys // rows - 8 * k, FIRST_CHUNK), num_entities)
+    rows = even_piece(num_queries, keys // (8 * k + min(num_entities, 4 * _FIRST_CHUNK)))
+    most_columns = min(max(keys // rows - 8 * k, _FIRST_CHUNK), num_entities)
     for first in range(0, num_queries, rows):
         span = slice(first, first + rows)
         some = call if rows >= num_queries else call.for_queries(span)
@@ -110,7 +115,7 @@ def _best_keys(call: RankingCall, k: int, most_columns: int, screen: _Screen | N
     keys, best = call.per_query(capacity, dtype=torch.int64), call.per_query(k, dtype=torch.int64)
     sizes, thresholds = best.new_zeros(2, num_queries).unbind()
     few = num_queries <= _FEW_QUERIES and screen is None
-    least, growth = (FEW_FIRST_CHUNK, FEW_CHUNK_GROWTH) if few else (FIRST_CHUNK, CHUNK_GROWTH)
+    least, growth = (_FEW_FIRST_CHUNK, _FEW_GROWTH) if few else (_FIRST_CHUNK, _GROWTH)
     most_columns, seen = most_columns if screen is None else min(most_columns, screen.most_rows), 0
     while seen < num_entities:
         span = slice(seen, seen + min(max(least, 4 * k, growth * seen), most_columns))

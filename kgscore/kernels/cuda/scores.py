@@ -25,8 +25,8 @@ def score(call: ScoreCall, scores: Tensor) -> None:
     in_place = wide or is_plain
     chunks = Chunks(call, dtype, pair_bytes=0 if in_place else 4)
     buffer = None if in_place else chunks.buffer(torch.float32)
-    for chunk in chunks:
-        out = chunk.columns_of(scores)
+    for chunk in map(chunks.chunk, range(chunks.count)):
+        out = scores[:, chunk.span]
         values = chunks.fill_values(chunk, out if buffer is None else chunks.view(buffer, chunk))
         if bias is not None or activation or not in_place:
             launch(native.finish_scores, out, values, chunk.call.bias, chunk.call.first_id, code, out)
@@ -44,11 +44,11 @@ def score_backward(call: ScoreCall, out: Gradients) -> None:
     backward = ChunkBackward(chunks, out)
     gradients = chunks.buffer(dtype) if copies else None
     values = chunks.buffer(torch.float32) if metric.expands else None
-    for chunk in chunks:
-        gradient = chunk.columns_of(upstream)
+    for chunk in map(chunks.chunk, range(chunks.count)):
+        gradient = upstream[:, chunk.span]
         if gradients is not None and activation and scores is not None:
             slope = getattr(torch.ops.aten, f"{activation}_backward")
-            gradient = slope(gradient, chunk.columns_of(scores), grad_input=chunks.view(gradients, chunk))
+            gradient = slope(gradient, scores[:, chunk.span], grad_input=chunks.view(gradients, chunk))
         elif gradients is not None:
             gradient = chunks.view(gradients, chunk).copy_(gradient)
         if chunk.call.bias is not None:

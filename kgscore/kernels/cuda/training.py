@@ -27,7 +27,6 @@ def update_rows(table: Tensor, ids: Tensor | None, gradient: Tensor, update: Row
 def join_candidates(answers: Tensor, drawn: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Both lists of ids as one, each answer's first place in it, and each id's correction or, for a repeat, -inf."""
     ids, places = answers.new_empty(len(answers) + len(drawn)), torch.empty_like(answers)
-    launch(
-        native.join_candidates, ids, answers, drawn, corrections, ids, places, bias := corrections.new_empty(len(ids))
-    )
+    bias = corrections.new_empty(len(ids))
+    launch(native.join_candidates, ids, answers, drawn, corrections, ids, places, bias)
     return ids, places, bias
