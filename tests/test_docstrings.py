@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
@@ -32,9 +33,7 @@ def public_names(module):
     if hasattr(module, "__all__"):
         return module.__all__
     return [
-        name
-        for name, value in vars(module).items()
-        if not name.startswith("_") and getattr(value, "__module__", None) == module.__name__
+        name for name, value in vars(module).items() if not name.startswith("_") and inspect.getmodule(value) is module
     ]
 
 

@@ -3,6 +3,7 @@
 Only what is shown to be unmodified is fused. All else runs PyG's code, as docs/pyg.md describes.
 """
 
+import sys
 from collections import namedtuple
 from types import FunctionType
 from typing import Any
@@ -384,6 +385,11 @@ class FastRGCNConv(RGCNConv, host.FastRGCNConv):
 
 for _kind in (DistMult, ComplEx, TransE, RotatE, GCNConv, RGCNConv, FastRGCNConv):
     _kind.__doc__ = f"{getattr(host, _kind.__name__).__doc__}\n\n    In kgscore: {_kind.__doc__}"
+
+# PyKEEN lists every subclass of MessagePassing by its name, and cannot be imported if two share one. It skips those of
+# a private module, so the layers claim to be in one, which is a second name for this module.
+sys.modules[_private := f"{__name__}._layers"] = sys.modules[__name__]
+GCNConv.__module__ = RGCNConv.__module__ = FastRGCNConv.__module__ = _private
 
 # Layers that version 0.1.0 saved name this class.
 _Sorted = namedtuple("_Sorted", ["edge_index", "graph", "origins"])
