@@ -271,16 +271,14 @@ def test_a_loaded_model_does_not_depend_on_its_file(model):
     assert trained.predict(head="e0", relation="next") == expected
 
 
-def test_the_training_state_may_gain_entries_of_plain_data(graph, tmp_path, monkeypatch):
-    trainer = new_trainer(graph, dim=4)
-    state = trainer.state_dict() | {"extra": {"runs": [(1, 0.5, None, torch.arange(3))], "mask": torch.rand(5) > 0.5}}
+def test_an_unknown_entry_of_the_training_state_is_passed_over_but_never_written(graph, model, monkeypatch):
+    extra = {"runs": [(1, 0.5, None, torch.arange(3))], "mask": torch.rand(5) > 0.5}
+    trainer = resumed_trainer(save_edited(model, torch.load(model), ("training", "extra"), extra), graph)
+    assert trainer.epoch == 1
+    state = trainer.state_dict() | {"extra": numpy.float64(1)}  # which `torch.load` would refuse
     monkeypatch.setattr(trainer, "state_dict", lambda: state)
-    path = save(trainer, tmp_path / "m.pt")
-    torch.testing.assert_close(load_checkpoint(path).training["extra"], state["extra"])
-    assert "extra" not in load_checkpoint(path, training=False).training
-    state["extra"]["runs"].append(numpy.float64(1))
-    with pytest.raises(ValueError, match=r"training\.extra\.runs\.1 must be"):
-        save(trainer, path)
+    with pytest.raises(ValueError, match="training has the unexpected entry 'extra'"):
+        save(trainer, model)
 
 
 def test_a_recipe_that_was_pickled_before_an_option_existed_keeps_the_old_behaviour():

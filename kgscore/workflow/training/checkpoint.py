@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from types import NoneType
 from typing import Any, BinaryIO, NamedTuple, get_args
 from zipfile import ZipFile
 
@@ -32,10 +31,13 @@ FORMAT_VERSION = 3
 # The lists of names. A file with very many packs them into its entry `names`, and these checks see them unpacked.
 _NAME_KEYS = ("entities", "relations", "dropped_entities", "dropped_relations")
 
-# A form is a type, the shape of a float32 tensor, or a dictionary with the form of each entry. `object` is plain data.
-_PROGRESS_FORMS = {"epoch": int, "steps": int, "loss_sum": float | int, "best_epoch": int, "best_mrr": float | int}
-_EPOCH_FORM = {"epoch": int, "loss": float | int, "mrr": float | int | None}
-_SEARCH_FORM = {"effort": int, "open": dict, "curves": list}
+# What the file's entries must be, in the notation of `_check_form`. The weights' forms follow from the recipe.
+_TRIPLES = torch.int32, None, 3
+_COUNTERS = {"epoch": int, "steps": int, "loss_sum": float | int, "best_epoch": int, "best_mrr": float | int}
+_HISTORY = [{"epoch": int, "loss": float | int, "mrr": float | int | None}]
+_SEARCH = {"effort": int, "open": dict, "curves": [[float]]}
+_TABLES = "weights", "average", "optimizer"  # the entries of the training state that hold tensors
+_MISSING = object()
 
 
 class Checkpoint(NamedTuple):
@@ -111,7 +113,7 @@ def load_checkpoint(
             if not weights:
                 content["weights"] = {}
             if not training:
-                content["training"] = {key: content["training"][key] for key in (*_PROGRESS_FORMS, "history", "search")}
+                content["training"] |= {key: {} for key in _TABLES}
             # The mapping ends with its last tensor, before any is read, so that `ulimit -v` need not allow for both.
             keys = "splits", "ancestry", "triple_weights", "weights", "training"
             readers = {key: archive.reader(key, content[key]) for key in keys if key in content}
@@ -154,9 +156,9 @@ class _Archive:
         if isinstance(value, dict):
             entries = {key: self.reader(f"{name}.{key}", entry) for key, entry in value.items()}
             return lambda: {key: read() for key, read in entries.items()}
-        if isinstance(value, (list, tuple)):
-            container, items = type(value), [self.reader(f"{name}.{i}", item) for i, item in enumerate(value)]
-            return lambda: container(read() for read in items)
+        if isinstance(value, list):
+            items = [self.reader(f"{name}.{i}", item) for i, item in enumerate(value)]
+            return lambda: [read() for read in items]
         if not isinstance(value, Tensor):
             return lambda: value
         if not value.numel():
@@ -192,7 +194,9 @@ def _migrate(content: dict[str, Any]) -> None:
         content["recipe"] = OPTIONS_ADDED_LATER | content["recipe"]
     if isinstance(content.get("training"), dict):
         progress = {"steps": 0, "loss_sum": 0.0, "history": []} if content["kgscore_format"] < 2 else {}
-        content["training"] = {"average": {}, "search": {}, **progress} | content["training"]
+        state = {"average": {}, "search": {}, **progress} | content["training"]
+        # A later kgscore may have added entries, which are optional.
+        content["training"] = {key: state[key] for key in (*_COUNTERS, *_TABLES, "history", "search") if key in state}
     if content["kgscore_format"] < 3:
         no_triples = torch.empty(0, 3, dtype=torch.int32, device="cpu")
         content.update(dropped_entities=[], dropped_relations=[], ancestry={"train": no_triples, "valid": no_triples})
@@ -200,8 +204,13 @@ def _migrate(content: dict[str, Any]) -> None:
 
 def _check_forms(content: dict[str, Any]) -> None:
     """Raises ValueError unless every entry has its type and shape. It reads no tensor's values."""
-    forms = {"recipe": dict.fromkeys(vars(Recipe()), object), "ancestry": {"train": object, "valid": object}}
-    _check_entries(content, {"training": dict, **forms, **dict.fromkeys((*_NAME_KEYS, "splits"), list)})
+
+    def check(**forms: Any) -> None:
+        for key, form in forms.items():
+            _check_form(key, content.get(key, _MISSING), form)
+
+    check(recipe=dict.fromkeys(vars(Recipe()), object), training=dict, **dict.fromkeys(_NAME_KEYS, list))
+    check(splits=[_TRIPLES], ancestry={"train": _TRIPLES, "valid": _TRIPLES})
     try:
         recipe = Recipe(**content["recipe"])
     except (TypeError, ValueError) as error:
@@ -210,97 +219,78 @@ def _check_forms(content: dict[str, Any]) -> None:
         names = content[kind] + content[f"dropped_{kind}"]
         if set(map(type, names)) != {str} or len(set(names)) < len(names):
             raise ValueError(f"{kind} must be names, as text, with no repeats")
-    if len(content["splits"]) != 3:
-        raise ValueError(f"splits must be the train, valid and test triples, but it has {len(content['splits'])} items")
-    for name, triples in _triples_by_name(content).items():
-        _check_tensor(name, triples, torch.int32)
-        if triples.shape[1:] != (3,) or (name == "splits.0" and len(triples) == 0):
-            raise ValueError(f"{name} must have shape [T, 3], with T at least 1 in train, got {list(triples.shape)}")
+    if len(content["splits"]) != 3 or not len(content["splits"][0]):
+        raise ValueError("splits must be the train, valid and test triples [T, 3], with T at least 1 in train")
     if "triple_weights" in content:
-        _check_tensor("triple_weights", content["triple_weights"], torch.float64)
+        check(triple_weights=(torch.float64, None))
 
     shapes = recipe.weight_shapes(Dataset(content["entities"], content["relations"], *content["splits"]))
-    optimizer = {i: {"step": (), "sum": shape} for i, shape in enumerate(shapes.values())}
-    state = content["training"]
-    required = _PROGRESS_FORMS | {"history": list, "weights": shapes, "optimizer": optimizer}
+    weights, state = {name: (torch.float32, *shape) for name, shape in shapes.items()}, content["training"]
+    optimizer = {i: {"step": (torch.float32,), "sum": form} for i, form in enumerate(weights.values())}
     # These two are empty until the first average is taken, and for a run that `new_trainer` did not start.
-    for name, form in ("average", shapes), ("search", _SEARCH_FORM):
-        required[name] = form if state.get(name) != {} else dict
-    # Any further entry of the training state is optional, so the trainer can gain one without a new version.
-    _check_entries(content, {"weights": shapes, "training": dict.fromkeys(state, object) | required})
-    for i, epoch in enumerate(state["history"]):
-        _check_form(f"training.history.{i}", epoch, _EPOCH_FORM)
+    optional = {key: form if state[key] != {} else {} for key, form in (("average", weights), ("search", _SEARCH))}
+    check(
+        weights=weights,
+        training=_COUNTERS | optional | {"history": _HISTORY, "weights": weights, "optimizer": optimizer},
+    )
     if (search := state["search"]) and not (
         search["effort"] in range(len(EFFORTS))
         and all(name in TRIED_VALUES and value == content["recipe"][name] for name, value in search["open"].items())
-        and all(type(curve) is list and set(map(type, curve)) == {float} for curve in search["curves"])
+        and all(search["curves"])
     ):
         raise ValueError("training.search must have an effort, options of the recipe, and lists of MRRs")
     if not (0 <= state["best_epoch"] <= state["epoch"] and state["steps"] >= 0 and 0 <= state["best_mrr"] <= 1):
-        raise ValueError(f"no run reaches {', '.join(f'{name} {state[name]}' for name in _PROGRESS_FORMS)}")
+        raise ValueError(f"no run reaches {', '.join(f'{name} {state[name]}' for name in _COUNTERS)}")
+
+
+def _check_form(name: str, value: Any, form: Any) -> None:
+    """A form is a type, a tensor's dtype and sizes (None for any), a list of its items' form, or a dictionary of forms.
+
+    Types must match exactly, because `torch.load` refuses a subclass such as NumPy's float64.
+    """
+    if value is _MISSING:
+        raise ValueError(f"{name} is missing")
+    if isinstance(form, tuple):
+        dtype, *shape = form
+        is_dense = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta
+        if not is_dense or value.dtype != dtype:
+            raise ValueError(f"{name} must be a dense tensor of {dtype} that holds its values")
+        if value.ndim != len(shape) or any(size not in (None, x) for size, x in zip(shape, value.shape, strict=True)):
+            needed = ", ".join("T" if size is None else str(size) for size in shape)
+            raise ValueError(f"{name} has shape {list(value.shape)}, but the names and the recipe need [{needed}]")
+    elif isinstance(form, list):
+        _check_form(name, value, list)
+        for i, item in enumerate(value):
+            _check_form(f"{name}.{i}", item, form[0])
+    elif isinstance(form, dict):
+        _check_form(name, value, dict)
+        for key in form:
+            _check_form(f"{name}.{key}", value.get(key, _MISSING), form[key])
+        for key in value.keys() - form.keys():
+            raise ValueError(f"{name} has the unexpected entry {key!r}")
+    elif form is not object and (dict if type(value) is OrderedDict else type(value)) not in (get_args(form) or [form]):
+        raise ValueError(f"{name} must be of type {getattr(form, '__name__', form)}, got {type(value).__name__}")
 
 
 def _check_values(content: dict[str, Any]) -> None:
     """Raises IndexError for an id out of range, and ValueError for a weight or a sum of Adagrad's that is impossible.
 
-    The content has passed `_check_forms`, but may lack the weights and the optimiser's state if they were not read.
+    The content has passed `_check_forms`, but the tables that were not read are empty.
     """
-    for name, triples in _triples_by_name(content).items():
-        columns = ("entities", "an entity", triples[:, ::2]), ("relations", "the relation", triples[:, 1])
-        for kind, column, ids in columns:
-            dropped = len(content[f"dropped_{kind}"]) if name.startswith("ancestry") else 0
-            check_range(f"{column} column of {name}", ids, len(content[kind]) + dropped)
+    for key, splits in ("splits", enumerate(content["splits"])), ("ancestry", content["ancestry"].items()):
+        for split, triples in splits:
+            columns = ("entities", "an entity", triples[:, ::2]), ("relations", "the relation", triples[:, 1])
+            for kind, column, ids in columns:
+                dropped = len(content[f"dropped_{kind}"]) if key == "ancestry" else 0
+                check_range(f"{column} column of {key}.{split}", ids, len(content[kind]) + dropped)
     if "triple_weights" in content:
         check_weights(content["triple_weights"], len(content["splits"][0]), "triple_weights")
     state = content["training"]
-    tables = {"weights": content["weights"]} | {f"training.{key}": state.get(key, {}) for key in ("weights", "average")}
+    tables = {"weights": content["weights"], "training.weights": state["weights"], "training.average": state["average"]}
     for name, weights in tables.items():
         if not all(bound.isfinite() for weight in weights.values() for bound in weight.aminmax()):
             raise ValueError(f"{name} holds NaN or infinity")
-    for i, entries in state.get("optimizer", {}).items():
+    for i, entries in state["optimizer"].items():
         # A sum of squares may have overflowed, which only stops its weight from moving.
         if not all(tensor.min() >= 0 for tensor in entries.values()):
             raise ValueError(f"training.optimizer.{i} holds NaN or a negative number")
-
-
-def _triples_by_name(content: dict[str, Any]) -> dict[str, Tensor]:
-    inherited = {f"ancestry.{split}": content["ancestry"][split] for split in ("train", "valid")}
-    return {f"splits.{i}": split for i, split in enumerate(content["splits"])} | inherited
-
-
-def _check_entries(values: dict[Any, Any], forms: dict[Any, Any], prefix: str = "") -> None:
-    for key, form in forms.items():
-        if key not in values:
-            raise ValueError(f"{prefix}{key} is missing")
-        _check_form(f"{prefix}{key}", values[key], form)
-
-
-def _check_form(name: str, value: Any, form: Any) -> None:
-    """Types must match exactly, because `torch.load` refuses a subclass such as NumPy's float64."""
-    actual = dict if type(value) is OrderedDict else type(value)
-    if isinstance(form, dict):
-        _check_form(name, value, dict)
-        _check_entries(value, form, f"{name}.")
-        for key in value.keys() - form.keys():
-            raise ValueError(f"{name} has the unexpected entry {key!r}")
-    elif isinstance(form, tuple):
-        _check_tensor(name, value, torch.float32)
-        if value.shape != form:
-            raise ValueError(f"{name} has shape {list(value.shape)}, but the names and the recipe need {list(form)}")
-    elif form is not object:
-        if actual not in (get_args(form) or (form,)):
-            raise ValueError(f"{name} must be of type {getattr(form, '__name__', form)}, got {actual.__name__}")
-    elif actual in (dict, list, tuple):
-        for key, entry in value.items() if actual is dict else enumerate(value):
-            _check_form(f"a key of {name}", key, int | str)
-            _check_form(f"{name}.{key}", entry, object)
-    elif isinstance(value, Tensor):
-        _check_tensor(name, value, value.dtype)
-    else:
-        _check_form(name, value, bool | int | float | str | NoneType)
-
-
-def _check_tensor(name: str, value: Any, dtype: torch.dtype) -> None:
-    is_dense = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta
-    if not is_dense or value.dtype != dtype:
-        raise ValueError(f"{name} must be a dense tensor of {dtype} that holds its values")
