@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from ..workflow.data.folders import input_files
 from ..workflow.training.recipe import CHOICES, WORDS
 from ..workflow.training.rules import AVERAGE, EFFORTS
 from ..workflow.training.trials import TRIED_VALUES
-from ..workflow.writing import Destination, reserve
+from ..workflow.writing import reserve
 from . import common
 
 _DEFAULTS = vars(Recipe())
@@ -70,19 +70,6 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _saving_now_and_then(
-    trainer: Trainer, destination: Destination | None, batches: tuple[Tensor, ...]
-) -> Iterator[Tensor]:
-    """Yields an epoch's batches under a progress bar, and saves the run between two steps every few minutes."""
-    due, done = time.monotonic() + SECONDS_BETWEEN_SAVES, trainer.steps
-    label = f"epoch {trainer.epoch + 1}"
-    for batch in tqdm(batches, label, total=done + len(batches), initial=done, leave=False, disable=None):
-        if destination and trainer.steps > done and (start := time.monotonic()) >= due:
-            destination.save(trainer)
-            due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, 10 * (time.monotonic() - start))
-        yield batch
-
-
 def run(options: argparse.Namespace) -> None:
     if options.resume and options.start:
         raise ValueError("--resume continues --out, and --from begins a new run; give only one of them")
@@ -91,17 +78,23 @@ def run(options: argparse.Namespace) -> None:
     if options.resume and not options.out:
         raise ValueError("--resume needs --out, the model to continue")
     with reserve(options.out) if options.out else nullcontext() as destination:
-        _train(options, destination)
+        # The optimiser's state and the best epoch's copy end with the trainer, which leaves room for testing.
+        trained = _train(_start(options), options, destination.save if destination else lambda _: None)
+        if len(trained.dataset.without_inherited(trained.dataset.test)):
+            common.print_caveats(report := trained.evaluate())
+            common.print_metrics("baseline", report.baseline)
+            common.print_metrics("filtered test", report.metrics)
 
 
-def _train(options: argparse.Namespace, destination: Destination | None) -> None:
-    given = {name: value for name, value in vars(options).items() if name in _DEFAULTS and value is not None}
-    if destination and destination.path.exists():
-        if any(map(destination.path.samefile, input_files(options.data))):
+def _start(options: argparse.Namespace) -> Trainer:
+    """Makes the trainer, with any trials still to run, and says what it will train on."""
+    if options.out and options.out.exists():
+        if any(map(options.out.samefile, input_files(options.data))):
             raise ValueError(f"--out {options.out} would overwrite the triples")
         if not (options.resume or options.force):
             advice = "give --resume in place of --from" if options.start else "add --resume"
             raise ValueError(f"{options.out} exists; {advice} to continue it, or --force to overwrite it")
+    given = {name: value for name, value in vars(options).items() if name in _DEFAULTS and value is not None}
     start = options.data, options.device, common.reading_of(options)
     if options.resume:
         trainer = resumed_trainer(options.out, *start, effort=options.effort, defer_trials=True, **given)
@@ -109,45 +102,56 @@ def _train(options: argparse.Namespace, destination: Destination | None) -> None
         trainer = trainer_from(options.start, *start, **given)
     else:
         trainer = new_trainer(*start, effort=options.effort or "normal", defer_trials=True, **given)
-    _print_start(trainer)
-    if not destination:
-        print("this run will not be saved; give --out to save a model", flush=True)
-    _run_trials(trainer, destination)
-    if trainer.search and not (trainer.epoch or trainer.steps):
-        print(f"the options are those of: {common.plain(_command(options, trainer.recipe))}", flush=True)
-    if destination and trainer.finished:
-        destination.save(trainer)  # --resume may just have validated the last epoch
-    while not trainer.finished:
-        began = time.perf_counter()
-        trainer.run_epoch(partial(_saving_now_and_then, trainer, destination))
-        try:
-            trainer.validate()
-        finally:  # the epoch is kept even if validation fails or is interrupted, and --resume then validates it
-            if destination:
-                destination.save(trainer)
-        print(f"{common.describe_epoch(trainer.history[-1])} ({time.perf_counter() - began:.1f} s)", flush=True)
-    saved = f", saved in {options.out}" if options.out else ""
-    print(common.describe_best(trainer.best_epoch, trainer.best_mrr) + saved, flush=True)
-    if len(trainer.dataset.without_inherited(trainer.dataset.test)):
-        trainer.model.load_state_dict(trainer.best_weights)
-        trained = TrainedModel(trainer.model, trainer.dataset)
-        del trainer  # frees the optimiser's state and the best epoch's copy, which leaves room for testing
-        common.print_caveats(report := trained.evaluate())
-        common.print_metrics("baseline", report.baseline)
-        common.print_metrics("filtered test", report.metrics)
+    dataset = trainer.dataset
+    print(f"{common.sizes_of(dataset)}; {trainer.recipe.model} on {backend(trainer.device)}")
+    if dataset.first:
+        print("first triple: head {!r}, relation {!r}, tail {!r}".format(*dataset.first))
+    for note in dataset.notes:
+        print(note)
+    if len(trainer.validation) < len(dataset.without_inherited(dataset.valid)):
+        print(f"validating on a fixed sample of {len(trainer.validation):,} triples")
+    if not options.out:
+        print("this run will not be saved; give --out to save a model")
+    sys.stdout.flush()
+    return trainer
 
 
-def _run_trials(trainer: Trainer, destination: Destination | None) -> None:
-    if destination and trainer.search.get("open"):
-        destination.save(trainer)  # so that --resume works from the first trial on
+def _train(trainer: Trainer, options: argparse.Namespace, save: Callable[..., None]) -> TrainedModel:
+    """Runs the trials and the epochs, with a save and a line for each. Returns the best epoch's model."""
+    if trainer.search.get("open") or trainer.finished:
+        save(trainer)  # --resume must work from the first trial on, and it may just have validated the last epoch
     began = time.perf_counter()
     for trial in run_trials(trainer, partial(tqdm, desc="trial", leave=False, disable=None)):
-        if destination:
-            destination.save(trainer)
+        save(trainer)
         values = " ".join(f"{_flag(name)} {value}" for name, value in trial.options.items())
         result = f"validation MRR {trial.mrr:.4f} after {trial.epochs} epochs{', the best so far' * trial.leads}"
         print(f"trial of {values}: {result} ({time.perf_counter() - began:.1f} s)", flush=True)
         began = time.perf_counter()
+    if trainer.search and not (trainer.epoch or trainer.steps):
+        print(f"the options are those of: {common.plain(_command(options, trainer.recipe))}", flush=True)
+    while not trainer.finished:
+        began = time.perf_counter()
+        trainer.run_epoch(partial(_saving_now_and_then, trainer, save))
+        try:
+            trainer.validate()
+        finally:  # the epoch is kept even if validation fails or is interrupted, and --resume then validates it
+            save(trainer)
+        print(f"{common.describe_epoch(trainer.history[-1])} ({time.perf_counter() - began:.1f} s)", flush=True)
+    saved = f", saved in {options.out}" if options.out else ""
+    print(common.describe_best(trainer.best_epoch, trainer.best_mrr) + saved, flush=True)
+    trainer.model.load_state_dict(trainer.best_weights)
+    return TrainedModel(trainer.model, trainer.dataset)
+
+
+def _saving_now_and_then(trainer: Trainer, save: Callable[..., None], batches: tuple[Tensor, ...]) -> Iterator[Tensor]:
+    """Yields an epoch's batches under a progress bar, and saves the run between two steps every few minutes."""
+    due, done = time.monotonic() + SECONDS_BETWEEN_SAVES, trainer.steps
+    label = f"epoch {trainer.epoch + 1}"
+    for batch in tqdm(batches, label, total=done + len(batches), initial=done, leave=False, disable=None):
+        if trainer.steps > done and (start := time.monotonic()) >= due:
+            save(trainer)
+            due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, 10 * (time.monotonic() - start))
+        yield batch
 
 
 def _command(options: argparse.Namespace, recipe: Recipe) -> str:
@@ -167,15 +171,3 @@ def _command(options: argparse.Namespace, recipe: Recipe) -> str:
         if name in _CHOSEN or value != _DEFAULTS[name] or (name, recipe.model) == ("p", "rotate"):
             words += [_flag(name), str(value)]
     return shlex.join(words)
-
-
-def _print_start(trainer: Trainer) -> None:
-    dataset = trainer.dataset
-    print(f"{common.sizes_of(dataset)}; {trainer.recipe.model} on {backend(trainer.device)}")
-    if dataset.first:
-        print("first triple: head {!r}, relation {!r}, tail {!r}".format(*dataset.first))
-    for note in dataset.notes:
-        print(note)
-    if len(trainer.validation) < len(dataset.without_inherited(dataset.valid)):
-        print(f"validating on a fixed sample of {len(trainer.validation):,} triples")
-    sys.stdout.flush()
