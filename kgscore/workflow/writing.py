@@ -9,6 +9,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,11 +18,12 @@ from .training.trainer import Trainer
 
 Writer = Callable[[BinaryIO], object]
 
+_version = attrgetter("st_ino", "st_size", "st_mtime_ns")  # changes if a file is replaced or written, not under chmod
+
 
 def write_files(writers: Mapping[Path, Writer], force: bool) -> None:
     """Writes all the files or, after any failure, leaves them all as they were. Only `force` lets it replace one."""
-    targets = {path: _regular_target(path, f"cannot write {path}") for path in writers}
-    _check_free(targets, force)
+    targets = {path: _regular_target(path, f"cannot write {path}", force) for path in writers}
     with ExitStack() as cleanup, ExitStack() as rollback:
         temporaries = {}
         for path, target in targets.items():
@@ -29,10 +31,9 @@ def write_files(writers: Mapping[Path, Writer], force: bool) -> None:
                 temporaries[target] = cleanup.enter_context(_written_beside(target, writers[path], _status_of(target)))
             except OSError as error:
                 raise OSError(f"could not write {path}, so nothing was changed: {error.strerror or error}") from None
-        _check_free(targets, force)  # a file may have appeared meanwhile
         backups = []
         for target, temporary in temporaries.items():
-            if not target.exists():
+            if not _regular_target(target, f"cannot write {target}", force).exists():  # one may have appeared meanwhile
                 rollback.callback(target.unlink, missing_ok=True)
             else:
                 _copy_permissions(target, temporary)
@@ -45,17 +46,13 @@ def write_files(writers: Mapping[Path, Writer], force: bool) -> None:
             backup.unlink()
 
 
-def _check_free(targets: Mapping[Path, Path], force: bool) -> None:
-    for path, target in targets.items():
-        if target.exists() and not force:
-            raise ValueError(f"{path} exists; add --force (force=True in Python) to overwrite it")
-
-
-def _regular_target(path: str | Path, failure: str) -> Path:
-    """The path with its links resolved. Raises ValueError, starting with `failure`, if it is not one for a file."""
+def _regular_target(path: str | Path, failure: str, force: bool) -> Path:
+    """The path with its links resolved. Raises ValueError if a file cannot be written there, or only with `force`."""
     target = Path(os.path.realpath(path))
     if os.path.lexists(target) and not target.is_file():
         raise ValueError(f"{failure}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
+    if target.exists() and not force:
+        raise ValueError(f"{path} exists; add --force (force=True in Python) to overwrite it")
     return target
 
 
@@ -143,7 +140,7 @@ def reserve(path: str | Path) -> Iterator[Destination]:
     It yields the destination, whose first `save` replaces a file that is there.
     """
     failure = f"cannot write the model to {path}"
-    real = _regular_target(path, failure)  # so that every spelling of the path takes the same lock
+    real = _regular_target(path, failure, force=True)  # so that every spelling of the path takes the same lock
     with ExitStack() as stack:
         try:
             stack.enter_context(_locked(_hidden_sibling(real, ".lock")))
@@ -174,8 +171,3 @@ def _locked(path: Path) -> Iterator[None]:
                     with suppress(OSError):
                         path.unlink()
                 return
-
-
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    """A fingerprint that changes when a file is replaced or written to, but not under chmod."""
-    return status.st_ino, status.st_size, status.st_mtime_ns

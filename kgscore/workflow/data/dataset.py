@@ -171,6 +171,12 @@ def is_among(triples: Tensor, others: Tensor) -> Tensor:
     return torch.isin(*_keys(triples, others).tensor_split([len(triples)]))
 
 
+def count_of(wanted: Tensor, keys: Tensor, counts: Tensor) -> Tensor:
+    """Looks numbers up in the result of `unique(return_counts=True)`. A number that it lacks has the count 0."""
+    places = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
+    return counts[places] * (keys[places] == wanted)
+
+
 def mean_weights(triples: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """For each of the triples [T, 3], the mean of the `weights` of those `rows` [W, 3] that equal it."""
     wanted, groups = _keys(triples, rows).unique(return_inverse=True)[1].tensor_split([len(triples)])

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from .dataset import NO_ANCESTRY, Ancestry, Dataset, Paths, as_paths, distinct, is_among, listed, mean_weights
 from .folders import read_splits
 from .layout import Reading
-from .numbering import Triples, join
+from .numbering import Triples, join, named_rows
 
 Holdout = float | Literal["auto"]
 
@@ -48,7 +48,6 @@ def load_dataset(
     entities, relations, notes = dict[str, int](), dict[str, int](), list[str]()
     files = read_splits(path, (entities, relations), notes, reading, trains_on_all=holdout == 0)
     splits = {split: part.ids for split, part in files.items()}
-    head, relation, tail = splits["train"][0].tolist()
     if "facts" in splits:
         facts = splits.pop("facts")
         facts = facts[~is_among(facts, splits["train"])]
@@ -74,9 +73,8 @@ def load_dataset(
     if (weights := weights_of(train, files)) is not None:
         span = f"the training weights run from {weights.min():g} to {weights.max():g}"
         notes.append(f"{span}; a triple that is in several rows has the mean of theirs")
-    names = list(entities), list(relations)
-    first = names[0][head], names[1][relation], names[0][tail]
-    return Dataset(*names, train, valid, test, tuple(notes), first, ancestry, weights)
+    first = tuple(named_rows(files["train"], 1)[0])
+    return Dataset(list(entities), list(relations), train, valid, test, tuple(notes), first, ancestry, weights)
 
 
 def weights_of(triples: Tensor, files: dict[str, Triples]) -> Tensor | None:

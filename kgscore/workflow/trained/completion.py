@@ -6,11 +6,11 @@ the likelihood which the fit maximises: binary cross-entropy on the logit log c.
 """
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, embedding, logsigmoid
 
 from ..data.dataset import is_among
@@ -21,6 +21,8 @@ _LEAST_TO_FIT = 20  # validation triples among the candidates
 # These were chosen by two-fold cross-validation on the validation triples of FB15k-237 and CoDEx-S.
 _HIDDEN, _PENALTY, _STEPS = 16, 3.0, 100
 _SAMPLE = 100_000  # about the most negatives that the fit sees
+
+Confidence = Callable[[Tensor, Tensor, Tensor], Tensor]  # from features, relations and unfitted estimates to logits
 
 
 class Link(NamedTuple):
@@ -66,7 +68,7 @@ def complete_graph(search: Search, top: int, relations: Tensor | None, among: Te
     return Completion(_best_links(search, found, confidence, top), found.coverage + fitted)
 
 
-def _best_links(search: Search, found: Candidates, confidence: "Confidence | None", top: int) -> list[Link]:
+def _best_links(search: Search, found: Candidates, confidence: Confidence | None, top: int) -> list[Link]:
     """The `top` best candidates that are not validation triples, with a symmetric link in its better direction only."""
     logits = found.unfitted if confidence is None else confidence(found.features, found.triples[:, 1], found.unfitted)
     rows = (~is_among(found.triples, search.valid)).nonzero()[:, 0]
@@ -80,46 +82,37 @@ def _best_links(search: Search, found: Candidates, confidence: "Confidence | Non
     return list(links.values())[:top]
 
 
-class Confidence(nn.Module):
-    """Adds to the unfitted estimate a linear term and one hidden layer, both with a bias for each relation.
-
-    The means and deviations of the first `features` [C, F] standardise every later input.
-    """
-
-    def __init__(self, features: Tensor, num_relations: int, generator: torch.Generator) -> None:
-        super().__init__()
-        self.mean, self.deviation, width = features.mean(0), features.std(0).clamp(min=1e-3), features.shape[1]
-        self.bias = nn.Parameter(torch.zeros(1 + _HIDDEN))
-        self.linear, self.output = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(_HIDDEN))
-        self.hidden = nn.Parameter(torch.randn(width, _HIDDEN, generator=generator) / width**0.5)
-        self.by_relation = nn.Parameter(torch.zeros(num_relations, 1 + _HIDDEN))
-
-    def forward(self, features: Tensor, relations: Tensor, unfitted: Tensor) -> Tensor:
-        """Returns the logits [C] of the confidence."""
-        inputs, biases = (features - self.mean) / self.deviation, embedding(relations, self.by_relation) + self.bias
-        hidden = torch.tanh(inputs @ self.hidden + biases[:, 1:])
-        return unfitted + inputs @ self.linear + biases[:, 0] + hidden @ self.output
-
-
 def fit(features: Tensor, relations: Tensor, unfitted: Tensor, labels: Tensor, num_relations: int) -> Confidence:
-    """Fits a `Confidence` to C candidates, of which `labels` [C] marks the validation triples. It is deterministic."""
-    generator = torch.Generator().manual_seed(0)
-    model = Confidence(features, num_relations, generator)
+    """Fits a confidence to C candidates, of which `labels` [C] marks the validation triples. It is deterministic.
+
+    It adds to the unfitted estimate a linear term and one hidden layer, both with a bias for each relation.
+    """
+    generator, width = torch.Generator().manual_seed(0), features.shape[1]
+    mean, deviation = features.mean(0), features.std(0).clamp(min=1e-3)
+    bias, by_relation = torch.zeros(1 + _HIDDEN), torch.zeros(num_relations, 1 + _HIDDEN)
+    linear, output = torch.zeros(width), torch.zeros(_HIDDEN)
+    hidden = torch.randn(width, _HIDDEN, generator=generator) / width**0.5
+
+    def confidence(features: Tensor, relations: Tensor, unfitted: Tensor) -> Tensor:
+        inputs, biases = (features - mean) / deviation, embedding(relations, by_relation) + bias
+        activations = torch.tanh(inputs @ hidden + biases[:, 1:])
+        return unfitted + inputs @ linear + biases[:, 0] + activations @ output
+
     # The fit sees every positive and a sample of the negatives, which favours the promising ones. Weights undo that.
     chances = (unfitted.argsort(descending=True, stable=True).argsort() + 1) ** -0.5
     chances = (chances * _SAMPLE / chances.sum()).clamp(max=1).masked_fill(labels, 1)
     rows = torch.rand(len(labels), generator=generator) < chances
     inputs = features[rows], relations[rows], unfitted[rows]
     targets, weights = labels[rows].float(), 1 / chances[rows]
-    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=_STEPS, history_size=20, line_search_fn="strong_wolfe")
+    parameters = [parameter.requires_grad_() for parameter in (bias, linear, output, hidden, by_relation)]
+    optimizer = torch.optim.LBFGS(parameters, max_iter=_STEPS, history_size=20, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        loss = binary_cross_entropy_with_logits(logsigmoid(model(*inputs)), targets, weights, reduction="sum")
-        penalty = sum(weight.square().sum() for weight in (model.linear, model.output, model.hidden, model.by_relation))
-        loss = (loss + _PENALTY * penalty) / targets.sum()
+        loss = binary_cross_entropy_with_logits(logsigmoid(confidence(*inputs)), targets, weights, reduction="sum")
+        loss = (loss + _PENALTY * sum(weight.square().sum() for weight in parameters[1:])) / targets.sum()
         loss.backward()
         return loss
 
     optimizer.step(closure)
-    return model
+    return confidence

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...answer_index import AnswerIndex
 from ...models import LinkPredictor, Metrics
-from ..data.dataset import Dataset, Paths, distinct, is_among, listed
+from ..data.dataset import Dataset, Paths, count_of, distinct, is_among, listed
 from ..data.folders import read_splits
 from ..data.layout import Reading
 
@@ -106,27 +106,18 @@ def _frequency_ranks(dataset: Dataset, test: Tensor, known: Tensor, side: str) -
     """
     (anchor, answer), size = (0, 2) if side == "tail" else (2, 0), len(dataset.entities)
     pairs, counts = (dataset.train[:, 1] * size + dataset.train[:, answer]).unique(return_counts=True)
-
-    def count_of(triples: Tensor) -> Tensor:
-        wanted = triples[:, 1] * size + triples[:, answer]
-        places = torch.searchsorted(pairs, wanted).clamp_(max=len(pairs) - 1)
-        return counts[places] * (pairs[places] == wanted)
-
-    own = count_of(test)
-    above, level = _above_and_level(pairs // size, counts, test[:, 1], own)
-    level = torch.where(own > 0, level, size - above)  # the entities that never answer the relation are not listed
-
-    # Both tallies include the triple's own answer, so it cancels.
     known = distinct(torch.cat([known, test]))
     both = torch.cat([known, test])
-    queries = (both[:, 1] * size + both[:, anchor]).unique(return_inverse=True)[1]
-    known_above, known_level = _above_and_level(queries[: len(known)], count_of(known), queries[len(known) :], own)
-    return 1 + (above - known_above) + (level - known_level).double() / 2
+    known_counts, own = count_of(both[:, 1] * size + both[:, answer], pairs, counts).tensor_split([len(known)])
+    queries = (both[:, 1] * size + both[:, anchor]).unique(return_inverse=True)[1].tensor_split([len(known)])
+    ahead = _ahead(pairs // size, counts, test[:, 1], own)
+    ahead = torch.where(own > 0, ahead, (ahead + size) / 2)  # the entities that never answer the relation all tie
+    return 1 + ahead - _ahead(queries[0], known_counts, queries[1], own)  # both count the triple's own answer
 
 
-def _above_and_level(groups: Tensor, counts: Tensor, own_groups: Tensor, own_counts: Tensor) -> tuple[Tensor, Tensor]:
-    """For each of `own_counts`, how many of the `counts` in its group are greater, and how many are equal."""
+def _ahead(groups: Tensor, counts: Tensor, own_groups: Tensor, own_counts: Tensor) -> Tensor:
+    """For each of `own_counts`, how many of the `counts` in its group are greater. One that is equal counts as half."""
     span = int(max(counts.max(), own_counts.max())) + 1
     keys, own = (groups * span + counts).sort().values, own_groups * span + own_counts
-    past_own = torch.searchsorted(keys, own, right=True)
-    return torch.searchsorted(keys, (own_groups + 1) * span) - past_own, past_own - torch.searchsorted(keys, own)
+    middle = (torch.searchsorted(keys, own) + torch.searchsorted(keys, own, right=True)).double() / 2
+    return torch.searchsorted(keys, (own_groups + 1) * span) - middle

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ...answer_index import AnswerIndex
 from ...answers import Answers
 from ...models import LinkPredictor
-from ..data.dataset import Dataset, distinct, is_among
+from ..data.dataset import Dataset, count_of, distinct, is_among
 from .answers import has_self_loops, restricted, with_reversals
 
 # Roles beyond this number share the rows and columns of the co-occurrence matrix, which keeps it within 64 MB.
@@ -63,8 +63,7 @@ class Roles:
 
     def answer_counts(self, queries: Tensor) -> Tensor:
         """Returns the number of training answers of each query."""
-        places = torch.searchsorted(self.queries, queries).clamp(max=len(self.queries) - 1)
-        return self._answer_counts[places] * (self.queries[places] == queries)
+        return count_of(queries, self.queries, self._answer_counts)
 
     def affinities(self, queries: Tensor) -> Tensor:
         """Returns how well each query's entity suits its role, from 0 to 1. See `_affinities`."""

@@ -15,9 +15,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ...models import LinkPredictor
-from ...models.decoder import SIDES
 from ...options import Side
-from ...runtime.checks import check_choice, check_count
+from ...runtime.checks import check_count
 from ..data.dataset import Dataset, Paths
 from ..data.files import import_extra
 from ..data.numbering import named_rows
@@ -195,14 +194,11 @@ class TrainedModel:
         Heads are predicted through inverse relations, so a triple has a score for each `side`: the one that `predict`
         gives that end.
         """
-        check_choice("side", side, SIDES)
         given = load_triples(triples, relations=self.relation_ids, **reading)
         entities, relations = self._ids(given.entities, given.relations)
-        ids = torch.stack([entities[given.ids[:, 0]], relations[given.ids[:, 1]], entities[given.ids[:, 2]]], 1)
-        if side == "head":
-            ids = ids.flip(1) + torch.tensor([0, len(self.relations), 0])
-        tables = self.model.tables()
-        scores = self.model.decoder.score_ids(*tables, ids.to(tables[0].device))
+        heads, kinds, tails = given.ids.T
+        ids = torch.stack([entities[heads], relations[kinds], entities[tails]]).to(self.model.entities.weight.device)
+        scores = self.model.score_triples(ids[0], ids[1], ids[2], side)
         return [Scored(h, r, t, score) for (h, r, t), score in zip(named_rows(given), scores.tolist(), strict=True)]
 
     def evaluate(

@@ -34,6 +34,7 @@ _LEAST_VALIDATED = 2000
 
 # An update of the moving average passes over whole tables, so it is not made at every step.
 _UPDATES_IN_AN_EPOCH = 16
+_SAVED_ATTRIBUTES = "epoch", "steps", "best_epoch", "best_mrr", "history", "search"
 
 
 class Trainer:
@@ -291,13 +292,8 @@ class Trainer:
         """Returns what `restore` needs, beside `best_weights`, to continue. Its tensors are not copies."""
         is_best = self.best_weights and self.best_epoch == self.epoch and not self.steps
         return {
-            "epoch": self.epoch,
-            "steps": self.steps,
+            **{name: getattr(self, name) for name in _SAVED_ATTRIBUTES},
             "loss_sum": self.loss_sum.item(),
-            "best_epoch": self.best_epoch,
-            "best_mrr": self.best_mrr,
-            "history": self.history,
-            "search": self.search,
             # A file stores a tensor that it holds twice only once.
             "weights": self.best_weights if is_best and not self.average.tensors else self.model.state_dict(),
             "average": {name: self.best_weights[name] if is_best else x for name, x in self.average.tensors.items()},
@@ -306,9 +302,7 @@ class Trainer:
 
     def restore(self, state: dict[str, Any], best_weights: dict[str, Tensor]) -> None:
         """Continues from a `state_dict`, whose `weights` the trainer was made with. It copies no tensor."""
-        self.epoch, self.best_epoch, self.best_mrr = state["epoch"], state["best_epoch"], state["best_mrr"]
-        self.steps, self.history = state["steps"], state["history"]
-        self.search = state.get("search", {})
+        vars(self).update({name: state[name] for name in _SAVED_ATTRIBUTES if name in state})
         self.loss_sum.fill_(state["loss_sum"])
         self.best_weights = best_weights if self.best_epoch or self.best_mrr else {}
         self._make_optimizer(state["optimizer"])
