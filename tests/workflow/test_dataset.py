@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kgscore import AnswerIndex
-from kgscore.workflow import load_dataset
+from kgscore.workflow import load_dataset, load_model, new_trainer
 from kgscore.workflow.data import dataset
 
 RING = [(f"e{i}", f"plus{step}", f"e{(i + step) % 20}") for i in range(20) for step in (1, 2, 3)]
@@ -27,6 +27,14 @@ def test_one_file_is_split_by_the_seed_with_no_triple_in_two_splits(tmp_path):
     assert sorted(sum(named(first), [])) == sorted(RING)  # noqa: RUF017
     assert first.same_as(again)
     assert not first.same_as(other)
+
+
+def test_a_misspelt_option_is_refused(graph, model):
+    with pytest.raises(ValueError, match=r"one of .*'weights', got 'weight'"):
+        new_trainer(graph, reading={"weight": 4})
+    for read in (load_dataset, load_model(model).evaluate):
+        with pytest.raises(ValueError, match="got 'colums'"):
+            read(graph, colums=(3, 2, 1))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
+from ...runtime.checks import check_choice
 from . import doubts, formats
 from .files import RDF_FORMATS, ReadError, format_suffix
 from .formats import Table
@@ -124,6 +125,8 @@ def _read_rows(source: Any, reading: Reading, known: set[str], notes: list[str])
 
 
 def _check_options(reading: Reading) -> None:
+    for name in reading:
+        check_choice("an option for reading triples", name, Reading.__annotations__)
     if isinstance(weights := reading.get("weights"), bool) or not isinstance(weights, (str, int, NoneType)):
         raise TypeError(f"weights must be a column's name or number, got a {type(weights).__name__}")
     columns, separator = reading.get("columns"), reading.get("separator")
