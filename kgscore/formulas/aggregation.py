@@ -66,8 +66,8 @@ def _sum_by_target(edges: EdgeList, call: AggregateCall, term: Callable[..., Ten
         return x.new_zeros(shape).index_add(-2, part.targets, term(part, factors, x, *relations))
 
     tables = [WHOLE] * (len(inputs) - 1)
-    pieces = [Piece(partial(formula, edges.part(span)), (span, *tables), (WHOLE,)) for span in _edge_spans(call)]
-    return piecewise(pieces, inputs, call.precision, shape, call.precision)
+    pieces = [Piece(partial(formula, edges.part(span)), (span, *tables), WHOLE) for span in _edge_spans(call)]
+    return piecewise(pieces, inputs, call.precision, shape)
 
 
 def _extreme_by_target(edges: EdgeList, call: AggregateCall, inputs: list[Tensor]) -> Tensor:

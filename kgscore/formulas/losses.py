@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from ..arguments import LossCall
+from .piecewise import WHOLE
 from .scoring import tile_scores
-from .tiles import Tile, floats_per_pair, id_mask, merge_tiles, sum_tiles, with_checked_ids
+from .tiles import floats_per_pair, id_mask, merge_tiles, sum_tiles, tile_mask, with_checked_ids
 
 
 def _weighted(weights: Tensor, values: Tensor) -> Tensor:
@@ -50,22 +51,22 @@ def without_excluded(call: LossCall, rows: slice, first_id: int, scores: Tensor)
     return scores.masked_fill(is_excluded & ~is_answer, -torch.inf)
 
 
-def _scores(call: LossCall, tile: Tile) -> Tensor:
-    return without_excluded(call, tile.rows, tile.first_id, tile_scores(tile))
+def _scores(tile: LossCall) -> Tensor:
+    return without_excluded(tile, WHOLE, tile.first_id, tile_scores(tile))
 
 
 def bce_losses(call: LossCall) -> Tensor:
     """Each query's loss. The results on the shards of a table add up."""
     call, (answer, base) = with_checked_labels(call, call.ignored()), call.labels()
 
-    def formula(tile: Tile) -> Tensor:
-        scores = _scores(call, tile)
+    def formula(tile: LossCall) -> Tensor:
+        scores = _scores(tile)
         masked = scores == -torch.inf
-        scores, truth = scores.masked_fill(masked, 0), answer * tile.mask(call).to(scores.dtype) + base
+        scores, truth = scores.masked_fill(masked, 0), answer * tile_mask(tile).to(scores.dtype) + base
         terms = -(_weighted(truth, logsigmoid(scores)) + _weighted(1 - truth, logsigmoid(-scores)))
-        return terms.masked_fill(masked, 0).sum(1, keepdim=True)
+        return terms.masked_fill(masked, 0).sum(1)
 
-    return sum_tiles(call, formula, 1)[:, 0]
+    return sum_tiles(call, formula)
 
 
 def softmax_labels(call: LossCall, rows: slice, is_answer: Tensor, scores: Tensor) -> Tensor:
@@ -102,16 +103,16 @@ def softmax_losses(
     """Each query's -sum(label * log softmax(score)), measured from its highest score to keep its digits."""
     call = with_checked_labels(call, call.ignored())
 
-    def highest(tile: Tile) -> Tensor:
+    def highest(tile: LossCall) -> Tensor:
         # A finite peak keeps a wholly masked row from giving NaN.
-        return pad(_scores(call, tile), (0, 1), value=torch.finfo(call.precision).min).amax(1)
+        return pad(_scores(tile), (0, 1), value=torch.finfo(call.precision).min).amax(1)
 
-    peak = max_of_shards(torch.cat(merge_tiles(call, highest, torch.maximum, floats_per_pair(call))))
+    peak = max_of_shards(merge_tiles(call, highest, torch.maximum, floats_per_pair(call)))
 
-    def formula(tile: Tile) -> Tensor:
-        scores = _scores(call, tile)
-        truth = softmax_labels(call, tile.rows, tile.mask(call), scores)
-        gaps = (peak[tile.rows, None] - scores).masked_fill(scores == -torch.inf, torch.inf)
+    def formula(tile: LossCall) -> Tensor:
+        scores = _scores(tile)
+        truth = softmax_labels(call, WHOLE, tile_mask(tile), scores)
+        gaps = (peak[:, None] - scores).masked_fill(scores == -torch.inf, torch.inf)
         gap = truth * gaps.masked_fill(truth == 0, 0)
         return torch.stack([(-gaps).exp().sum(1), truth.sum(1), gap.sum(1)], 1)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import groupby
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,11 @@ WHOLE = slice(None)
 
 
 class Piece(NamedTuple):
-    """``result[region] += formula(*(input[rows] for each input))``. Pieces are listed in the order of their regions."""
+    """``result[region] += formula(*(input[rows] for each input))``. The regions are all `WHOLE`, or consecutive."""
 
     formula: Callable[..., Tensor]
     rows: tuple[slice, ...]
-    region: tuple[Any, ...]
+    region: slice
 
 
 def floats_per_piece(precision: torch.dtype, device: torch.device) -> int:
@@ -43,29 +43,8 @@ def rows_of(tensor: Tensor, rows: slice) -> Tensor:
     return tensor if takes_all else tensor[rows]
 
 
-def _region(tensor: Tensor, region: tuple[slice, ...]) -> Tensor:
-    rows = rows_of(tensor, region[0])
-    return rows if len(region) == 1 else rows_of(rows.t(), region[1]).t()
-
-
 def arguments_of(piece: Piece, inputs: Sequence[Tensor], precision: torch.dtype) -> list[Tensor]:
     return [rows_of(tensor, rows).to(precision) for tensor, rows in zip(inputs, piece.rows, strict=True)]
-
-
-def _summed(pieces: list[Piece], shape: Any, dtype: torch.dtype, precision: torch.dtype, *inputs: Tensor) -> Tensor:
-    result = inputs[0].new_zeros(shape, dtype=dtype)
-    for piece in pieces:
-        _region(result, piece.region).add_(piece.formula(*arguments_of(piece, inputs, precision)).to(dtype))
-    return result
-
-
-def _joined(pieces: list[Piece], dtype: torch.dtype, precision: torch.dtype, inputs: Sequence[Tensor]) -> Tensor:
-    """The same as `_summed` with nothing done in place, for transforms: `torch.func.linearize` loses such writes."""
-    rows = []
-    for _, same_rows in groupby(pieces, lambda piece: piece.region[0]):
-        parts = (piece.formula(*arguments_of(piece, inputs, precision)).to(dtype) for piece in same_rows)
-        rows.append(torch.cat(list(parts), 1) if len(pieces[0].region) == 2 else reduce(torch.add, parts))
-    return torch.cat(rows)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -73,10 +52,13 @@ class _Recomputed(torch.autograd.Function):
     which keeps malloc from reusing them, so that memory would grow as if nothing had been chunked."""
 
     @staticmethod
-    def forward(ctx: Any, pieces: list[Piece], shape: Any, dtype: Any, precision: Any, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, pieces: list[Piece], shape: Any, precision: torch.dtype, *inputs: Tensor) -> Tensor:
         ctx.pieces, ctx.precision = pieces, precision
         ctx.save_for_backward(*savable(inputs))
-        return _summed(pieces, shape, dtype, precision, *inputs)
+        result = inputs[0].new_zeros(shape, dtype=precision)
+        for piece in pieces:
+            result[piece.region].add_(piece.formula(*arguments_of(piece, inputs, precision)))
+        return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -85,10 +67,10 @@ class _Recomputed(torch.autograd.Function):
         with without_autocast(upstream.device):
             for piece in ctx.pieces:
                 backward = torch.func.vjp(piece.formula, *arguments_of(piece, inputs, ctx.precision))[1]
-                parts = backward(_region(upstream, piece.region).to(ctx.precision))
+                parts = backward(rows_of(upstream, piece.region))
                 for gradient, rows, part in zip(gradients, piece.rows, parts, strict=True):
                     rows_of(gradient, rows).add_(part)
-        return None, None, None, None, *gradients
+        return None, None, None, *gradients
 
 
 class _DenseGradient(torch.autograd.Function):
@@ -110,54 +92,36 @@ def _is_recorded_plainly(inputs: Sequence[Tensor]) -> bool:
 
 def taking_sparse_gradients(result: Any) -> Any:
     """A formula's result, made to accept a sparse upstream gradient."""
-    wraps = (
-        isinstance(result, Tensor)
-        and result.requires_grad
-        and result.ndim
-        and not torch.compiler.is_compiling()
-        and _is_recorded_plainly([result])
-    )
-    return _DenseGradient.apply(result) if wraps else result
+    if not (isinstance(result, Tensor) and result.requires_grad and result.ndim) or torch.compiler.is_compiling():
+        return result
+    return _DenseGradient.apply(result) if _is_recorded_plainly([result]) else result
 
 
-def piecewise(
-    pieces: list[Piece], inputs: Sequence[Tensor], precision: torch.dtype, shape: Sequence[int], dtype: torch.dtype
-) -> Tensor:
-    """The sum of the pieces, with this shape and dtype. Their formulas see the inputs in `precision`."""
+def piecewise(pieces: list[Piece], inputs: Sequence[Tensor], precision: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """The sum of the pieces, with this shape. It is in `precision`, in which their formulas also see the inputs."""
     with without_autocast(inputs[0].device):
-        if len(pieces) == 1:
-            return pieces[0].formula(*arguments_of(pieces[0], inputs, precision)).to(dtype)
-        if _is_recorded_plainly(inputs):
-            return _Recomputed.apply(pieces, shape, dtype, precision, *inputs)
-        return _joined(pieces, dtype, precision, inputs)
+        if len(pieces) > 1 and _is_recorded_plainly(inputs):
+            return _Recomputed.apply(pieces, shape, precision, *inputs)
+        # Nothing is done in place here, because `torch.func.linearize` loses such writes.
+        parts = (piece.formula(*arguments_of(piece, inputs, precision)) for piece in pieces)
+        return reduce(torch.add, parts) if len(pieces) == 1 or pieces[0].region == WHOLE else torch.cat(list(parts))
 
 
 def gathering_spans(num_rows: int, floats_per_row: int, table: Tensor, precision: torch.dtype) -> list[slice]:
     """For rows that gather from a table. Each piece makes a gradient of the whole table, so it may be that large."""
-    return spans(
-        num_rows, max(max(floats_per_piece(precision, table.device), table.numel()) // max(floats_per_row, 1), 1)
-    )
+    floats = max(floats_per_piece(precision, table.device), table.numel())
+    return spans(num_rows, max(floats // max(floats_per_row, 1), 1))
 
 
-def gradients_of(
-    formula: Callable[..., Tensor], inputs: Sequence[Tensor | None], wanted: Sequence[bool], upstream: Tensor
-) -> list[Tensor]:
+def gradients_of(formula: Any, inputs: Sequence[Any], wanted: Sequence[bool], upstream: Tensor) -> list[Tensor]:
     """The wanted inputs' gradients, by autograd. They can be differentiated in turn."""
     if True not in wanted:
         return []
-    again = torch.is_grad_enabled()
+    again, inputs = torch.is_grad_enabled(), list(inputs)
     with torch.enable_grad():
         # Aliases, because two inputs may be one tensor or be computed one from the other.
-        aliases = [
-            tensor
-            if tensor is None or not want
-            else tensor.view_as(tensor)
-            if tensor.requires_grad
-            else tensor.detach().requires_grad_()
-            for tensor, want in zip(inputs, wanted, strict=True)
-        ]
-        result = formula(*aliases)
-        sources = [alias for alias, want in zip(aliases, wanted, strict=True) if want and alias is not None]
-        return list(
-            torch.autograd.grad(result, sources, upstream.to(result.dtype), create_graph=again, materialize_grads=True)
-        )
+        for i, tensor in compress(enumerate(inputs), wanted):
+            inputs[i] = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+        result, sources = formula(*inputs), list(compress(inputs, wanted))
+        upstream = upstream.to(result.dtype)
+        return list(torch.autograd.grad(result, sources, upstream, create_graph=again, materialize_grads=True))

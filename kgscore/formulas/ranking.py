@@ -10,7 +10,7 @@ from ..arguments import METRICS, RankingCall
 from ..runtime.checks import ids_in_range
 from ..runtime.registration import custom_op
 from .scoring import with_bias
-from .tiles import Tile, merge_tiles, with_checked_ids
+from .tiles import merge_tiles, tile_mask, with_checked_ids
 
 # The share of the candidates that tie with the target which count against it.
 TIE_SHARES = {"optimistic": 0.0, "realistic": 0.5, "pessimistic": 1.0}
@@ -64,12 +64,12 @@ def candidate_counts(call: RankingCall, of_targets: Tensor) -> Tensor:
     call, target = with_checked_ids(call, "exclude"), call.target
     assert target is not None
 
-    def formula(tile: Tile) -> Tensor:
+    def formula(tile: RankingCall) -> Tensor:
         scores = _scores(tile.queries[:, None], tile.entities, tile.bias, tile.metric)
         ids = tile.first_id + torch.arange(scores.shape[1], device=scores.device)
-        return count_candidates(scores, of_targets[tile.rows], ~tile.mask(call) & (ids != target[tile.rows, None]))
+        return count_candidates(scores, of_targets, ~tile_mask(tile) & (ids != target[:, None]))
 
-    return torch.cat(merge_tiles(call, formula, add), 1)
+    return merge_tiles(call, formula, add)
 
 
 def rank_from_counts(counts: Tensor, of_targets: Tensor, ties: str) -> Tensor:
@@ -107,11 +107,11 @@ def padded(batches: list[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor
 def best_entities(call: RankingCall) -> tuple[Tensor, Tensor]:
     call, k = with_checked_ids(call, "exclude"), call.k
 
-    def formula(tile: Tile) -> tuple[Tensor, Tensor]:
+    def formula(tile: RankingCall) -> tuple[Tensor, Tensor]:
         scores = _scores(tile.queries[:, None], tile.entities, tile.bias, tile.metric)
-        return best_first(*listable(scores, tile.mask(call), tile.bias, tile.first_id), k)
+        return best_first(*listable(scores, tile_mask(tile), tile.bias, tile.first_id), k)
 
     def merge(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return best_first(torch.cat([a[0], b[0]], 1), torch.cat([a[1], b[1]], 1), k)
 
-    return padded(merge_tiles(call, formula, merge), k)
+    return padded([merge_tiles(call, formula, merge)], k)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
-from ..arguments import METRICS, CandidatesCall, ScoreCall
+from ..arguments import METRICS, CandidatesCall, ScoreCall, Slice
 from .piecewise import WHOLE, Piece, gathering_spans, piecewise
-from .tiles import Tile, join_tiles
+from .tiles import join_tiles
 
 
 def pair_scores(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
@@ -21,7 +21,7 @@ def with_bias(values: Tensor, bias: Tensor | None) -> Tensor:
     return values if bias is None else (values + bias).masked_fill(bias == -torch.inf, -torch.inf)
 
 
-def tile_scores(tile: Tile) -> Tensor:
+def tile_scores(tile: Slice) -> Tensor:
     if METRICS[tile.metric].is_product:
         scores = tile.queries @ tile.entities.T
     else:
@@ -30,10 +30,8 @@ def tile_scores(tile: Tile) -> Tensor:
 
 
 def all_scores(call: ScoreCall) -> Tensor:
-    def formula(tile: Tile) -> Tensor:
-        return getattr(torch, call.activation)(tile_scores(tile)) if call.activation else tile_scores(tile)
-
-    return join_tiles(call, formula, call.dtype)
+    activation = getattr(torch, call.activation) if call.activation else lambda scores: scores
+    return join_tiles(call, lambda tile: activation(tile_scores(tile))).to(call.dtype)
 
 
 def candidate_scores(call: CandidatesCall) -> Tensor:
@@ -48,6 +46,6 @@ def candidate_scores(call: CandidatesCall) -> Tensor:
         return pair_scores(chunk[:, None], rows, call.metric)
 
     chunks = gathering_spans(queries.shape[0], candidates.shape[1] * table.shape[1], table, precision)
-    pieces = [Piece(partial(formula, candidates[rows]), (rows, WHOLE), (rows,)) for rows in chunks]
-    scores = piecewise(pieces, [queries, table.to(precision)], precision, candidates.shape, precision)
+    pieces = [Piece(partial(formula, candidates[rows]), (rows, WHOLE), rows) for rows in chunks]
+    scores = piecewise(pieces, [queries, table.to(precision)], precision, candidates.shape)
     return scores.masked_fill(candidates < 0, -torch.inf)

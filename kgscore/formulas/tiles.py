@@ -1,35 +1,22 @@
-"""Cuts the B x N pairs into tiles, for formulas that are written for one tile."""
+"""Runs a formula on one tile of the B x N pairs at a time. A tile is itself a call: all the queries against a slice."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..answers import answer_mask, checked_ends
 from ..arguments import METRICS, Slice
-from ..arguments.calls import SameWithIds, SliceWithIds
+from ..arguments.calls import SliceWithIds
 from ..runtime.checks import ids_in_range
 from ..runtime.modes import without_autocast
-from .piecewise import Piece, arguments_of, floats_per_piece, piecewise, spans
+from .piecewise import WHOLE, Piece, arguments_of, floats_per_piece, piecewise, spans
 
-
-class Tile(NamedTuple):
-    queries: Tensor
-    entities: Tensor
-    bias: Tensor | None
-    metric: str
-    first_row: int
-    first_id: int
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.first_row, self.first_row + self.queries.shape[0])
-
-    def mask(self, call: SliceWithIds) -> Tensor:
-        return id_mask(call, self.rows, self.first_id, self.entities.shape[0])
+S = TypeVar("S", bound=Slice)
+C = TypeVar("C", bound=SliceWithIds)
 
 
 def id_mask(call: SliceWithIds, rows: slice, first_id: int, count: int) -> Tensor:
@@ -42,41 +29,17 @@ def id_mask(call: SliceWithIds, rows: slice, first_id: int, count: int) -> Tenso
     return answer_mask(call.starts[rows], call.ends[rows], call.ids, first_id, count)
 
 
-def with_checked_ids(call: SameWithIds, name: str) -> SameWithIds:
+def tile_mask(tile: SliceWithIds) -> Tensor:
+    return id_mask(tile, WHOLE, tile.first_id, tile.entities.shape[0])
+
+
+def with_checked_ids(call: C, name: str) -> C:
     """The same call. Using the result keeps the check in a compiled graph."""
     if call.ids is None:
         return call
-    if call.starts is None:
+    if call.starts is None or call.ends is None:
         return replace(call, ids=ids_in_range(name, call.ids, call.total_entities))
     return replace(call, ends=checked_ends(name, call.starts, call.ends, call.ids, call.total_entities))
-
-
-def _inputs(call: Slice) -> list[Tensor]:
-    return [tensor for tensor in (call.queries, call.entities, call.bias) if tensor is not None]
-
-
-def _grid(call: Slice, formula: Callable[[Tile], Any], floats_per_pair: int) -> list[list[Piece]]:
-    """The tiles of each chunk of queries. A tile's region is its rows and columns."""
-    floats = floats_per_piece(call.precision, call.queries.device)
-    pairs = max(floats // max(floats_per_pair, 1), 1)
-    most_columns = min(
-        pairs // max(min(call.queries.shape[0], int(pairs**0.5)), 1), floats // max(call.entities.shape[1], 1)
-    )
-    columns = max(min(most_columns, call.entities.shape[0]), 1)
-
-    def run(first_row: int, first_id: int, queries: Tensor, table: Tensor, bias: Tensor | None = None) -> Any:
-        first_id += call.first_id
-        if bias is not None:  # a masked row could overflow, and inf - inf or 0 * inf would then give NaN
-            table = table.masked_fill((bias == -torch.inf)[:, None], 0)
-        return formula(Tile(queries, table, bias, call.metric, first_row, first_id))
-
-    def piece(rows: slice, ids: slice) -> Piece:
-        return Piece(partial(run, rows.start, ids.start), (rows, ids, ids)[: len(_inputs(call))], (rows, ids))
-
-    return [
-        [piece(rows, ids) for ids in spans(call.entities.shape[0], columns)]
-        for rows in spans(call.queries.shape[0], pairs // columns)
-    ]
 
 
 def floats_per_pair(call: Slice) -> int:
@@ -84,28 +47,37 @@ def floats_per_pair(call: Slice) -> int:
     return 1 if METRICS[call.metric].is_product else call.entities.shape[1]
 
 
-def join_tiles(call: Slice, formula: Callable[[Tile], Tensor], dtype: torch.dtype) -> Tensor:
-    """The formula's [rows, entities] side by side, as [B, N]."""
-    pieces = [piece for row in _grid(call, formula, floats_per_pair(call)) for piece in row]
-    shape = (call.queries.shape[0], call.entities.shape[0])
-    return piecewise(pieces, _inputs(call), call.precision, shape, dtype)
+def _tiles(call: S, formula: Callable[[S], Any], pair_floats: int, sums: bool) -> tuple[list[Piece], list[Tensor]]:
+    """The pieces and their inputs. A piece's region is its entities, unless it `sums` over them."""
+
+    def run(first: int, queries: Tensor, table: Tensor, bias: Tensor | None = None) -> Any:
+        if bias is not None:  # a masked row could overflow, and inf - inf or 0 * inf would then give NaN
+            table = table.masked_fill((bias == -torch.inf)[:, None], 0)
+        first_id, total = call.first_id + first, call.total_entities
+        return formula(replace(call, queries=queries, entities=table, bias=bias, first_id=first_id, whole_table=total))
+
+    inputs = [tensor for tensor in (call.queries, call.entities, call.bias) if tensor is not None]
+    floats_per_entity = max(call.queries.shape[0] * pair_floats, call.entities.shape[1], 1)
+    size = max(floats_per_piece(call.precision, call.queries.device) // floats_per_entity, 1)
+    slices = spans(call.entities.shape[0], size)
+    return [Piece(partial(run, s.start), (WHOLE, s, s)[: len(inputs)], WHOLE if sums else s) for s in slices], inputs
 
 
-def sum_tiles(call: Slice, formula: Callable[[Tile], Tensor], count: int) -> Tensor:
-    """The formula's [rows, count] added up over the entities, as [B, count]."""
-    grid = _grid(call, formula, floats_per_pair(call))
-    pieces = [Piece(piece.formula, piece.rows, piece.region[:1]) for row in grid for piece in row]
-    shape = (call.queries.shape[0], count)
-    return piecewise(pieces, _inputs(call), call.precision, shape, call.precision)
+def join_tiles(call: S, formula: Callable[[S], Tensor]) -> Tensor:
+    """The formula's [B, entities] side by side, as [B, N]."""
+    pieces, inputs = _tiles(call, lambda tile: formula(tile).t(), floats_per_pair(call), sums=False)
+    return piecewise(pieces, inputs, call.precision, (call.entities.shape[0], call.queries.shape[0])).t().contiguous()
 
 
-def merge_tiles(
-    call: Slice, formula: Callable[[Tile], Any], merge: Callable[[Any, Any], Any], floats_per_pair: int = 1
-) -> list[Any]:
-    """For each chunk of queries, the formula's results merged in the order of the entities. No gradient flows."""
-    inputs = [tensor.detach() for tensor in _inputs(call)]  # `no_grad` would leave forward mode on
+def sum_tiles(call: S, formula: Callable[[S], Tensor], *trailing: int) -> Tensor:
+    """The formula's [B, *trailing], added up over the tiles."""
+    pieces, inputs = _tiles(call, formula, floats_per_pair(call), sums=True)
+    return piecewise(pieces, inputs, call.precision, (call.queries.shape[0], *trailing))
+
+
+def merge_tiles(call: S, formula: Callable[[S], Any], merge: Callable[[Any, Any], Any], pair_floats: int = 1) -> Any:
+    """The formula's results, merged in the order of the entities. No gradient flows."""
+    pieces, inputs = _tiles(call, formula, pair_floats, sums=True)
+    inputs = [tensor.detach() for tensor in inputs]  # `no_grad` would leave forward mode on
     with without_autocast(call.queries.device):
-        return [
-            reduce(merge, (piece.formula(*arguments_of(piece, inputs, call.precision)) for piece in row))
-            for row in _grid(call, formula, floats_per_pair)
-        ]
+        return reduce(merge, (piece.formula(*arguments_of(piece, inputs, call.precision)) for piece in pieces))
