@@ -4,15 +4,14 @@ The public function builds the record once. Its fields are the op's schema, and 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from ..answers import Answers
 from ..runtime.checks import check_range
-
-Same = TypeVar("Same", bound="Slice")
 
 
 @dataclass(kw_only=True)
@@ -63,7 +62,7 @@ class Slice(Call):
             return result
         return result.reshape((*result.shape[:axis], *self.leading, *result.shape[axis:][1:]))
 
-    def for_entities(self: Same, span: slice) -> Same:
+    def for_entities(self, span: slice) -> Self:
         """The same call against some of these entities."""
         bias = None if self.bias is None else self.bias[span]
         first_id, total = self.first_id + span.start, self.total_entities
@@ -105,14 +104,11 @@ class SliceWithIds(Slice):
         elif self.ids is not None:
             check_range(name, self.ids, self.total_entities)
 
-    def for_queries(self: "SameWithIds", span: slice | Tensor) -> "SameWithIds":
+    def for_queries(self, span: slice | Tensor) -> Self:
         """The same call for some of these queries."""
         names = "queries", "starts", "ends", "target", "sums", "upstream", "weights", "exclude_starts", "exclude_ends"
         rows: dict[str, Any] = {name: getattr(self, name, None) for name in (*names, *["ids"] * (self.starts is None))}
         return replace(self, **{name: part[span] for name, part in rows.items() if part is not None and part.ndim})
-
-
-SameWithIds = TypeVar("SameWithIds", bound=SliceWithIds)
 
 
 @dataclass
@@ -192,7 +188,7 @@ class RankingCall(SliceWithIds):
 class QueryCall(Call):
     """``queries[i] = message(entities[anchors[i]], relations[relation_ids[i]])``: a QueryMap of csrc/views.h."""
 
-    INPUTS = ("entities", "relations")
+    INPUTS, IDS = ("entities", "relations"), ("anchors", "relation_ids")  # the tables, and the ids of their rows
 
     entities: Tensor
     relations: Tensor
@@ -209,7 +205,7 @@ class QueryCall(Call):
 
 @dataclass
 class N3Call(Call):
-    INPUTS = ("table",)
+    INPUTS, IDS = ("table",), ("ids",)
 
     table: Tensor
     ids: Tensor

@@ -1,5 +1,7 @@
 """The ops on rows that are looked up by id: the decoders' query maps, and N3."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -9,10 +11,13 @@ from ..runtime.checks import ids_in_range
 from ..runtime.rows import gather_rows
 
 
-def looked_up(name: str, table: Tensor, ids: Tensor, call: QueryCall | N3Call) -> Tensor:
-    """``table[ids]`` in the call's precision, in which a dense gradient's repeated rows are also added up."""
-    table = table.to(call.precision) if table.requires_grad and not call.sparse_grad else table
-    return gather_rows(table, ids_in_range(name, ids, table.shape[0]), call.sparse_grad).to(call.precision)
+def looked_up(call: QueryCall | N3Call) -> Iterator[Tensor]:
+    """Each ``table[ids]`` in the call's precision, in which a dense gradient's repeated rows are also added up."""
+    for table_name, name in zip(call.INPUTS, call.IDS, strict=True):
+        table = getattr(call, table_name)
+        table = table.to(call.precision) if table.requires_grad and not call.sparse_grad else table
+        ids = ids_in_range(name, getattr(call, name), table.shape[0])
+        yield gather_rows(table, ids, call.sparse_grad).to(call.precision)
 
 
 def _as_pairs(rows: Tensor, layout: str) -> Tensor:
@@ -25,21 +30,10 @@ def _as_pairs(rows: Tensor, layout: str) -> Tensor:
 
 def queries_of_rows(call: QueryCall, entities: Tensor, relations: Tensor) -> Tensor:
     entities, relations = _as_pairs(entities, call.entity_layout), _as_pairs(relations, call.relation_layout)
-    if call.inverts and call.message == "complex":
-        relations = _as_pairs(torch.cat([relations[:, ::2], -relations[:, 1::2]], 1), "halves")
-    queries = MESSAGES[call.message].formula(
-        entities, -relations if call.inverts and call.message == "add" else relations
-    )
+    if call.inverts:
+        relations = -relations if call.message == "add" else torch.stack([relations[:, ::2], -relations[:, 1::2]], 2)
+    queries = MESSAGES[call.message].formula(entities, relations.flatten(1)).to(call.dtype)
     return torch.cat([queries[:, ::2], queries[:, 1::2]], 1) if call.query_layout == "halves" else queries
-
-
-def query_rows(call: QueryCall) -> list[Tensor]:
-    entities = looked_up("anchors", call.entities, call.anchors, call)
-    return [entities, looked_up("relation_ids", call.relations, call.relation_ids, call)]
-
-
-def queries(call: QueryCall) -> Tensor:
-    return queries_of_rows(call, *query_rows(call)).to(call.dtype)
 
 
 def n3_of_rows(call: N3Call, rows: Tensor) -> Tensor:
@@ -48,7 +42,3 @@ def n3_of_rows(call: N3Call, rows: Tensor) -> Tensor:
     # The modulus metric's terms against 0 are the moduli, with a gradient of 0 at 0.
     pairs = _as_pairs(rows, call.complex)
     return METRICS["modulus"].terms(pairs, pairs.new_zeros(())).pow(3).sum()
-
-
-def n3_penalty(call: N3Call) -> Tensor:
-    return n3_of_rows(call, looked_up("ids", call.table, call.ids, call))

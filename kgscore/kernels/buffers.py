@@ -72,18 +72,9 @@ class EdgeStep(NamedTuple):
 
     def native(self, out: Tensor, convert: Callable[[Tensor], Tensor]) -> list[Any]:
         """The native `aggregate`'s arguments from the bias on. `convert` is applied to the rows in `reads`."""
-        rows = [part for rows, ids in self.reads for part in (convert(rows), ids)]
+        rows = [part for rows, ids in self.reads for part in (convert(rows), ids)] + [None] * (6 - 2 * len(self.reads))
         step = _MESSAGE_CODES[self.message], _COMBINATION_CODES[self.combination], self.empty
-        return [
-            self.bias,
-            self.relu,
-            METRIC_CODES[self.metric],
-            self.node_rows,
-            out,
-            *step,
-            *rows,
-            *[None] * (6 - len(rows)),
-        ]
+        return [self.bias, self.relu, METRIC_CODES[self.metric], self.node_rows, out, *step, *rows]
 
 
 class RowUpdate(NamedTuple):
@@ -99,8 +90,7 @@ class RowUpdate(NamedTuple):
     square_rate: float = 0.0
 
     def native(self) -> tuple[Any, ...]:
-        _, *rest = self
-        return _OPTIMIZER_CODES[self.optimizer], *rest
+        return _OPTIMIZER_CODES[self.optimizer], *self[1:]
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -134,31 +124,20 @@ def native_slice(call: Slice) -> tuple[Tensor | int | None, ...]:
     return queries.contiguous(), call.entities, call.bias, METRIC_CODES[call.metric], call.first_id
 
 
-def native_loss(
-    call: LossCall, value: Tensor | None, mean_factor: Tensor | None = None
-) -> tuple[Tensor | float | None, ...]:
+def native_loss(call: LossCall, value: Tensor | None, mean_factor: Tensor | None = None) -> tuple[Any, ...]:
     """The rest of a loss in the order of the native schemas."""
     ids = call.starts, call.ends, call.ids, call.whole_table or call.entities.shape[0]
-    exclude, factors = (
-        (call.exclude_starts, call.exclude_ends, call.exclude_ids),
-        (call.scale, call.reduction == "mean"),
-    )
-    rest = call.sums, call.ignore_index, value, mean_factor
-    return *ids, *call.labels(), *exclude, call.weights, *factors, call.upstream, *rest
+    exclude = call.exclude_starts, call.exclude_ends, call.exclude_ids
+    factors = call.weights, call.scale, call.reduction == "mean", call.upstream
+    return *ids, *call.labels(), *exclude, *factors, call.sums, call.ignore_index, value, mean_factor
 
 
 def native_query(call: QueryCall, queries: Tensor, d_entities: Tensor | None, d_relations: Tensor | None) -> list[Any]:
     """The arguments of the native `query_map`."""
     entities = call.entities, _LAYOUT_CODES[call.entity_layout], call.anchors, d_entities
     relations = call.relations, _LAYOUT_CODES[call.relation_layout], call.relation_ids, d_relations
-    return [
-        *entities,
-        *relations,
-        _MESSAGE_CODES[call.message],
-        call.inverts,
-        _LAYOUT_CODES[call.query_layout],
-        queries,
-    ]
+    message = _MESSAGE_CODES[call.message], call.inverts
+    return [*entities, *relations, *message, _LAYOUT_CODES[call.query_layout], queries]
 
 
 def native_n3(call: N3Call, sums: Tensor | None, gradient: Tensor | None) -> list[Any]:

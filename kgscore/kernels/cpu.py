@@ -1,7 +1,7 @@
 """Calls the CPU kernels of one instruction set. `protocol` says what each method does."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
@@ -9,33 +9,17 @@ import torch
 from torch import Tensor
 
 from ..arguments import LossCall, N3Call, QueryCall, RankingCall, ScoreCall, Slice
-from ..arguments.calls import SliceWithIds
 from ..graph import Adjacency
 from ..prepared import Codes
 from ..runtime.backends import INSTRUCTION_SETS
 from ..runtime.checks import check_range
-from ..runtime.library import CPU, NativeOps
+from ..runtime.library import CPU, cpu_op
 from ..runtime.screening import policy
 from ..runtime.workspace import workspace_limit
-from . import fallback
-from .buffers import (
-    ACTIVATION_CODES,
-    METRIC_CODES,
-    EdgeStep,
-    Gradients,
-    RowUpdate,
-    codes_maker,
-    dense_rows,
-    float_copy_fits,
-    native_loss,
-    native_n3,
-    native_query,
-    native_slice,
-    usable_codes,
-)
+from . import buffers, fallback
+from .buffers import ACTIVATION_CODES, METRIC_CODES, EdgeStep, Gradients, RowUpdate
 from .fallback import amx
 
-_native = NativeOps(torch.ops.kgscore_cpu)
 _STATUSES, _SCREENINGS = CPU.enum("statuses"), CPU.enum("screenings")
 
 # With fewer queries, writing and narrowing a float32 copy of a large table's gradient takes longer than scoring again.
@@ -53,20 +37,20 @@ class CpuKernels:
         self.name, self.isa = name, INSTRUCTION_SETS[name]
 
     def has_bfloat16_products(self) -> bool:
-        return _native.has_bfloat16_products(self.isa)
+        return cpu_op("has_bfloat16_products")(self.isa)
 
-    def _launch(self, op: Any, call: Slice | None, *arguments: Any, work: int = 0, workspace: int = 0) -> int:
+    def _launch(self, op: str, call: Slice | None, *arguments: Any, work: int = 0, workspace: int = 0) -> int:
         """Runs a native op on the call's slice, if there is one, and on the other arguments. The status is 0 unless the
         kernel refused the call's ids."""
         workspace = workspace or workspace_limit()
         if call is not None:
             rows, width = call.entities.shape
             work += (call.queries.shape[0] + _GATHER_COST) * rows * (width + 16)
-            arguments = native_slice(call) + arguments
+            arguments = buffers.native_slice(call) + arguments
         if work > _LONG_CALL and work > _LONG_CALL * torch.get_num_threads():
-            status = _interruptible(op, self.isa, workspace, arguments)
+            status = _interruptible(cpu_op(op), self.isa, workspace, arguments)
         else:
-            status = op(self.isa, workspace, None, *arguments)
+            status = cpu_op(op)(self.isa, workspace, None, *arguments)
         if status and status == _STATUSES["out_of_memory"]:
             raise MemoryError("a kernel could not allocate its workspace; kgscore.set_workspace_limit makes it smaller")
         return status
@@ -75,26 +59,26 @@ class CpuKernels:
         if amx.serves(call):
             return fallback.score(call, scores)
         may_round = call.product_dtype is torch.bfloat16
-        self._launch(_native.score, call, may_round, ACTIVATION_CODES[call.activation or "none"], scores)
+        self._launch("score", call, may_round, ACTIVATION_CODES[call.activation or "none"], scores)
 
     def score_backward(self, call: ScoreCall, out: Gradients) -> None:
         if amx.serves(call):
             return fallback.score_backward(call, out)
         may_round, activation = call.product_dtype is torch.bfloat16, ACTIVATION_CODES[call.activation or "none"]
-        self._launch(_native.score_backward, call, may_round, activation, call.result, call.upstream, *out)
+        self._launch("score_backward", call, may_round, activation, call.result, call.upstream, *out)
 
     def loss(self, call: LossCall, value: Tensor | None, out: Gradients, scales_later: bool = False) -> None:
         if amx.serves(call):
             return fallback.loss(call, value, out)
-        op = _native.cross_entropy if call.softmax else _native.bce_loss
-        may_round = call.product_dtype is torch.bfloat16
-        if self._launch(op, call, may_round, *native_loss(call, value), *out, workspace=out.spare_bytes(call.entities)):
-            _refuse_ids(call, call.ids_name)
+        op, may_round = "cross_entropy" if call.softmax else "bce_loss", call.product_dtype is torch.bfloat16
+        workspace = out.spare_bytes(call.entities)
+        if self._launch(op, call, may_round, *buffers.native_loss(call, value), *out, workspace=workspace):
+            _refuse(call.check_ids, call.ids_name)
 
     def precomputed_dtype(self, call: LossCall) -> torch.dtype | None:
         num_queries, entities = call.queries.shape[0], call.entities
         copy_is_faster = num_queries >= _LEAST_QUERIES_FOR_A_COPY or 4 * entities.numel() <= 2**20
-        copies = copy_is_faster and float_copy_fits(entities)
+        copies = copy_is_faster and buffers.float_copy_fits(entities)
         # Bfloat16 has float32's range, so it can wait for a loss scale. Float16 would have underflowed by then.
         if entities.dtype == call.product_dtype == torch.bfloat16:
             copies = copies and num_queries > _QUERIES_IN_ONE_PASS
@@ -105,67 +89,62 @@ class CpuKernels:
 
     def target_scores(self, call: RankingCall, scores: Tensor) -> None:
         assert call.target is not None
-        if self._launch(_native.target_scores, call, None, None, call.target, call.total_entities, scores):
-            _refuse_range("target", call.target, call.total_entities)
+        if self._launch("target_scores", call, None, None, call.target, call.total_entities, scores):
+            _refuse(check_range, "target", call.target, call.total_entities)
 
     def prepare(self, entities: Tensor, metric: str) -> Codes | None:
-        size = _native.prepared_size(self.isa, entities, METRIC_CODES[metric])
+        size = cpu_op("prepared_size")(self.isa, entities, METRIC_CODES[metric])
         if not size:
             return None
         codes = entities.new_empty(size, dtype=torch.float32)
-        self._launch(_native.prepare, None, entities, METRIC_CODES[metric], codes, work=_GATHER_COST * entities.numel())
-        return Codes(codes, codes_maker(self.name, entities, metric))
+        self._launch("prepare", None, entities, METRIC_CODES[metric], codes, work=_GATHER_COST * entities.numel())
+        return Codes(codes, buffers.codes_maker(self.name, entities, metric))
 
     def rank(self, call: RankingCall, scores: Tensor, counts: Tensor) -> None:
-        self._ranking(_native.rank, call, call.target, scores, counts)
+        self._ranking("rank", call, call.target, scores, counts)
 
     def topk(self, call: RankingCall, scores: Tensor, ids: Tensor) -> None:
-        self._ranking(_native.topk, call, scores, ids)
+        self._ranking("topk", call, scores, ids)
 
-    def _ranking(self, op: Any, call: RankingCall, *tensors: Tensor | None) -> None:
+    def _ranking(self, op: str, call: RankingCall, *tensors: Tensor | None) -> None:
         exclude = call.starts, call.ends, call.ids, call.whole_table or call.entities.shape[0]
-        codes = None if call.codes is None else usable_codes(call, self.name)
+        codes = None if call.codes is None else buffers.usable_codes(call, self.name)
         work = _LISTING_COST * call.k * call.queries.shape[0]
         if self._launch(op, call, *exclude, *tensors, _SCREENINGS[policy()], codes, work=work):
-            _refuse_ids(call, "exclude")
+            _refuse(call.check_ids, "exclude")
 
     def aggregate(self, adjacency: Adjacency, x: Tensor, weights: Tensor | None, step: EdgeStep, out: Tensor) -> None:
         # Each dtype would be another copy of each loop, so the steps with several rows to an edge take only float32.
         x = _float_rows(x) if step.reads else x
         arguments = *adjacency, x, weights, *step.native(out, _float_rows)
-        self._launch(_native.aggregate, None, *arguments, work=_graph_work(adjacency, x))
+        self._launch("aggregate", None, *arguments, work=_graph_work(adjacency, x))
 
     def edge_scores(self, adjacency: Adjacency, node_rows: Tensor, x: Tensor, metric: str, out: Tensor) -> None:
         arguments = *adjacency, node_rows, x, METRIC_CODES[metric], out
-        self._launch(_native.edge_scores, None, *arguments, work=_graph_work(adjacency, x))
+        self._launch("edge_scores", None, *arguments, work=_graph_work(adjacency, x))
 
     def query_map(
         self, call: QueryCall, queries: Tensor, d_entities: Tensor | None, d_relations: Tensor | None
     ) -> None:
-        arguments = native_query(call, queries, d_entities, d_relations)
-        if self._launch(_native.query_map, None, *arguments, work=_GATHER_COST * queries.numel()):
+        arguments = buffers.native_query(call, queries, d_entities, d_relations)
+        if self._launch("query_map", None, *arguments, work=_GATHER_COST * queries.numel()):
             check_range("anchors", call.anchors, call.entities.shape[0])
-            _refuse_range("relation_ids", call.relation_ids, call.relations.shape[0])
+            _refuse(check_range, "relation_ids", call.relation_ids, call.relations.shape[0])
 
     def n3(self, call: N3Call, sums: Tensor | None, gradient: Tensor | None) -> None:
         work = _GATHER_COST * call.ids.numel() * call.table.shape[1]
-        if self._launch(_native.n3, None, *native_n3(call, sums, gradient), work=work):
-            _refuse_range("ids", call.ids, call.table.shape[0])
+        if self._launch("n3", None, *buffers.native_n3(call, sums, gradient), work=work):
+            _refuse(check_range, "ids", call.ids, call.table.shape[0])
 
     def update_rows(self, table: Tensor, ids: Tensor | None, gradient: Tensor, update: RowUpdate) -> None:
         """It is never cancelled, since that would leave some rows updated and others not."""
-        if self._launch(_native.update_rows, None, table, ids, None, gradient, *update.native()) and ids is not None:
-            _refuse_range("the sparse gradient", ids, table.shape[0])
+        if self._launch("update_rows", None, table, ids, None, gradient, *update.native()) and ids is not None:
+            _refuse(check_range, "the sparse gradient", ids, table.shape[0])
 
 
-def _refuse_range(name: str, ids: Tensor, limit: int) -> NoReturn:
-    check_range(name, ids, limit)
-    raise RuntimeError(f"{name} was changed while a kernel read it")
-
-
-def _refuse_ids(call: SliceWithIds, name: str) -> NoReturn:
-    """A kernel only says that the ids are bad. This finds out how."""
-    call.check_ids(name)
+def _refuse(check: Callable[..., None], name: str, *arguments: Any) -> NoReturn:
+    """A kernel only says that the ids are bad. `check` finds out how, and raises."""
+    check(name, *arguments)
     raise RuntimeError(f"{name} was changed while a kernel read it")
 
 
@@ -175,7 +154,7 @@ def _graph_work(adjacency: Adjacency, x: Tensor) -> int:
 
 
 def _float_rows(rows: Tensor) -> Tensor:
-    return dense_rows(rows.float())  # in that order, because a conversion may choose another layout
+    return buffers.dense_rows(rows.float())  # in that order, because a conversion may choose another layout
 
 
 def _interruptible(op: Any, isa: int, workspace: int, arguments: Sequence[Any]) -> int:

@@ -16,7 +16,7 @@ from ..arguments.subsets import ShiftedBias
 from ..distributed import ShardedEntities
 from ..formulas.piecewise import taking_sparse_gradients
 from ..formulas.scoring import pair_scores
-from ..ops.lookups import QUERY, checked_lookup
+from ..ops.lookups import QUERY
 from ..options import (
     BceLossOptions,
     CrossEntropyOptions,
@@ -28,9 +28,9 @@ from ..options import (
     TopkOptions,
 )
 from ..prepared import Prepared
-from ..runtime.checks import as_triples, check_choice, check_length, check_same_device
+from ..runtime.checks import FLOAT_DTYPES, as_triples, check_choice, check_same_device, ids_in_range
 from ..runtime.rows import check_leaf
-from .lookups import Vectors, as_any_ids, gather, rows_by_id, table_and_ids, triple_scores
+from .lookups import Vectors, as_any_ids, check_table, gather, table_and_ids, triple_scores
 
 SIDES: tuple[Side, ...] = get_args(Side)
 _QUERY_METHODS = ("query", "tail_query", "head_query")
@@ -150,18 +150,18 @@ class Decoder(nn.Module):
             >>> torch.allclose(queries, decoder.query(entities[heads], relations[kinds]), atol=1e-6)
             True
         """
-        if isinstance(anchors, Tensor) and anchors.ndim != 1:
-            ids = anchors.flatten(), as_any_ids("relation_ids", relation_ids, anchors).flatten()
+        anchors = as_any_ids("anchors", anchors)
+        relation_ids = as_any_ids("relation_ids", relation_ids, anchors)
+        if anchors.ndim != 1:
+            ids = anchors.flatten(), relation_ids.flatten()
             queries = Decoder.query_ids(self, entities, relations, *ids, side, sparse_grad=sparse_grad)
             return queries.view(*anchors.shape, queries.shape[1])
-        if not (_is_real_table(entities) and _is_real_table(relations) and self._fuses(entities, relations, side)):
-            anchor = rows_by_id("entities", entities, "anchors", anchors, sparse_grad)
-            relation = rows_by_id("relations", relations, "relation_ids", relation_ids, sparse_grad)
-            check_length("relation_ids", relation_ids.shape[0], anchors.shape[0], "anchor")
+        num_entities = check_table("entities", entities, "anchors", anchors, sparse_grad)
+        num_relations = check_table("relations", relations, "relation_ids", relation_ids, sparse_grad)
+        if not (_is_real(entities) and _is_real(relations) and self._fuses(entities, relations, side)):
+            anchor = gather(entities, ids_in_range("anchors", anchors, num_entities), sparse_grad)
+            relation = gather(relations, ids_in_range("relation_ids", relation_ids, num_relations), sparse_grad)
             return self.query(anchor, relation, side)
-        anchors = checked_lookup("entities", entities, "anchors", anchors, sparse_grad)
-        relation_ids = checked_lookup("relations", relations, "relation_ids", relation_ids, sparse_grad)
-        check_length("relation_ids", relation_ids.shape[0], anchors.shape[0], "anchor")
         check_same_device("relations", relations, "entities", entities)
         fields, dtype = self._query_fields(side), torch.promote_types(entities.dtype, relations.dtype)
         return QUERY(QueryCall(entities, relations, anchors, relation_ids, sparse_grad, **fields, dtype=dtype))
@@ -203,8 +203,9 @@ class Decoder(nn.Module):
         margin is a tensor. `sparse_grad` is as in `query_ids`, and gathers each distinct row once.
         """
         triples = as_triples("triples", triples)
-        entities, ends = table_and_ids("entities", entities, "an entity column", triples[:, ::2], sparse_grad)
-        relations, kinds = table_and_ids("relations", relations, "the relation column", triples[:, 1], sparse_grad)
+        ends, kinds = triples[:, ::2], triples[:, 1]
+        entities, ends = table_and_ids("entities", entities, "an entity column of triples", ends, sparse_grad)
+        relations, kinds = table_and_ids("relations", relations, "the relation column of triples", kinds, sparse_grad)
         has_no_weights = _is_built_in(self) and not isinstance(self.margin, Tensor)
         is_pure = has_no_weights or not (self.training or torch.is_grad_enabled())
         anchors, answers = ends.unbind(1) if side == "tail" else ends.flip(1).unbind(1)
@@ -361,5 +362,5 @@ def _is_built_in(decoder: Decoder) -> bool:
     return type(decoder).__module__ in ("kgscore.models.decoders", "kgscore.models.rotate")
 
 
-def _is_real_table(table: Vectors) -> TypeGuard[Tensor]:
-    return isinstance(table, Tensor) and table.ndim == 2 and table.is_floating_point()
+def _is_real(table: Vectors) -> TypeGuard[Tensor]:
+    return isinstance(table, Tensor) and table.dtype in FLOAT_DTYPES

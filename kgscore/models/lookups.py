@@ -16,7 +16,7 @@ from ..ops.dispatch import placed
 from ..runtime.checks import as_ids, check_same_device, check_tensor, ids_in_range
 from ..runtime.modes import can_be_kept
 from ..runtime.registration import dense, savable
-from ..runtime.rows import add_rows, check_leaf
+from ..runtime.rows import add_rows, check_leaf, sparse_gather
 
 # A tensor or, for ComplEx and RotatE, also a (real, imaginary) pair of tensors.
 Vectors = Tensor | tuple[Tensor, Tensor]
@@ -47,27 +47,13 @@ def gather(table: Vectors, ids: Tensor, sparse_grad: bool = False) -> Any:
         return tuple(gather(part, ids, sparse_grad) for part in table)
     if table.requires_grad and torch.is_grad_enabled():
         if table.is_complex() and sparse_grad:
-            return _SparseComplexRows.apply(table, ids.flatten()).view(*ids.shape, table.shape[1])
+            return sparse_gather(table, ids)
         if table.is_complex():
             return torch.view_as_complex(embedding(ids, real_view(table)).unflatten(-1, (table.shape[1], 2)))
         # A row's repeated gradients add up in float32 at least: in bfloat16, a sum of ones stops growing at 256.
         if table.element_size() < 4 and not sparse_grad:
             return embedding(ids, table.float()).to(table.dtype)
     return embedding(ids, table, sparse=sparse_grad)
-
-
-class _SparseComplexRows(torch.autograd.Function):
-    """`embedding` has no derivative for a complex table, and a real view of one takes no sparse gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, ids: Tensor) -> Tensor:
-        ctx.shape = table.shape
-        ctx.save_for_backward(*savable([ids]))
-        return table.index_select(0, ids)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return torch.sparse_coo_tensor(ctx.saved_tensors[0][None], upstream, ctx.shape, check_invariants=False), None
 
 
 def as_any_ids(name: str, ids: Tensor, anchors: Tensor | None = None) -> Tensor:
@@ -78,16 +64,16 @@ def as_any_ids(name: str, ids: Tensor, anchors: Tensor | None = None) -> Tensor:
     return ids
 
 
-def _checked_ids(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Tensor:
-    """Checks a table in any of its forms, and ids of its rows."""
+def check_table(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> int:
+    """Checks a table, in any of its forms, in which these ids are to be looked up. Returns its number of rows."""
     for tensor in (tensors := tensors_of(table)):
         check_tensor(table_name, tensor, ("N", "d"))
-        check_same_device(table_name, tensor, name, ids)
+        check_same_device(name, ids, table_name, tensor)
         if sparse_grad:
             check_leaf(table_name, tensor)
     if not isinstance(table, Tensor):
         check_pair(f"{table_name} as (real, imaginary)", tensors)
-    return ids_in_range(name, ids, tensors[0].shape[0])
+    return tensors[0].shape[0]
 
 
 def check_pair(name: str, parts: Sequence[Tensor]) -> None:
@@ -95,14 +81,10 @@ def check_pair(name: str, parts: Sequence[Tensor]) -> None:
         raise ValueError(f"{name} must have one shape, got {[list(part.shape) for part in parts]}")
 
 
-def rows_by_id(table_name: str, table: Vectors, name: str, ids: Tensor, sparse_grad: bool) -> Vectors:
-    return gather(table, _checked_ids(table_name, table, name, as_ids(name, ids, ("B",)), sparse_grad), sparse_grad)
-
-
 def table_and_ids(name: str, table: Vectors, column: str, ids: Tensor, sparse_grad: bool) -> tuple[Vectors, Tensor]:
     """Checks one table of `score_ids` and its ids. With `sparse_grad`, returns only the rows that the ids name, and
     each id's position among those rows."""
-    ids = _checked_ids(name, table, f"{column} of triples", ids, sparse_grad)
+    ids = ids_in_range(column, ids, check_table(name, table, column, ids, sparse_grad))
     if not sparse_grad:
         return table, ids
     named, positions = distinct_candidates(ids)

@@ -4,19 +4,22 @@ A backward kernel gives one row of gradient for each id. Those rows are the tabl
 """
 
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..arguments import N3Call, QueryCall
-from ..formulas import lookups as formulas
+from ..formulas.lookups import looked_up, n3_of_rows, queries_of_rows
 from ..formulas.piecewise import gradients_of
 from ..kernels import NativeKernels
 from ..options import Layout
 from ..runtime.checks import as_ids, check_choice, check_floats, check_same_device
 from ..runtime.rows import add_rows, check_leaf, sparse_rows
 from .dispatch import NativeOp, placed
+
+C = TypeVar("C", bound=QueryCall | N3Call)
 
 _GAP = 16  # floats: one cache line
 
@@ -39,21 +42,15 @@ def n3(table: Tensor, ids: Tensor, *, complex: Layout | None = None, sparse_grad
         >>> kgscore.n3(table, torch.tensor([1])), kgscore.n3(table, torch.tensor([0, 0]), complex="interleaved")
         (tensor(9.), tensor(250.))
     """
-    ids = checked_lookup("table", table, "ids", ids.flatten() if isinstance(ids, Tensor) else ids, sparse_grad)
+    check_floats("table", table, ("N", "d"))
+    ids = as_ids("ids", ids.flatten() if isinstance(ids, Tensor) else ids, ("B",))
+    check_same_device("ids", ids, "table", table)
+    if sparse_grad:
+        check_leaf("table", table)
     check_choice("complex", complex, (None, "interleaved", "halves"))
     if complex and table.shape[1] % 2:
         raise ValueError(f"complex rows have pairs of reals, so the width must be even, got {table.shape[1]}")
     return N3(N3Call(table, ids, complex, sparse_grad, dtype=table.dtype))
-
-
-def checked_lookup(table_name: str, table: Tensor, name: str, ids: Tensor, sparse_grad: bool) -> Tensor:
-    """The ids as int64. The kernels check their range."""
-    check_floats(table_name, table, ("N", "d"))
-    ids = as_ids(name, ids, ("B",))
-    check_same_device(name, ids, table_name, table)
-    if sparse_grad:
-        check_leaf(table_name, table)
-    return ids
 
 
 def _empty_rows(call: QueryCall | N3Call, table: Tensor, ids: Tensor) -> Tensor:
@@ -72,58 +69,44 @@ def _table_gradient(call: QueryCall | N3Call, table: Tensor, ids: Tensor, rows: 
     return gradient
 
 
-def _n3_forward(kernels: NativeKernels, call: N3Call) -> Tensor:
+def _wanted_lookups(call: QueryCall | N3Call) -> list[tuple[Tensor, Tensor]]:
+    names = compress(zip(call.INPUTS, call.IDS, strict=True), call.wanted or ())
+    return [(getattr(call, table), getattr(call, ids)) for table, ids in names]
+
+
+def _lookup_op(name: str, record: type[C], kernel: Any, gradient_kernel: Any, of_rows: Any) -> NativeOp[C]:
+    """An op whose formula is `of_rows`. Its `gradient_kernel` fills each table's rows of gradient, unless None."""
+
+    def row_gradients(kernels: NativeKernels, call: C) -> list[Tensor]:
+        rows = [_empty_rows(call, *lookup) for lookup in _wanted_lookups(call)]
+        gradient_kernel(kernels, call, *placed(rows, call.wanted))
+        return rows
+
+    def row_gradients_formula(call: Any) -> list[Tensor]:
+        return gradients_of(partial(of_rows, call), list(looked_up(call)), call.wanted, call.upstream)
+
+    def backward(call: C) -> list[Tensor]:
+        gradients = zip(_wanted_lookups(call), backward_op(call), strict=True)
+        return [_table_gradient(call, *lookup, rows) for lookup, rows in gradients]
+
+    backward_op = NativeOp(f"{name}_backward", record, "Tensor[]", kernel=row_gradients, formula=row_gradients_formula)
+    return NativeOp(name, record, kernel=kernel, formula=lambda c: of_rows(c, *looked_up(c)), backward=backward)
+
+
+def _n3(kernels: NativeKernels, call: N3Call) -> Tensor:
     kernels.n3(call, sums := call.ids.new_empty(call.ids.shape, dtype=torch.float32), None)
     return sums.sum()
 
 
-def _n3_row_gradients(kernels: NativeKernels, call: N3Call) -> Tensor:
-    kernels.n3(call, None, rows := _empty_rows(call, call.table, call.ids))
-    return rows
-
-
-def _n3_row_gradients_formula(call: N3Call) -> Tensor:
-    assert call.upstream is not None
-    rows = formulas.looked_up("ids", call.table, call.ids, call)
-    return gradients_of(partial(formulas.n3_of_rows, call), [rows], [True], call.upstream)[0]
-
-
-def _n3_backward(call: N3Call) -> list[Tensor]:
-    return [_table_gradient(call, call.table, call.ids, N3_BACKWARD(call))]
-
-
-N3_BACKWARD = NativeOp("n3_backward", N3Call, kernel=_n3_row_gradients, formula=_n3_row_gradients_formula)
-N3 = NativeOp("n3", N3Call, kernel=_n3_forward, formula=formulas.n3_penalty, backward=_n3_backward)
-
-
-def _query_forward(kernels: NativeKernels, call: QueryCall) -> Tensor:
+def _queries(kernels: NativeKernels, call: QueryCall) -> Tensor:
     queries = call.entities.new_empty(call.anchors.shape[0], call.entities.shape[1], dtype=call.dtype)
     kernels.query_map(call, queries, None, None)
     return queries
 
 
-def _wanted_lookups(call: QueryCall) -> list[tuple[Tensor, Tensor]]:
-    lookups = (call.entities, call.anchors), (call.relations, call.relation_ids)
-    return [lookup for lookup, is_wanted in zip(lookups, call.wanted or (), strict=True) if is_wanted]
+def _query_gradients(kernels: NativeKernels, call: Any, *rows: Tensor | None) -> None:
+    kernels.query_map(call, call.upstream, *rows)
 
 
-def _query_row_gradients(kernels: NativeKernels, call: QueryCall) -> list[Tensor]:
-    assert call.upstream is not None
-    rows = [_empty_rows(call, *lookup) for lookup in _wanted_lookups(call)]
-    kernels.query_map(call, call.upstream, *placed(rows, call.wanted))
-    return rows
-
-
-def _query_row_gradients_formula(call: Any) -> list[Tensor]:
-    return gradients_of(partial(formulas.queries_of_rows, call), formulas.query_rows(call), call.wanted, call.upstream)
-
-
-def _query_backward(call: QueryCall) -> list[Tensor]:
-    gradients = zip(_wanted_lookups(call), QUERY_BACKWARD(call), strict=True)
-    return [_table_gradient(call, *lookup, rows) for lookup, rows in gradients]
-
-
-QUERY_BACKWARD = NativeOp(
-    "query_ids_backward", QueryCall, "Tensor[]", kernel=_query_row_gradients, formula=_query_row_gradients_formula
-)
-QUERY = NativeOp("query_ids", QueryCall, kernel=_query_forward, formula=formulas.queries, backward=_query_backward)
+N3 = _lookup_op("n3", N3Call, _n3, lambda kernels, call, rows: kernels.n3(call, None, rows), n3_of_rows)
+QUERY = _lookup_op("query_ids", QueryCall, _queries, _query_gradients, queries_of_rows)

@@ -75,16 +75,12 @@ def check_range(name: str, ids: Tensor, limit: int, least: int = 0) -> None:
             raise IndexError(f"{name} holds the id {low if low < least else high}, outside [{least}, {limit})")
 
 
-@custom_op("ids_in_range", fake=lambda name, ids, limit, least: torch.empty_like(ids))
-def _ids_in_range(name: str, ids: Tensor, limit: int, least: int) -> Tensor:
+@custom_op("ids_in_range", fake=lambda name, ids, *limits: torch.empty_like(ids))
+def ids_in_range(name: str, ids: Tensor, limit: int, least: int = 0) -> Tensor:
+    """`check_range` for code that may be compiled or captured: use the result in place of `ids`."""
     if not ids.is_cuda or limit <= least:
         check_range(name, ids, limit, least)
         return ids.clone()
     inside = ids.clamp(least, limit - 1)
     torch._assert_async((inside == ids).all(), f"{name} holds an id outside [{least}, {limit})")
     return inside
-
-
-def ids_in_range(name: str, ids: Tensor, limit: int, least: int = 0) -> Tensor:
-    """`check_range` for code that may be compiled or captured: use the result in place of `ids`."""
-    return _ids_in_range(name, ids, limit, least)

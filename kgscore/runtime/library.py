@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -44,16 +46,11 @@ def _load() -> tuple[str | None, str]:
     return path, ""
 
 
-class NativeOps:
-    """The ops of one half of the library, as attributes. Going through `torch.ops` costs a microsecond on each call."""
-
-    def __init__(self, namespace: Any) -> None:
-        self._namespace = namespace
-
-    def __getattr__(self, name: str) -> Any:
-        op = getattr(self._namespace, name).default
-        setattr(self, name, call := getattr(op, "_op", op))
-        return call
+@cache
+def cpu_op(name: str) -> Callable[..., Any]:
+    """One of the CPU kernels. Going through `torch.ops` would cost a microsecond on each call."""
+    op = getattr(torch.ops.kgscore_cpu, name).default
+    return getattr(op, "_op", op)
 
 
 class Constants:

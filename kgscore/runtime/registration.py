@@ -4,10 +4,12 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 library = torch.library.Library("kgscore", "FRAGMENT")
 
@@ -19,7 +21,7 @@ def register(name: str, schema: str, function: Callable[..., Any], fake: Callabl
     return getattr(torch.ops.kgscore, name).default
 
 
-def custom_op(name: str, *, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def custom_op(name: str, *, fake: Callable[..., Any]) -> Callable[[F], F]:
     """A decorator for a helper with no derivative, which a compiler must treat as one step. The schema comes from the
     annotations; `fake` gives the outputs' shapes."""
     return lambda function: register(name, torch.library.infer_schema(function, mutates_args=()), function, fake)

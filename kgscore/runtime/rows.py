@@ -35,7 +35,7 @@ def gather_rows(table: Tensor, ids: Tensor, sparse_grad: bool) -> Tensor:
     # An expanded number has no rule for a sparse gradient, and neither has the view that makes a vector a matrix.
     sparse_grad = sparse_grad and (table.dim() == 2 or table.stride(0) != 0)
     if sparse_grad and torch.compiler.is_compiling():
-        return _compiled_sparse_gather(table, ids)
+        return sparse_gather(table, ids)
     if table.dim() == 2:
         return embedding(ids, table, sparse=sparse_grad)
     return table.gather(0, ids, sparse_grad=True) if sparse_grad else embedding(ids, table[:, None])[:, 0]
@@ -58,7 +58,8 @@ def _opaque_copy(tensor: Tensor) -> Tensor:
 
 
 @custom_op("sparse_gather", fake=lambda table, ids: table.new_empty(*ids.shape, *table.shape[1:]))
-def _compiled_sparse_gather(table: Tensor, ids: Tensor) -> Tensor:
+def sparse_gather(table: Tensor, ids: Tensor) -> Tensor:
+    """``table[ids]`` with a sparse gradient, where `embedding` gives none: in a compiled graph, or if it is complex."""
     return table[ids].contiguous()
 
 

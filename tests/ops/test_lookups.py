@@ -161,7 +161,7 @@ def test_a_changed_decoder_runs_its_own_query_map():
         (lambda x, i: kgscore.n3(2 * x, i, sparse_grad=True), ValueError, "needs table to be a leaf"),
         (lambda x, i: DistMult().query_ids(x, x, i - 1, i), IndexError, "anchors holds the id -1"),
         (lambda x, i: DistMult().query_ids(x, x[:1], i, i), IndexError, "relation_ids holds the id 1"),
-        (lambda x, i: DistMult().query_ids(x, x, i, i[:1]), ValueError, "one entry per anchor"),
+        (lambda x, i: DistMult().query_ids(x, x, i, i[:1]), ValueError, "relation_ids need the anchors' shape"),
         (lambda x, i: DistMult().query_ids(x, x[:, :2], i, i), ValueError, "must have one width"),
         (lambda x, i: ComplEx().query_ids(x, x, i, i), ValueError, "needs an even width"),
         (lambda x, i: DistMult().query_ids(x, x, i, i, "left"), ValueError, "side must be one of"),

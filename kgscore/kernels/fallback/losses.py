@@ -6,15 +6,10 @@ from functools import reduce
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...arguments import LossCall
-from ...formulas.losses import (
-    merged_sums,
-    softmax_labels,
-    softmax_loss,
-    with_checked_labels,
-    without_excluded,
-)
+from ...formulas.losses import merged_sums, softmax_labels, softmax_loss, with_checked_labels, without_excluded
 from ...formulas.piecewise import rows_of
 from ...formulas.tiles import id_mask
 from ..buffers import Gradients, Tensors, float_copy_fits, sums_dtype
@@ -81,20 +76,17 @@ def _bce(call: LossCall, tiles: Tiles, out: Gradients) -> Tensor:
     [s > 0] - y - sign(s) t. Neither cancels when a score is far on its label's side."""
     (answer, base), has_gradients = call.labels(), bool(out.present())
     losses = tiles.queries.new_zeros(len(tiles.queries), dtype=sums_dtype(tiles.queries))
-    for chunk in tiles.chunks():
-        for batch in tiles.batches:
-            tile = tiles.tile(batch, chunk)
-            scores = without_excluded(call, batch, chunk.first_id, tile.scores(has_gradients))
-            is_answer = id_mask(call, batch, chunk.first_id, scores.shape[1])
-            errors = is_answer.float().mul_(-answer).sub_(base).add_(~scores.signbit())
-            errors.masked_fill_(scores == -torch.inf, 0)
-            tails = scores.abs().neg_().sigmoid_()
-            if call.upstream is None:
-                terms = (errors * scores).masked_fill_(errors == 0, 0)
-                losses[batch] += terms.sub_(tails.neg().log1p_()).sum(1)
-            if has_gradients:
-                gradient = errors.sub_(tails.copysign_(scores)).mul_(_weights(call, tile))
-                tile.backward(gradient, out, batch is tiles.batches[-1])
+    for tile in tiles:
+        scores = without_excluded(call, tile.batch, tile.chunk.first_id, tile.scores(has_gradients))
+        is_answer = id_mask(call, tile.batch, tile.chunk.first_id, scores.shape[1])
+        errors = is_answer.float().mul_(-answer).sub_(base).add_(~scores.signbit())
+        errors.masked_fill_(scores == -torch.inf, 0)
+        tails = scores.abs().neg_().sigmoid_()
+        if call.upstream is None:
+            terms = (errors * scores).masked_fill_(errors == 0, 0)
+            losses[tile.batch] += terms.sub_(tails.neg().log1p_()).sum(1)
+        if has_gradients:
+            tile.backward(errors.sub_(tails.copysign_(scores)).mul_(_weights(call, tile)), out)
     return losses
 
 
@@ -109,11 +101,7 @@ class _Softmax:
         first_id = tile.chunk.first_id
         scores = without_excluded(call, tile.batch, first_id, tile.scores(for_backward))
         if peak is None:  # it is kept finite, so that a wholly masked row does not give NaN
-            peak = (
-                scores.amax(1, True).clamp_(min=_LOWEST)
-                if scores.shape[1]
-                else scores.new_full((len(scores), 1), _LOWEST)
-            )
+            peak = (scores if scores.shape[1] else pad(scores, (0, 1), value=_LOWEST)).amax(1, True).clamp_(min=_LOWEST)
         self.columns: Tensor | None = None
         self.labels: Tensor | float = 1.0
         if not _has_one_label(call):
@@ -157,16 +145,14 @@ def _cross_entropy(call: LossCall, tiles: Tiles, out: Gradients) -> Tensor:
         found = reduce(lambda a, b: merged_sums(torch.stack([a, b])), of_chunks)
         sums = found if sums is None else sums.copy_(found)
     losses = [] if sums is None else [softmax_loss(*sums[:, 1:].unbind(1))]
-    for chunk in tiles.chunks() if has_gradients or sums is None else ():
-        for batch in tiles.batches:
-            tile = tiles.tile(batch, chunk)
-            if sums is None:
-                softmax = _Softmax(call, tile, has_gradients)
-                total, mass = softmax.total.clamp_(min=1), softmax.mass  # it is 0 if every entity is masked
-                losses.append(_times(total.log(), mass).sub_(softmax.minus_gap).view(-1))
-            else:
-                peak, total, mass, _ = sums[batch].float().split(1, 1)
-                softmax, total = _Softmax(call, tile, True, peak), total.clamp(min=1)
-            if has_gradients:
-                tile.backward(softmax.gradient(total, mass, _weights(call, tile)), out, batch is tiles.batches[-1])
+    for tile in tiles if has_gradients or sums is None else ():
+        if sums is None:
+            softmax = _Softmax(call, tile, has_gradients)
+            total, mass = softmax.total.clamp_(min=1), softmax.mass  # it is 0 if every entity is masked
+            losses.append(_times(total.log(), mass).sub_(softmax.minus_gap).view(-1))
+        else:
+            peak, total, mass, _ = sums[tile.batch].float().split(1, 1)
+            softmax, total = _Softmax(call, tile, True, peak), total.clamp(min=1)
+        if has_gradients:
+            tile.backward(softmax.gradient(total, mass, _weights(call, tile)), out)
     return torch.cat(losses) if len(losses) > 1 else losses[0]

@@ -46,6 +46,10 @@ class Tiles:
         self.is_one_chunk = columns >= entities.shape[0]
         self._shape = min(rows, num_queries), min(columns, entities.shape[0])
 
+    def __iter__(self) -> Iterator["Tile"]:
+        """The tiles chunk by chunk, and each chunk's batches in order, as `Tile.backward` needs them."""
+        return (self.tile(batch, chunk) for chunk in self.chunks() for batch in self.batches)
+
     def chunks(self) -> Iterator["Chunk"]:
         if self.is_one_chunk:
             return iter([self._whole_table])
@@ -72,7 +76,7 @@ class Chunk:
     """A run of the call's entities, in float32. A masked row is replaced by zeros, so that it cannot overflow."""
 
     def __init__(self, call: Slice, span: slice) -> None:
-        self.span, self.first_id, self.metric = span, call.first_id + span.start, call.metric
+        self.call, self.span, self.first_id, self.metric = call, span, call.first_id + span.start, call.metric
         self.entities, self.bias = rows_of(call.entities, span).float(), None
         self.is_masked: Tensor | None = None
         if call.bias is not None:
@@ -80,10 +84,7 @@ class Chunk:
             is_masked = self.bias == -torch.inf
             if not is_masked.is_cpu or is_masked.any():
                 self.entities, self.is_masked = self.entities.masked_fill(is_masked[:, None], 0), is_masked
-        self.rounded, self.is_for_loss = (
-            self.entities.bfloat16() if amx.serves(call) else None,
-            isinstance(call, LossCall),
-        )
+        self.rounded = self.entities.bfloat16() if amx.serves(call) else None
         self.staged: Tensor | None = None  # the float32 sums of a 16-bit table's gradient
 
     @cached_property
@@ -121,7 +122,7 @@ class Tile:
         """The scores, bias included, which the caller may overwrite. `ordered` ones are those of `ordered_scores`."""
         queries, entities, scores = self.queries, self.chunk.entities, self.buffer
         if self.chunk.rounded is not None:
-            amx.multiply(scores, queries.bfloat16(), self.chunk.rounded.t(), keeps_digits=self.chunk.is_for_loss)
+            amx.multiply(scores, queries.bfloat16(), self.chunk.rounded.t(), isinstance(self.chunk.call, LossCall))
         elif self.metric.is_product and not ordered:
             torch.mm(queries, entities.t(), out=scores)
         elif self.metric.expands and not ordered:
@@ -154,9 +155,8 @@ class Tile:
         """Runs of entities that are short enough for a [queries, entities, d] temporary."""
         return spans(self.buffer.shape[1], max(self.piece // max(self.queries.numel(), 1), 1))
 
-    def backward(self, weights: Tensor, out: Gradients, is_last_batch: bool) -> None:
-        """Adds to `out` from the gradient of the tile's scores, which is overwritten for L2. The tiles must come chunk
-        by chunk, and each chunk's batches in order."""
+    def backward(self, weights: Tensor, out: Gradients) -> None:
+        """Adds to `out` from the gradient of the tile's scores, which is overwritten for L2."""
         chunk, adds_entities = self.chunk, self.batch.start > 0
         weights = weights if chunk.is_masked is None else weights.masked_fill(chunk.is_masked, 0)
         d_queries = None if out.queries is None else rows_of(out.queries, self.batch)
@@ -172,6 +172,7 @@ class Tile:
             self._l2_backward(weights, d_queries, d_entities)
         else:
             self._elementwise_backward(weights, d_queries, d_entities)
+        is_last_batch = self.batch.start + weights.shape[0] == chunk.call.queries.shape[0]
         if is_last_batch and target is not None and chunk.staged is not None:
             target.copy_(chunk.staged)
 
