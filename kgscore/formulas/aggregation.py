@@ -53,8 +53,8 @@ def with_bias_and_relu(out: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
 def _edge_spans(call: AggregateCall) -> list[slice]:
     """Each span of edges makes a whole result and a whole gradient of x, so it may be as large as either."""
     *batch, targets, width = call.result_shape
-    larger = call.x.new_empty(()).expand(*batch, torch.sym_max(targets, call.x.shape[-2]), width)
-    return gathering_spans(call.sources.shape[0], width * (batch[0] if batch else 1), larger, call.precision)
+    row = width * (batch[0] if batch else 1)
+    return gathering_spans(call.sources.shape[0], row, call.x, call.precision, least=row * targets)
 
 
 def _sum_by_target(edges: EdgeList, call: AggregateCall, term: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:

@@ -107,10 +107,11 @@ def piecewise(pieces: list[Piece], inputs: Sequence[Tensor], precision: torch.dt
         return reduce(torch.add, parts) if len(pieces) == 1 or pieces[0].region == WHOLE else torch.cat(list(parts))
 
 
-def gathering_spans(num_rows: int, floats_per_row: int, table: Tensor, precision: torch.dtype) -> list[slice]:
-    """For rows that gather from a table. Each piece makes a gradient of the whole table, so it may be that large."""
-    floats = max(floats_per_piece(precision, table.device), table.numel())
-    return spans(num_rows, max(floats // max(floats_per_row, 1), 1))
+def gathering_spans(count: int, width: int, table: Tensor, precision: torch.dtype, least: int = 0) -> list[slice]:
+    """Cuts `count` rows of `width` floats that are gathered from a table. Each piece makes a gradient of the whole
+    table, so it may be that large."""
+    floats = max(floats_per_piece(precision, table.device), table.numel(), least)
+    return spans(count, max(floats // max(width, 1), 1))
 
 
 def gradients_of(formula: Any, inputs: Sequence[Any], wanted: Sequence[bool], upstream: Tensor) -> list[Tensor]:
