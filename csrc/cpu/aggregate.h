@@ -1,7 +1,11 @@
 // out[v] = relu?(bias + the combination, over the edges u -> v, of factor * weight * message). math/messages.h has the
 // messages and combinations; the plainest sends x[u] and sums. Nothing of size edges x d exists.
 //
-// A node's edges are added in one fixed order, so the bits do not depend on the number of threads.
+// Rows are cut into slabs: ranges of columns whose sums fit the registers. Where wide rows are each read many times,
+// fetching them from L3 or memory would take half of the time. So the whole graph is then run on one narrow slab at a
+// time, packed into a copy that mostly stays in L2.
+//
+// A node's edges are added in one fixed order, so the bits depend neither on the slabs nor on the number of threads.
 #pragma once
 
 #include "edge_scores.h"
@@ -11,221 +15,166 @@ namespace kgscore::KG_TARGET {
 // The segment length of math/adjacency.h. It also bounds the number of terms in a running float32 sum.
 constexpr int kSegmentEdges = 1024;
 
-// The widest row, in vectors, whose sums stay in registers. Twelve sums, a factor and the operands fit 16 registers.
-// AVX-512 has 32, and takes widths up to 256.
-constexpr int kMaxRegisterVectors = kLanes == 16 ? 16 : 12;
+// The widest slab, in vectors. Twelve sums, a factor and the operands fit 16 registers, and AVX-512 has 32.
+constexpr int kMaxVectors = kLanes == 16 ? 16 : 12;
 
-// How many cache lines of x are prefetched ahead, and how many columns of a second operand's row.
-constexpr int kLinesAhead = 64, kSecondColumnsAhead = 256;
+// Each slab width is another copy of the loop. The two most common combiners have all, and the others powers of two.
+template <class Combiner>
+constexpr bool kHasEveryWidth =
+    std::is_same_v<Combiner, MetricGradientSum<Dot>> || std::is_same_v<Combiner, MessageSum<Multiply>>;
 
-// The output is prefetched too. A node with few edges writes as much as it reads, and would stall on its output lines.
-constexpr int kOutputBytesAhead = 4096;
+// A packed slab has two cache lines of each row, or four vectors if those are more. Packing pays for a table that
+// overflows L2, if it makes several slabs and there are kMinReads edges for each row that is copied or written.
+constexpr int64_t kPackedRowBytes = kLanes == 16 ? 256 : 128, kMinPackedBytes = 512 << 10, kMinSlabs = 4,
+                  kMinReads = 12;
+
+// How many cache lines are prefetched ahead, as measured on a Zen 5 and a Zen 3. The output is prefetched too: a node
+// with few edges writes as much as it reads, and would stall on its output lines.
+constexpr int kLinesAhead = kLanes == 16 ? 192 : 64;
 
 // How much data can be expected to stay in the last-level cache. A larger output would be evicted before it is read, so
 // it is written with non-temporal stores.
 constexpr int64_t kCachedBytes = 8 << 20;
 
-// The edge loop for one row width. A row is read in whole vectors, of which the last may overlap the one before, and
-// the sums are kept in that layout. They stay in kVectors registers; if kVectors is 0, the row may have any width and
-// the sums stay in L1.
-template <class Combiner, int kVectors, class Reader> class NodeSums {
- public:
-  // `scratch` has room for three padded rows.
-  NodeSums(const Adjacency& graph, const Aggregate& op, Combiner combiner, const Reader& reader, float* partials,
-           float* scratch)
-      : graph_(graph),
-        op_(op),
-        combiner_(combiner),
-        reader_(reader),
-        seconds_{static_cast<const typename Reader::Element*>(op.extra[0].rows.data), op.extra[0].rows.row_stride,
-                 reader.width},
-        factors_(graph.factors ? graph.factors : &kOne),
-        factor_mask_(graph.factors ? -1 : 0),
-        vectors_(ceil_div(reader.width, kLanes)),
-        last_(std::max<int64_t>(reader.width - kLanes, 0)),
-        ahead_(std::clamp<int64_t>(kLinesAhead * Reader::kPerLine / reader.width, 4, 32)),
-        partials_(partials),
-        scratch_(scratch) {
-    if (is_short() && op.x.rows * op.x.cols * element_bytes(op.x) < kCachedBytes) ahead_ = 0;
-  }
-
-  // If `segment` is negative, sums each node into the output. Otherwise `nodes` is a single node, and only that segment
-  // of its edges is summed, into `partials`. One function does both so that each variant of the edge loop is compiled
-  // once.
-  __attribute__((noinline)) void run(Range nodes, int64_t segment) const {
-    const NodeSums local = *this;  // a copy, so the compiler knows that stores to the output do not change it
-    const int64_t padded = local.vectors() * kLanes;
-    float *bias = scratch_, *staged = scratch_ + padded;
-    std::fill_n(scratch_, 2 * padded, 0.0f);
-    if (op_.bias) std::copy_n(op_.bias, reader_.width, bias);
-    const bool direct = !Reader::narrow && op_.out.dtype == Dtype::float32;
-    const Vec least = broadcast(op_.relu ? 0 : -kInfinity);  // a value below it becomes 0
-    const bool aligned =
-        (reinterpret_cast<uintptr_t>(op_.out.data) | 4 * op_.out.row_stride | 4 * last_) % sizeof(Vec) == 0;
-    const bool streams = direct && aligned && 4 * op_.out.rows * op_.out.cols >= kCachedBytes;
-    Vec registers[kVectors ? kVectors : 1];
-    Vec* const sums = kVectors ? registers : reinterpret_cast<Vec*>(scratch_ + 2 * padded);
-
-    for (int64_t node = nodes.begin; node < nodes.end; ++node) {
-      Range edges{local.graph_.offsets[node], local.graph_.offsets[node + 1]};
-      int64_t stop = edges.end;  // at the first whole segment, if there is one
-      if (__builtin_expect(edges.size() >= kSegmentEdges, 0)) {
-        const Segments<kSegmentEdges> whole(edges.begin, edges.end);
-        if (whole.first < whole.last) stop = whole.first * kSegmentEdges;
-        if (segment >= 0) edges = {segment * kSegmentEdges, stop = (segment + 1) * kSegmentEdges};
-      }
-      if constexpr (Combiner::kReadsNodeRow) read_row(op_.node_rows, node, {0, reader_.width}, staged);
-      local.each_vector([&](int64_t v, int64_t) KG_LAMBDA { sums[v] = broadcast(Combiner::kStart); });
-      while (true) {
-        local.add_edges(sums, staged, node, edges.begin, stop);
-        if (__builtin_expect(stop == edges.end, 1)) break;
-        for (edges.begin = stop; edges.size() >= kSegmentEdges; edges.begin += kSegmentEdges) {
-          const float* partial = partials_ + edges.begin / kSegmentEdges * padded;
-          local.each_vector([&](int64_t v, int64_t)
-                                KG_LAMBDA { sums[v] = Combiner::merge(sums[v], load(partial + v * kLanes)); });
-        }
-        stop = edges.end;
-      }
-      if (segment >= 0) {
-        local.each_vector([&](int64_t v, int64_t)
-                              KG_LAMBDA { store(partials_ + segment * padded + v * kLanes, sums[v]); });
-        return;
-      }
-      if constexpr (Combiner::kIsExtreme) {
-        const bool any = has_edges(graph_, node);
-        local.each_vector([&](int64_t v, int64_t)
-                              KG_LAMBDA { sums[v] = any ? combiner_.sign * sums[v] : broadcast(op_.empty); });
-      }
-      float* out = direct ? static_cast<float*>(local.op_.out.data) + node * local.op_.out.row_stride : staged;
-      auto finished = [&](int64_t v, int64_t col) KG_LAMBDA {
-        const Vec value = sums[v] + load(bias + col);
-        return zero_unless(~(value < least), value);
-      };
-      if (streams) {
-        local.each_vector([&](int64_t v, int64_t col) KG_LAMBDA { stream(out + col, finished(v, col)); });
-        continue;
-      }
-      local.each_vector([&](int64_t v, int64_t col) KG_LAMBDA {
-        if (v * sizeof(Vec) % cpu::kCacheLine == 0)
-          Reader::prefetch(reinterpret_cast<uintptr_t>(out + col) + kOutputBytesAhead, 0);
-        store(out + col, finished(v, col));
-      });
-      if (!direct) write_row(op_.out, node, {0, reader_.width}, staged);
-    }
-    finish_streaming();
-  }
-
- private:
+// The edge loop, which takes each node's columns in slabs of kVectors vectors. The last slab, or the last vector of a
+// single slab, overlaps the one before. If `segment` is negative, it sums each node into the output. Otherwise `nodes`
+// is a single node, and only that segment of its edges is summed, into its row of `partials`. One function does both so
+// that each variant of the loop is compiled once.
+template <int kVectors, class Combiner, class Reader>
+__attribute__((noinline)) void sum_nodes(const Adjacency graph, const Aggregate& op, const Combiner combiner,
+                                         const Reader reader, const Matrix& partials, Range nodes, int64_t segment) {
   static constexpr float kOne = 1;
+  constexpr int kColumns = kVectors * kLanes, kAhead = std::clamp(kLinesAhead * Reader::kPerLine / kColumns, 4, 24);
+  const int64_t width = reader.width, slab = std::min<int64_t>(width, kColumns), out_stride = op.out.row_stride;
+  auto each_vector = [last = std::max<int64_t>(slab - kLanes, 0)](auto visit) KG_LAMBDA {
+    KG_UNROLL for (int v = 0; v < kVectors; ++v) visit(v, v + 1 < kVectors ? v * kLanes : last);
+  };
+  auto prefetch = [](uintptr_t row, int bytes) KG_LAMBDA {
+    KG_UNROLL for (int at = 0; at < bytes; at += cpu::kCacheLine) Reader::prefetch(row + at, 0);
+  };
+  const float* const factors = graph.factors ? graph.factors : &kOne;
+  const int64_t factor_mask = graph.factors ? -1 : 0;
+  const EdgeRows second = op.extra[0];
+  // The second operand is usually the relations, which are few. In the relations' gradient it has a row for each node.
+  const bool fetches_second = second.rows.rows >= op.x.rows;
+  const bool adjusts = op.bias || op.relu, direct = !Reader::narrow && op.out.dtype == Dtype::float32;
+  const Vec least = broadcast(op.relu ? 0 : -kInfinity);  // a value below it becomes 0
+  // A non-temporal store is slow unless the rest of its cache line follows soon.
+  const int64_t unit = width == out_stride ? sizeof(FourFloats) : cpu::kCacheLine;
+  float *const outputs = static_cast<float*>(op.out.data), staged[kColumns] = {};
+  const bool aligned = (reinterpret_cast<uintptr_t>(outputs) | 4 * out_stride | 4 * width) % unit == 0;
+  const bool streams = direct && aligned && 4 * op.out.rows * out_stride >= kCachedBytes;
 
-  KG_INLINE int64_t vectors() const { return kVectors ? kVectors : vectors_; }
-
-  // The loop over short rows is limited by its instruction count, so it prefetches only x, and only if x is large.
-  static constexpr bool is_short() { return 0 < kVectors && kVectors * kLanes <= 32; }
-
-  // Calls visit(vector, its first column).
-  template <class Visit> KG_INLINE void each_vector(Visit visit) const {
-    if constexpr (kVectors) {
-      KG_UNROLL for (int v = 0; v < kVectors - 1; ++v) visit(v, v * kLanes);
-    } else {
-      for (int64_t v = 0; v < vectors_ - 1; ++v) visit(v, v * kLanes);
-    }
-    visit(vectors() - 1, last_);
-  }
-
-  KG_INLINE void add_edges(Vec* sums, const float* node_row, int64_t node, int64_t edge, int64_t end) const {
-    const int64_t ahead = end + ahead_ <= graph_.num_edges ? ahead_ : 0;
-    if constexpr (kVectors == 0) {
-      // Several rows at once share each load and store of the sums.
-      const int32_t* ids = graph_.neighbours;
-      for (; Combiner::kRows < 4 && edge + 4 <= end && (ids[edge] | ids[edge + 1] | ids[edge + 2] | ids[edge + 3]) >= 0;
-           edge += 4) {
-        add_rows<4>(sums, node_row, node, edge, ahead);
-      }
-      for (; edge + 2 <= end && (ids[edge] | ids[edge + 1]) >= 0; edge += 2)
-        add_rows<2>(sums, node_row, node, edge, ahead);
-    }
-    for (; edge < end; ++edge) {
-      if (__builtin_expect(graph_.neighbours[edge] >= 0, 1)) add_rows<1>(sums, node_row, node, edge, ahead);
-    }
-  }
-
-  // Adds kEdges edges. Each vector also prefetches the same columns of the rows that come `ahead` edges later.
-  template <int kEdges>
-  KG_INLINE void add_rows(Vec* sums, const float* node_row, int64_t node, int64_t edge, int64_t ahead) const {
-    const typename Reader::Element* rows[kEdges][Combiner::kRows];
-    uintptr_t later[kEdges];
-    Vec factors[kEdges];
-    KG_UNROLL for (int e = 0; e < kEdges; ++e) {
-      rows[e][0] = reader_.row(graph_.neighbours[edge + e]);
+  // Adds the edges' columns from `first` on.
+  auto add_edges = [&](Vec* sums, int64_t node, int64_t first, Range edges) KG_LAMBDA {
+    const int64_t ahead = edges.end + kAhead <= graph.num_edges ? kAhead : 0;
+    const Reader xs{reader.data + first, reader.stride, width, reader.straddles};
+    const RowReader<Dtype::float32, false> seconds{
+        Combiner::kRows == 2 ? static_cast<const float*>(second.rows.data) + first : nullptr, second.rows.row_stride,
+        width};
+    for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
+      if (__builtin_expect(graph.neighbours[edge] < 0, 0)) continue;
+      const uintptr_t later = xs.address(graph.neighbours[edge + ahead]);
+      prefetch(later, kColumns * sizeof(*xs.data));
+      if (xs.straddles) Reader::prefetch(later, slab - 1);
+      const typename Reader::Element* rows[Combiner::kRows] = {xs.row(graph.neighbours[edge])};
       if constexpr (Combiner::kRows == 2) {
-        rows[e][1] = seconds_.row(op_.extra[0].ids[edge + e]);
-        if (!is_short() && fetches_seconds_) fetch_second(edge + e + ahead);
+        rows[1] = seconds.row(second.ids[edge]);
+        if (fetches_second) prefetch(seconds.address(second.ids[edge + ahead]), 4 * kColumns);
       } else if constexpr (Combiner::kRows > 2) {
-        KG_UNROLL for (int i = 1; i < Combiner::kRows; ++i) rows[e][i] = row_of(op_.extra[i - 1], node, edge + e);
+        KG_UNROLL for (int i = 1; i < Combiner::kRows; ++i) rows[i] = row_of(op.extra[i - 1], node, edge) + first;
       }
-      later[e] = reader_.address(graph_.neighbours[edge + e + ahead]);
-      factors[e] = broadcast(factors_[(edge + e) & factor_mask_]);
-    }
-    each_vector([&](int64_t v, int64_t col) KG_LAMBDA {
-      Vec sum = sums[v];
-      const bool fetches = v * kLanes % Reader::kPerLine == 0 && (!is_short() || ahead);
-      KG_UNROLL for (int e = 0; e < kEdges; ++e) {
-        if (fetches) Reader::prefetch(later[e], col);
+      const Vec factor = broadcast(factors[edge & factor_mask]);
+      each_vector([&](int v, int64_t col) KG_LAMBDA {
         Vec values[Combiner::kRows];
-        KG_UNROLL for (int i = 0; i < Combiner::kRows; ++i) values[i] = reader_.vector(rows[e][i] + col);
-        sum = combiner_.add(sum, factors[e], values, load(node_row + col));
-      }
-      sums[v] = sum;
-    });
-    if (!reader_.straddles || (is_short() && !ahead)) return;
-    KG_UNROLL for (int e = 0; e < kEdges; ++e) Reader::prefetch(later[e], reader_.width - 1);
-  }
-
-  // Prefetches the start of an edge's second operand. The hardware prefetcher fetches the rest of a long row.
-  KG_INLINE void fetch_second(int64_t edge) const {
-    const uintptr_t row = seconds_.address(op_.extra[0].ids[edge]);
-    const int64_t count = kVectors ? kVectors * kLanes : std::min<int64_t>(reader_.width, kSecondColumnsAhead);
-    for (int64_t col = 0; col < count; col += Reader::kPerLine) Reader::prefetch(row, col);
-  }
-
-  Adjacency graph_;
-  Aggregate op_;
-  Combiner combiner_;
-  Reader reader_, seconds_;
-  const float* factors_;
-  int64_t factor_mask_;  // 0 if every edge takes the one factor
-  int64_t vectors_, last_, ahead_;
-  float *partials_, *scratch_;
-  // The second operand is usually the relations, which are few and stay in the cache. It needs prefetching only when it
-  // has a row for each node, as in the relations' gradient.
-  bool fetches_seconds_ = op_.extra[0].rows.rows >= op_.x.rows;
-};
-
-// Each width that keeps its sums in registers is another copy of the loop, so only the two most common combiners have
-// them.
-template <class Combiner>
-constexpr bool kInRegisters =
-    std::is_same_v<Combiner, MetricGradientSum<Dot>> || std::is_same_v<Combiner, MessageSum<Multiply>>;
-
-template <class Combiner>
-__attribute__((noinline)) void sum_nodes(const Adjacency& graph, const Aggregate& op, Combiner combiner,
-                                         float* partials, float* scratch, Range nodes, int64_t segment) {
-  with_reader<(Combiner::kRows > 1)>(op.x, [&](auto reader) {
-    using Reader = decltype(reader);
-    auto run = [&](auto vectors) {
-      NodeSums<Combiner, vectors, Reader>(graph, op, combiner, reader, partials, scratch).run(nodes, segment);
-    };
-    if constexpr (Reader::narrow) {
-      run(std::integral_constant<int, 1>());
-    } else {
-      if constexpr (kInRegisters<Combiner>) {
-        const int64_t vectors = ceil_div(op.x.cols, kLanes);
-        if (vectors <= kMaxRegisterVectors) return with_constant<kMaxRegisterVectors>(vectors, run);
-      }
-      run(std::integral_constant<int, 0>());
+        KG_UNROLL for (int i = 0; i < Combiner::kRows; ++i) values[i] = reader.vector(rows[i] + col);
+        sums[v] = combiner.add(sums[v], factor, values, load(staged + col));
+      });
     }
+  };
+
+  // One node's slab that would start at column `start` if it did not have to end within the row.
+  auto sum_slab = [&](int64_t node, int64_t start) KG_LAMBDA {
+    const int64_t first = std::min(start, width - slab);
+    Range edges{graph.offsets[node], graph.offsets[node + 1]};
+    int64_t stop = edges.end;  // at the first whole segment, if there is one
+    if (__builtin_expect(edges.size() >= kSegmentEdges, 0)) {
+      const Segments<kSegmentEdges> whole(edges.begin, edges.end);
+      if (whole.first < whole.last) stop = whole.first * kSegmentEdges;
+      if (segment >= 0) edges = {segment * kSegmentEdges, stop = (segment + 1) * kSegmentEdges};
+    }
+    if constexpr (Combiner::kReadsNodeRow) read_row(op.node_rows, node, {first, first + slab}, staged);
+    Vec sums[kVectors];
+    each_vector([&](int v, int64_t) KG_LAMBDA { sums[v] = broadcast(Combiner::kStart); });
+    while (true) {
+      add_edges(sums, node, first, {edges.begin, stop});
+      if (__builtin_expect(stop == edges.end, 1)) break;
+      for (edges.begin = stop; edges.size() >= kSegmentEdges; edges.begin += kSegmentEdges) {
+        const float* partial = address<float>(partials, edges.begin / kSegmentEdges, start);
+        each_vector([&](int v, int64_t) KG_LAMBDA { sums[v] = Combiner::merge(sums[v], load(partial + v * kLanes)); });
+      }
+      stop = edges.end;
+    }
+    if (__builtin_expect(segment >= 0, 0)) {
+      float* partial = address<float>(partials, segment, start);
+      return each_vector([&](int v, int64_t) KG_LAMBDA { store(partial + v * kLanes, sums[v]); });
+    }
+    if constexpr (Combiner::kIsExtreme) {
+      const bool any = has_edges(graph, node);
+      each_vector([&](int v, int64_t) KG_LAMBDA { sums[v] = any ? combiner.sign * sums[v] : broadcast(op.empty); });
+    }
+    if (adjusts) {
+      const RowReader<Dtype::float32, Reader::narrow> bias{op.bias, 0, width};
+      each_vector([&](int v, int64_t col) KG_LAMBDA {
+        const Vec value = op.bias ? sums[v] + bias.vector(op.bias + first + col) : sums[v];
+        sums[v] = zero_unless(~(value < least), value);
+      });
+    }
+    float* out = direct ? outputs + node * out_stride + first : staged;
+    if (streams) {  // four floats at a time, so that rows need not be whole vectors, and no column is written twice
+      return each_vector([&](int v, int64_t col) KG_LAMBDA {
+        KG_UNROLL for (int i = 0; i < kLanes; i += 4) {
+          const FourFloats four{sums[v][i], sums[v][i + 1], sums[v][i + 2], sums[v][i + 3]};
+          if (col + i >= std::max<int64_t>(start - first, v * kLanes)) stream(out + col + i, four);
+        }
+      });
+    }
+    prefetch(reinterpret_cast<uintptr_t>(out) + 4 * kAhead * out_stride, 4 * kColumns);
+    each_vector([&](int v, int64_t col) KG_LAMBDA { store(out + col, sums[v]); });
+    if (!direct) write_row(op.out, node, {first, first + slab}, staged);
+  };
+
+  for (int64_t node = nodes.begin; node < nodes.end; ++node) {
+    if constexpr (kHasEveryWidth<Combiner> && 2 * kVectors <= kMaxVectors) {
+      sum_slab(node, 0);  // several slabs would each be wider
+    } else {
+      for (int64_t start = 0; start < width; start += kColumns) sum_slab(node, start);
+    }
+  }
+  finish_streaming();
+}
+
+// Calls visit(the number of vectors in a slab, as a constant).
+template <class Combiner, class Reader, class Visit> void with_slab_width(const Reader& reader, Visit visit) {
+  constexpr int kMost = Reader::narrow ? 1 : kHasEveryWidth<Combiner> ? kMaxVectors : Combiner::kRows > 2 ? 4 : 8;
+  const int64_t row = ceil_div(reader.width, kLanes);
+  const int64_t count = kHasEveryWidth<Combiner> ? cpu::even_piece(row, kMost, 1) : std::bit_floor<uint64_t>(row);
+  with_constant<kMost>(count, [&]<int kCount>(std::integral_constant<int, kCount> vectors) {
+    if constexpr (kHasEveryWidth<Combiner> || std::has_single_bit(unsigned{kCount})) visit(vectors);
   });
+}
+
+// Some columns of one item of the batch.
+inline Aggregate slab_of(Aggregate op, int64_t item, Range cols) {
+  auto cut = [&](Matrix& matrix) {
+    if (matrix.data) matrix.data = address<char>(matrix, 0, cols.begin);
+    matrix.cols = cols.size();
+  };
+  for (BatchedMatrix* stack : {&op.x, &op.out, &op.extra[0].rows, &op.extra[1].rows, &op.extra[2].rows})
+    cut(*stack = item_of(*stack, item));
+  cut(op.node_rows);
+  if (op.bias) op.bias += cols.begin;
+  return op;
 }
 
 // Part `index` of the nodes, cut so that the parts have about the same number of edges and nodes together.
@@ -252,22 +201,27 @@ inline Adjacency with_factors(Adjacency graph, const float* weights, Buffer<floa
   return graph;
 }
 
-inline Aggregate item_of(Aggregate op, int64_t item) {
-  op.x = item_of(op.x, item), op.out = item_of(op.out, item);
-  for (EdgeRows& gathered : op.extra) gathered.rows = item_of(gathered.rows, item);
-  return op;
+// Copies a slab's rows to `to`, one after another, and points the slab at the copy.
+inline void pack_slab(Matrix& slab, char* to) {
+  const int64_t size = element_bytes(slab), bytes = slab.cols * size, stride = std::bit_ceil<uint64_t>(bytes);
+  constexpr int64_t kRowsAhead = 16;
+  for (int64_t row = 0; row < slab.rows; ++row) {
+    const char* later = address<char>(slab, std::min(row + kRowsAhead, slab.rows - 1));
+    for (int64_t at = 0; at < bytes + cpu::kCacheLine; at += cpu::kCacheLine)
+      __builtin_prefetch(later + std::min(at, bytes - 1));
+    std::memcpy(to + row * stride, address<char>(slab, row), bytes);
+  }
+  slab.data = to, slab.row_stride = stride / size;
 }
 
-// The threads work on one item of a batch at a time, so that the item's rows stay in their shared cache.
 inline void aggregate(const Adjacency& given, const Aggregate& op, const Resources& resources) {
-  const int64_t items = op.x.items;
+  const int64_t items = op.x.items, width = op.x.cols, row_bytes = width * element_bytes(op.x);
   if (op.combination == Combination::weight_gradient) {
-    for (int64_t item = 0; item < items; ++item) add_weight_gradients(given, item_of(op, item), resources);
+    for (int64_t item = 0; item < items; ++item) add_weight_gradients(given, slab_of(op, item, {0, width}), resources);
     return;
   }
   cpu::prefer_huge_pages(op.out.data, items * op.out.rows * op.out.cols * element_bytes(op.out));
-  const int64_t threads = graph_threads(given, items * op.x.cols, resources);
-  const int64_t parts = graph_jobs(given, op.x.cols, threads, items);
+  const int64_t threads = graph_threads(given, items * width, resources);
   Buffer<float> factors;
   const Adjacency graph = with_factors(given, op.weights, factors, threads, resources);
   std::vector<int64_t> whole;
@@ -275,22 +229,47 @@ inline void aggregate(const Adjacency& given, const Aggregate& op, const Resourc
     resources.throw_if_cancelled();
     if (Segments<kSegmentEdges>::is_whole(graph, segment)) whole.push_back(segment);
   }
-  const int64_t padded = round_up(op.x.cols, kLanes), task_floats = round_up(3 * padded, 64);
-  const int64_t segments = whole.size(), item_floats = segments ? (whole.back() + 1) * padded : 0;
-  const Buffer<float> partials(items * item_floats), scratch(threads * task_floats);
 
-  auto sum = [&](int64_t thread, int64_t item, Range nodes, int64_t segment) {
-    with_combination(op, [&](auto combiner) {
-      sum_nodes(graph, item_of(op, item), combiner, partials.get() + item * item_floats, &scratch[thread * task_floats],
-                nodes, segment);
+  const int64_t second_rows = op.extra[0].ids ? op.extra[0].rows.rows : 0, slabs = ceil_div(row_bytes, kPackedRowBytes);
+  const int64_t packed_bytes = (op.x.rows + second_rows) * kPackedRowBytes;
+  const bool packs = row_bytes >= kMinSlabs * kPackedRowBytes && op.x.rows * row_bytes > kMinPackedBytes &&
+                     graph.num_edges >= kMinReads * std::max({op.x.rows, second_rows, graph.num_nodes}) &&
+                     items * slabs >= 2 * threads && threads * packed_bytes <= resources.workspace;
+  const int64_t columns = packs ? kPackedRowBytes / element_bytes(op.x) : width;
+  const int64_t segments = whole.size(), parts = graph_jobs(graph, columns, packs ? 1 : threads, items);
+  // The segments' sums, for each item or for each thread's packed slab. Overlapping slabs each have their own columns.
+  const int64_t rows = segments ? whole.back() + 1 : 0, padded = 2 * round_up(columns, kLanes);
+  const Buffer<float> sums((packs ? threads : items) * rows * padded);
+
+  // The first steps are the whole segments, and the rest are parts of the nodes.
+  auto sum = [&](const Aggregate& slab, int64_t owner, int64_t step) {
+    const int64_t segment = step < segments ? whole[step] : -1, hub = node_of(graph, segment * kSegmentEdges);
+    const Range nodes = step < segments ? Range{hub, hub + 1} : balanced_nodes(graph, step - segments, parts);
+    const Matrix partials{sums.get() + owner * rows * padded, Dtype::float32, rows, padded, padded};
+    with_combination(op, [&]<class Combiner>(Combiner combiner) {
+      with_reader<(Combiner::kRows > 1)>(slab.x, [&](auto reader) {
+        with_slab_width<Combiner>(
+            reader, [&](auto vectors) { sum_nodes<vectors>(graph, slab, combiner, reader, partials, nodes, segment); });
+      });
     });
   };
-  run_jobs(items * segments, threads, resources, [&](int64_t thread, int64_t i) {
-    const int64_t node = node_of(graph, whole[i % segments] * kSegmentEdges);
-    sum(thread, i / segments, {node, node + 1}, whole[i % segments]);
+  if (!packs) {  // the threads work on one item at a time, so that its rows stay in their shared cache
+    for (const Range steps : {Range{0, segments}, Range{segments, segments + parts}}) {
+      run_jobs(items * steps.size(), threads, resources, [&](int64_t, int64_t i) {
+        sum(slab_of(op, i / steps.size(), {0, width}), i / steps.size(), steps.begin + i % steps.size());
+      });
+    }
+    return;
+  }
+  // Each thread packs slabs of its own. One copy for all would be fetched from other cores' caches, which is slower.
+  const Buffer<char> copies(threads * packed_bytes);
+  auto cut = [&](int64_t slab) { return slab < slabs ? std::min(slab * columns, width - kLanes) : width; };
+  run_jobs(items * slabs, threads, resources, [&](int64_t thread, int64_t i) {
+    Aggregate slab = slab_of(op, i / slabs, {cut(i % slabs), cut(i % slabs + 1)});
+    pack_slab(slab.x, &copies[thread * packed_bytes]);
+    if (second_rows) pack_slab(slab.extra[0].rows, &copies[thread * packed_bytes + op.x.rows * kPackedRowBytes]);
+    for (int64_t step = 0; step < segments + parts && !resources.cancelled(); ++step) sum(slab, thread, step);
   });
-  run_jobs(items * parts, threads, resources,
-           [&](int64_t thread, int64_t i) { sum(thread, i / parts, balanced_nodes(graph, i % parts, parts), -1); });
 }
 
 }  // namespace kgscore::KG_TARGET

@@ -126,30 +126,20 @@ inline MessageGradient message_gradient_for(const Aggregate& op) {
 
 // Calls visit(combiner) for an op whose result is a row for each node.
 template <class Visit> auto with_combination(const Aggregate& op, Visit visit) {
-  switch (op.combination) {
-    case Combination::sum:
-      switch (op.message) {
-        case MessageKind::copy:
-          return with_metric(op.metric, [&](auto metric) { return visit(MetricGradientSum<decltype(metric)>()); });
-        case MessageKind::mul:
-          return visit(MessageSum<Multiply>());
-        case MessageKind::add:
-          return visit(MessageSum<Add>());
-        case MessageKind::complex:
-          return visit(MessageSum<ComplexProduct<false>>());
-        case MessageKind::conjugate:
-          return visit(MessageSum<ComplexProduct<true>>());
-      }
-      break;
-    case Combination::max:
-    case Combination::min:
-      return visit(Extreme{op.message, op.combination == Combination::max ? 1.0f : -1.0f});
-    case Combination::ties:
-    case Combination::source_gradient:
-    case Combination::relation_gradient:
-      return visit(message_gradient_for(op));
-    case Combination::weight_gradient:
-      break;
+  if (op.combination == Combination::max || op.combination == Combination::min)
+    return visit(Extreme{op.message, op.combination == Combination::max ? 1.0f : -1.0f});
+  if (op.combination != Combination::sum) return visit(message_gradient_for(op));
+  switch (op.message) {
+    case MessageKind::copy:
+      return with_metric(op.metric, [&](auto metric) { return visit(MetricGradientSum<decltype(metric)>()); });
+    case MessageKind::mul:
+      return visit(MessageSum<Multiply>());
+    case MessageKind::add:
+      return visit(MessageSum<Add>());
+    case MessageKind::complex:
+      return visit(MessageSum<ComplexProduct<false>>());
+    case MessageKind::conjugate:
+      return visit(MessageSum<ComplexProduct<true>>());
   }
   std::abort();
 }

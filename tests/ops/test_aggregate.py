@@ -107,6 +107,16 @@ def test_a_hub_repeats_bit_for_bit():
         assert all(map(torch.equal, run(), first))
 
 
+@only_if(lambda backend: not backend.startswith("cuda"))
+@pytest.mark.parametrize("width", [100, 260, 272, 261])
+def test_an_output_too_large_for_the_cache(native, width):
+    """The CPU writes it with non-temporal stores, in rows of one slab or several, unless they are not aligned."""
+    x = torch.randn(2**21 // width + 1, width)
+    sources = torch.randperm(len(x))
+    graph = Graph(torch.stack([sources, torch.arange(len(x))]), len(x))
+    assert torch.equal(aggregate(graph, x, bias=x[0]), x[sources] + x[0])
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_half_values_add_up_in_float32(dtype):
     out = aggregate(Graph(star(4096), 4097, norm="none"), torch.ones(4097, 9, dtype=dtype))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import kgscore
 from kgscore import Graph, aggregate
 
+from ..marks import only_if
 from ..support import DTYPES, LAYOUTS, assert_matches_reference, assert_near, threads, value_and_gradients, workspace
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -113,6 +114,35 @@ def test_a_hub_and_a_relation_with_half_the_edges(reduce):
         with threads(count):
             results.append(value_and_gradients(lambda *leaves: call(kgscore, *leaves), [x / 7 for x in inputs]))
     assert all(map(torch.equal, *results))
+
+
+@only_if(lambda backend: not backend.startswith("cuda"))
+@pytest.mark.parametrize(
+    ("message", "reduce", "width", "dtype"),
+    [
+        (None, "sum", 259, torch.float32),
+        (None, "sum", 515, torch.bfloat16),
+        ("mul", "sum", 288, torch.float32),
+        ("complex", "sum", 258, torch.float32),
+        ("add", "max", 268, torch.float32),
+    ],
+)
+def test_packed_slabs_give_the_bits_of_rows_read_in_place(native, message, reduce, width, dtype):
+    """The sizes are just over the CPU's limits for packing, which needs workspace and two slabs for each thread."""
+    edges, types = (torch.rand(2, 14_000) ** 6 * 1100).long(), torch.randint(5, (14_000,))
+    graph = Graph(edges, 1100, edge_type=types).masked(torch.rand(14_000) < 0.9)
+    inputs = [torch.randn(shape).to(dtype) for shape in ((2, 1100, width), (5, width), (width,))]
+
+    def call(x, relations, bias):
+        options = {"relations": relations, "message": message} if message else {}
+        return aggregate(graph, x, bias=bias, activation="relu", reduce=reduce, **options)
+
+    with threads(2):
+        packed = value_and_gradients(call, inputs, inputs[0])
+        with workspace(4096):
+            assert all(map(torch.equal, packed, value_and_gradients(call, inputs, inputs[0])))
+    with kgscore.use_backend("reference"):
+        assert_near(packed[0], call(*inputs))
 
 
 @pytest.mark.parametrize("reduce", ["sum", "max"])

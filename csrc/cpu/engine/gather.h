@@ -93,7 +93,7 @@ inline int64_t graph_threads(const Adjacency& graph, int64_t width, const Resour
 inline int64_t graph_jobs(const Adjacency& graph, int64_t width, int64_t threads, int64_t items = 1) {
   constexpr int64_t kJobsPerThread = 16, kMaxJobFloats = 1 << 24;
   const int64_t floats = (graph.num_edges + graph.num_nodes) * (width + 16);
-  return std::max({threads * kJobsPerThread / items, threads, floats / kMaxJobFloats});
+  return std::max({threads > 1 ? threads * kJobsPerThread / items : 1, threads, floats / kMaxJobFloats});
 }
 
 // One item of a batch.
