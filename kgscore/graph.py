@@ -49,10 +49,6 @@ class Adjacency(NamedTuple):
     def with_factors(self, per_edge: Tensor) -> "Adjacency":
         return self._replace(factors=self.arranged(per_edge))
 
-    def to(self, device: torch.device | str) -> "Adjacency":
-        edges, factors = (None if part is None else part.to(device) for part in (self.edges, self.factors))
-        return Adjacency(self.offsets.to(device), self.neighbours.to(device), edges, factors)
-
 
 class Types(NamedTuple):
     """The edge types of a graph, in each order that a kernel reads them."""
@@ -62,9 +58,6 @@ class Types(NamedTuple):
     outgoing: Tensor  # in the order of the graph's `outgoing`
     grouped: Adjacency  # the edges grouped by type, with their targets as the neighbours
     grouped_sources: Tensor  # the edges' sources, in the order of `grouped`
-
-    def to(self, device: torch.device | str) -> "Types":
-        return Types._make(part.to(device) for part in self)
 
 
 class Graph:
@@ -181,8 +174,7 @@ class Graph:
         graph = self._copy()
         with torch.inference_mode(False):
             for name in _PARTS:
-                part = getattr(self, name)
-                setattr(graph, name, None if part is None else part.to(device))
+                setattr(graph, name, _moved(getattr(self, name), device))
         return graph
 
     def reversed(self) -> "Graph":
@@ -269,9 +261,10 @@ class Graph:
         return source.index_select(0, self.sources) * target.index_select(0, self.targets)
 
     def _normalise(self) -> None:
-        if self.norm == "none":
-            return
-        factors = self._edge_factors(torch.float32)
+        if self.norm != "none":
+            self._set_factors(self._edge_factors(torch.float32))
+
+    def _set_factors(self, factors: Tensor) -> None:
         self.incoming, self.outgoing = self.incoming.with_factors(factors), self.outgoing.with_factors(factors)
         if self.types is not None:
             self.types = self.types._replace(grouped=self.types.grouped.with_factors(factors))
@@ -285,6 +278,13 @@ class Graph:
         types = "" if self.types is None else f" of {self.num_relations} types"
         nodes = self.num_targets if self.num_sources == self.num_targets else (self.num_sources, self.num_targets)
         return f"Graph({nodes} nodes, {self.num_edges} edges{types}, norm={self.norm!r}, device={self.device})"
+
+
+def _moved(part: Any, device: torch.device | str) -> Any:
+    """A tensor, a named tuple of parts, or None, on the device."""
+    if isinstance(part, tuple):
+        return type(part)(*(_moved(inner, device) for inner in part))
+    return None if part is None else part.to(device)
 
 
 def inverse_root(degrees: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,23 +11,13 @@ from ..runtime.checks import check_choice, check_floats, check_length, check_sam
 from .calls import Call
 
 
-class MessageFormula(NamedTuple):
-    """What an edge sends, from its source's row and its relation's. csrc/math/messages.h is the native side."""
-
-    formula: Callable[[Tensor, Tensor], Tensor]
-    backward: str  # the native message that gives either row's gradient, from the result's gradient and the other row
-
-
 def _complex_product(x: Tensor, y: Tensor) -> Tensor:
     a, b, c, d = x[..., ::2], x[..., 1::2], y[..., ::2], y[..., 1::2]
     return torch.stack([a * c - b * d, a * d + b * c], -1).flatten(-2)
 
 
-MESSAGES = {
-    "mul": MessageFormula(torch.mul, "mul"),
-    "add": MessageFormula(torch.add, "copy"),
-    "complex": MessageFormula(_complex_product, "conjugate"),
-}
+# What an edge sends, from its source's row and its relation's. csrc/math/messages.h is the native side.
+MESSAGES: dict[str, Callable[..., Tensor]] = {"mul": torch.mul, "add": torch.add, "complex": _complex_product}
 
 
 @dataclass
@@ -75,19 +64,12 @@ class AggregateCall(Call):
     def incoming(self) -> Adjacency:
         return Adjacency(self.offsets, self.sources, self.edges, self.factors)
 
-    @property
-    def outgoing(self) -> Adjacency:
-        return Adjacency(self.back_offsets, self.back_targets, self.back_edges, self.back_factors)
 
-    @property
-    def by_type(self) -> Adjacency:
-        assert self.type_offsets is not None and self.type_targets is not None
-        return Adjacency(self.type_offsets, self.type_targets, self.type_edges, self.type_factors)
-
-
-def check_graph(graph: Graph) -> None:
+def check_graph(graph: Graph, square: bool = False) -> None:
     if not isinstance(graph, Graph):
         raise TypeError(f"graph must be a kgscore.Graph, got {type(graph).__name__}; use Graph(edge_index, num_nodes)")
+    if square and graph.num_sources != graph.num_targets:
+        raise ValueError(f"an encoder needs as many sources as targets, got {graph}")
 
 
 def aggregate_call(
@@ -108,13 +90,10 @@ def aggregate_call(
         _set_relations(call, graph, relations)
     elif message != "mul":
         raise ValueError(f"message={message!r} needs relations")
-    for name, vector, length, per in (
-        ("edge_weight", edge_weight, graph.num_edges, "edge"),
-        ("bias", bias, x.shape[-1], "column"),
-    ):
+    for name, vector, per in (("edge_weight", edge_weight, "edge"), ("bias", bias, "column")):
         if vector is not None:
             check_floats(name, vector, (f"{per}s",))
-            check_length(name, vector.shape[0], length, per)
+            check_length(name, vector.shape[0], graph.num_edges if per == "edge" else x.shape[-1], per)
             check_same_device(name, vector, "x", x)
             call.dtype = torch.promote_types(call.dtype, vector.dtype)
     call.bias = None if bias is None else bias.to(call.precision)

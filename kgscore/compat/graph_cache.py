@@ -14,7 +14,7 @@ _CALLS_BEFORE_SORTING = 3
 
 
 class _Entry(NamedTuple):
-    graph: Any  # a `Graph`, or a record that holds some
+    graph: Any  # a `Graph`, or a function that holds some
     key: Any
     copies: list[Tensor]  # of the edge tensors, so that a change in place is seen
     frozen: tuple[Tensor, int] | None  # the first edge tensor and its version, if only the cache's owner holds it

@@ -23,9 +23,8 @@ from ..answer_index import AnswerIndex
 from ..graph import Graph
 from ..models.evaluation import EvaluateOptions
 from ..runtime.modes import without_autocast
-from .gcn_edges import GraphOptions
 from .graph_cache import cache_of
-from .rgcn_edges import Layout, saved_work
+from .pyg_edges import GCNOptions, RGCNOptions, saved_work
 from .unmodified import agree, are_ids, is_dense, is_lookup, is_unmodified
 
 _QUERIES_AT_ONCE = 4096
@@ -62,10 +61,8 @@ class _Embeddings:
     def _is_unmodified(self: Any) -> bool:
         if not is_unmodified(self, DistMult, ComplEx, TransE, RotatE, apart_from=_NOT_SCORING):
             return False
-        sizes = dict.fromkeys(self._node_tables, self.num_nodes) | dict.fromkeys(
-            self._relation_tables, self.num_relations
-        )
-        tables = [(getattr(self, name), (rows, self.hidden_channels)) for name, rows in sizes.items()]
+        sizes = (self._node_tables, self.num_nodes), (self._relation_tables, self.num_relations)
+        tables = [(getattr(self, name), (rows, self.hidden_channels)) for names, rows in sizes for name in names]
         if not all(is_lookup(table) and table.weight.shape == shape for table, shape in tables):
             return False
         # PyG rounds 16-bit scores into ties that the kernels, which keep float32, would not see.
@@ -226,7 +223,11 @@ class GCNConv(host.GCNConv):
         frozen = self.normalize and self._cached_edge_index is not None and isinstance(edges, Tensor)
         if frozen:
             edges, weights = self._cached_edge_index
-        if not self._takes(x, edges, weights):
+        if not (_are_edges(edges) and is_dense(x, 2, _KERNEL_DTYPES)):
+            return None
+        fits = weights is None or (is_dense(weights, 1, _KERNEL_DTYPES) and len(weights) == edges.shape[1])
+        is_large = (edges.shape[1] + x.shape[0]) * self.out_channels >= _MIN_WORK
+        if not (is_large and fits and _are_concrete(x, edges[0], weights)):
             return None
         if self.normalize and self.cached and not frozen and self._is_unmodified():
             frozen, (edges, weights) = True, self._normalised(x, edges, weights)
@@ -234,7 +235,7 @@ class GCNConv(host.GCNConv):
         # With weights or 16-bit degrees, PyG's normalisation decides on loops, gradients, NaN and rounding.
         raw = self.normalize and not frozen
         counted = raw and weights is None and x.dtype == torch.float32
-        options = GraphOptions(len(x), x.device, self.flow == "target_to_source", counted, raw and self.add_self_loops)
+        options = GCNOptions(len(x), x.device, self.flow == "target_to_source", counted, raw and self.add_self_loops)
 
         cache = cache_of(self)
         graph = cache.find(options, edges)
@@ -248,9 +249,7 @@ class GCNConv(host.GCNConv):
             edges, weights = self._normalised(x, edges, weights)
         return self._convolve(x, edges, weights, options, graph)
 
-    def _convolve(
-        self, x: Tensor, edges: Tensor, weights: OptTensor, options: GraphOptions, graph: Graph | None
-    ) -> Any:
+    def _convolve(self, x: Tensor, edges: Tensor, weights: OptTensor, options: GCNOptions, graph: Graph | None) -> Any:
         if graph is not None and self._widens(x, weights):
             return torch.nn.functional.linear(aggregate(graph, x, edge_weight=weights), self.lin.weight, self.bias)
         features, bias = self.lin(x), self.bias
@@ -266,14 +265,6 @@ class GCNConv(host.GCNConv):
                 return aggregate(graph, features, edge_weight=weights, bias=bias)
             out = aggregate(graph, features, edge_weight=weights)
         return out if bias is None else out + bias
-
-    def _takes(self, x: Any, edges: Any, weights: Any) -> bool:
-        if not (_are_edges(edges) and is_dense(x, 2, _KERNEL_DTYPES)):
-            return False
-        if (edges.shape[1] + x.shape[0]) * self.out_channels < _MIN_WORK:
-            return False
-        fits = weights is None or (is_dense(weights, 1, _KERNEL_DTYPES) and len(weights) == edges.shape[1])
-        return fits and _are_concrete(x, edges[0], weights)
 
     def _is_unmodified(self) -> bool:
         plain = self.flow in ("source_to_target", "target_to_source") and self.node_dim in (-2, 0) and not self.explain
@@ -318,12 +309,13 @@ class RGCNConv(host.RGCNConv):
 
     def forward(self, x: OptTensor | tuple[OptTensor, Tensor], edge_index: Adj, edge_type: OptTensor = None) -> Tensor:
         if not torch.jit.is_scripting():
-            out = self._fused(*(x if isinstance(x, tuple) else (x, x))[:2], edge_index, edge_type)
+            out = self._fused(x, edge_index, edge_type)
             return super().forward(x, edge_index, edge_type) if out is None else out
         return self._host_forward(x, edge_index, edge_type)
 
-    def _fused(self: Any, sources: Any, targets: Any, edges: Any, types: Any) -> Tensor | None:
+    def _fused(self: Any, x: Any, edges: Any, types: Any) -> Tensor | None:
         """The layer's output, or None if PyG is to compute it. The ends have features, ids, or None for every id."""
+        sources, targets = (x[0], x[1]) if isinstance(x, tuple) else (x, x)
         ids, is_fast = not is_dense(sources, 2, [torch.float32]), isinstance(self, FastRGCNConv)
         kind = (1, [torch.int64]) if ids else (2, [torch.float32])
         if not (_are_edges(edges) and all(is_dense(end, *kind) or (ids and end is None) for end in (sources, targets))):
@@ -342,19 +334,18 @@ class RGCNConv(host.RGCNConv):
             # `FastRGCNConv` reads a source's row by its position, whatever its id.
             edges = edges if is_fast else torch.stack([sources[edges[0]], edges[1]])
 
-        layout, cache = Layout.of(self, ids, edges, rows, num_targets), cache_of(self)
-        if (graph := cache.find(layout, edges, types)) is None:
-            sort = gain > layout.sorting_work(len(types)) or cache.expects_again(layout, edges)
+        options = RGCNOptions((rows, num_targets), relations, edges.device, self.aggr == "mean", ids)
+        cache, sorter = cache_of(self), options.sorter(self, len(types))
+        if (convolve := cache.find(key := (options, sorter.__name__), edges, types)) is None:
+            sort = gain > options.sorting_work(len(types)) or cache.expects_again(key, edges)
             if not (sort and all(map(are_ids, (*edges, types), (rows, num_targets, relations)))):
                 return None
-            graph = cache.add(layout.sort, layout, edges, types)
+            convolve = cache.add(sorter, key, edges, types)
         vars(self).setdefault("_use_segment_matmul_heuristic_output", False)  # PyG's call sets it, for TorchScript
         with without_autocast(edges.device):
-            out = graph.convolve(None if ids else sources, self.weight, self.comp)
-            if self.root is not None and ids:
-                out = out + self.root[slice(rows) if targets is None else targets]
-            elif self.root is not None:
-                out = out.addmm_(targets, self.root)
+            out = convolve(None if ids else sources, self.weight, self.comp)
+            if (root := self.root) is not None:
+                out = out + root[slice(rows) if targets is None else targets] if ids else out.addmm_(targets, root)
         return out if self.bias is None else out.add_(self.bias)
 
     def _is_plain(self: Any, ids: bool) -> bool:

@@ -28,7 +28,7 @@ class EdgeList(NamedTuple):
         """Each edge's factor times its message, as [..., E, d]."""
         rows = self.masked(x.index_select(-2, self.sources))
         if relations is not None and self.types is not None:
-            rows = MESSAGES[message].formula(rows, self.masked(relations.index_select(-2, self.types)))
+            rows = MESSAGES[message](rows, self.masked(relations.index_select(-2, self.types)))
         return self.masked(factors[:, None] * rows)
 
 

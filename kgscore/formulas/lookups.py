@@ -32,7 +32,7 @@ def queries_of_rows(call: QueryCall, entities: Tensor, relations: Tensor) -> Ten
     entities, relations = _as_pairs(entities, call.entity_layout), _as_pairs(relations, call.relation_layout)
     if call.inverts:
         relations = -relations if call.message == "add" else torch.stack([relations[:, ::2], -relations[:, 1::2]], 2)
-    queries = MESSAGES[call.message].formula(entities, relations.flatten(1)).to(call.dtype)
+    queries = MESSAGES[call.message](entities, relations.flatten(1)).to(call.dtype)
     return torch.cat([queries[:, ::2], queries[:, 1::2]], 1) if call.query_layout == "halves" else queries
 
 

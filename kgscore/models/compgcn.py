@@ -36,7 +36,6 @@ class CompGCNLayer(nn.Module):
         self,
         in_features: int,
         out_features: int,
-        *,
         composition: Composition,
         bias: bool,
         batch_norm: bool,
@@ -136,18 +135,8 @@ class CompGCN(nn.Module):
         if not callable(activation):
             check_choice("activation", activation, (None, "relu"))
         self.num_relations, self.out_features = num_relations, widths[-1]
-        self.layers = nn.ModuleList(
-            CompGCNLayer(
-                *pair,
-                composition=composition,
-                bias=bias,
-                batch_norm=batch_norm,
-                activation=activation,
-                dropout=dropout,
-                residual=residual,
-            )
-            for pair in pairwise(widths)
-        )
+        options = composition, bias, batch_norm, activation, dropout, residual
+        self.layers = nn.ModuleList(CompGCNLayer(d_in, d_out, *options) for d_in, d_out in pairwise(widths))
 
     def forward(self, x: Tensor, relations: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
         """Applies the layers in turn. Call the module itself for this.
@@ -160,7 +149,7 @@ class CompGCN(nn.Module):
         Returns:
             The entities' features [V, widths[-1]] and the relations' [2 R, widths[-1]].
         """
-        check_graph(graph)
+        check_graph(graph, square=True)
         check_floats("x", x, ("V", "d"))
         check_floats("relations", relations, ("2 R", "d"))
         count = self.num_relations

@@ -36,11 +36,10 @@ class Convolution:
             if not torch.is_autocast_enabled(x.device.type):
                 gathered = gathered.to(weight.dtype)
             return activate(activation, nn.functional.linear(gathered, weight.T, bias))
-        fused: Literal["relu"] | None = "relu" if activation == "relu" else None
-        out = aggregate(
-            graph, x if weight is None else x @ weight, edge_weight=edge_weight, bias=bias, activation=fused
-        )
-        return out if fused else activate(activation, out)
+        x = x if weight is None else x @ weight
+        if activation == "relu":
+            return aggregate(graph, x, edge_weight=edge_weight, bias=bias, activation="relu")
+        return activate(activation, aggregate(graph, x, edge_weight=edge_weight, bias=bias))
 
 
 def activate(activation: Nonlinearity, x: Tensor) -> Tensor:
@@ -139,18 +138,16 @@ class GCNLayer(nn.Module):
         Returns:
             The features [V, out_features], or a pair of them with `direction="separate"`.
         """
-        check_graph(graph)
+        check_graph(graph, square=True)
         for stream in [x] if isinstance(x, Tensor) else x:
             if stream.shape[-1] != self.in_features:
                 raise ValueError(f"x has width {stream.shape[-1]} but the layer takes width {self.in_features}")
-        directions = [(graph, edge_weight)]
+        weights, biases = self.weights, [None, None] if self.biases is None else self.biases
+        convolutions = [Convolution(graph, edge_weight, weights[0], biases[0])]
         if self.direction != "given":
-            directions.append((graph.reversed(), edge_weight if reverse_edge_weight is None else reverse_edge_weight))
-        convolutions = [
-            Convolution(*direction, self.weights[i], None if self.biases is None else self.biases[i])
-            for i, direction in enumerate(directions)
-        ]
-        residuals: Sequence[Function | None] = list(self.residuals) or [None] * len(directions)
+            backwards = edge_weight if reverse_edge_weight is None else reverse_edge_weight
+            convolutions.append(Convolution(graph.reversed(), backwards, weights[1], biases[1]))
+        residuals: Sequence[Function | None] = list(self.residuals) or [None] * len(convolutions)
         return propagate(x, convolutions, residuals, self.gate, self.dropout, self.activation)
 
     if TYPE_CHECKING:  # torch declares that a module takes any arguments

@@ -4,12 +4,13 @@ Each gradient is again a sum over edges, so it runs on the forward pass's kernel
 source, and for the relations by their type. So nothing is sorted, and nothing is added atomically.
 """
 
+from itertools import compress
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ..arguments.messages import MESSAGES, AggregateCall, aggregate_call, check_graph
+from ..arguments.messages import AggregateCall, aggregate_call, check_graph
 from ..formulas.aggregation import aggregation, with_bias_and_relu
 from ..graph import Adjacency, Graph, inverse_root
 from ..kernels import NativeKernels
@@ -68,9 +69,11 @@ def aggregated(graph: Graph, call: AggregateCall) -> Tensor:
     # The factors that a graph stores ignore the weights, and are only float32.
     if call.weights is not None and graph.norm == "weighted":
         _set_normalised_weights(call, _normalised_by_weight(graph, call.weights))
-    elif call.dtype == torch.float64 and graph.norm != "none":
+    elif call.dtype is torch.float64 and graph.norm != "none":
         factors = graph._edge_factors(torch.float64)
         _set_normalised_weights(call, factors if call.weights is None else factors * call.weights)
+    elif call.weights is None:  # only weights are read in the user's order, and each tensor adds to a call's fixed cost
+        call.edges = call.back_edges = call.type_edges = None
     if call.reduce == "sum":
         return AGGREGATE(call)
     # The backward pass finds the edges that reached an extreme by comparing with it, so it must be kept as it was.
@@ -115,10 +118,6 @@ def _over_edges(
     return out
 
 
-def _empty_rows(call: AggregateCall) -> Tensor:
-    return call.x.new_empty(call.result_shape, dtype=call.dtype)
-
-
 def _forward(kernels: NativeKernels, call: AggregateCall) -> Tensor:
     x, bias = dense_rows(call.x), None if call.bias is None else call.bias.contiguous()
     if call.relations is not None:
@@ -126,19 +125,16 @@ def _forward(kernels: NativeKernels, call: AggregateCall) -> Tensor:
     else:  # a copy ignores its second row, but an extreme still reads one
         message, reads = "copy", [] if call.reduce == "sum" else [Gathered(x, call.sources)]
     step = EdgeStep(message, call.reduce, reads, call.empty, bias, call.relu)
-    return _over_edges(kernels, call, call.incoming, x, step, _empty_rows(call))
-
-
-def _backward_reads_x(call: AggregateCall) -> bool:
-    assert call.wanted is not None
-    _, wants_relations, wants_weights, _ = call.wanted
-    return call.reduce != "sum" or wants_relations or wants_weights
+    return _over_edges(kernels, call, call.incoming, x, step, x.new_empty(*call.result_shape, dtype=call.dtype))
 
 
 def _keep(call: AggregateCall, out: Tensor) -> None:
+    assert call.wanted is not None
+    _, wants_relations, wants_weights, _ = call.wanted
     call.bias, call.result = None, out if call.relu or call.reduce != "sum" else None
-    if not _backward_reads_x(call):  # so that the caller may change x in place, or free it
-        call.x = call.x.new_empty_strided(call.x.shape, (0,) * call.x.ndim)
+    # Where only x's shape is needed, one unread row stands for it, so that the caller may change x in place or free it.
+    if call.reduce == "sum" and not (wants_relations or wants_weights):
+        call.x = call.x.new_empty_strided(call.x.shape, (0, 0, 1)[-call.x.ndim :])
 
 
 def _backward(call: AggregateCall) -> list[Tensor]:
@@ -153,52 +149,46 @@ def _backward(call: AggregateCall) -> list[Tensor]:
     return [*(AGGREGATE_BACKWARD(call) if True in others else ()), *d_bias]
 
 
-def _empty_gradients(call: AggregateCall) -> list[Tensor]:
-    inputs = zip((call.x, call.relations, call.weights, call.bias), call.wanted or (), strict=True)
-    return [empty_like(tensor, tensor.dtype) for tensor, wanted in inputs if wanted and tensor is not None]
-
-
 def _edge_gradients(kernels: NativeKernels, call: AggregateCall) -> list[Tensor]:
     assert call.upstream is not None and call.wanted is not None
     wants_x, wants_relations, wants_weights, _ = call.wanted
-    x = dense_rows(call.x) if _backward_reads_x(call) else call.x
-    upstream, extremes = dense_rows(call.upstream), call.result
-    relations, message = (None, "copy") if call.relations is None else (dense_rows(call.relations), call.message)
+    x, upstream, extremes = dense_rows(call.x), dense_rows(call.upstream), call.result
+    # A copy ignores its second row, so without relations any row serves.
+    relations, message = (x, "copy") if call.relations is None else (dense_rows(call.relations), call.message)
 
     def recomputing(combination: str, types: Tensor | None, sources: Tensor | None, targets: Tensor | None) -> EdgeStep:
         """A step that computes each edge's message again. The ids that the edges are grouped by are None."""
-        source = Gathered(x, sources)
-        reads = [source if relations is None else Gathered(relations, types), source]
+        reads = [Gathered(relations, sources if message == "copy" else types), Gathered(x, sources)]
         return EdgeStep(message, combination, reads if extremes is None else [*reads, Gathered(extremes, targets)])
 
-    def summing(other: Tensor | None, ids: Tensor | None) -> EdgeStep:
-        """The step for a sum's gradient: each target's upstream gradient, joined with the message's other row."""
-        backward = "copy" if relations is None else MESSAGES[message].backward
-        return EdgeStep(backward, "sum", [] if other is None or backward == "copy" else [Gathered(other, ids)])
-
+    # A sum's gradient sends each target's upstream gradient, joined with the message's other row.
+    backward = {"add": "copy", "complex": "conjugate"}.get(message, message)
     if extremes is not None and call.shares_ties:
         step = recomputing("ties", call.types, call.sources, None)
         ties = _over_edges(kernels, call, call.incoming, x, step, torch.empty_like(extremes))
         upstream = torch.div(upstream, ties.clamp_(min=1), out=ties)
-    gradients = _empty_gradients(call)
-    outputs = iter(gradients)
+    inputs = compress((call.x, call.relations, call.weights), call.wanted)
+    outputs = iter(gradients := [empty_like(tensor, tensor.dtype) for tensor in inputs if tensor is not None])
+    outgoing = Adjacency(call.back_offsets, call.back_targets, call.back_edges, call.back_factors)
     if wants_x:
-        step = summing(relations, call.back_types)
+        step = EdgeStep(backward, "sum", [] if backward == "copy" else [Gathered(relations, call.back_types)])
         if extremes is not None:
             step = recomputing("source_gradient", call.back_types, None, call.back_targets)
-        _over_edges(kernels, call, call.outgoing, upstream, step, next(outputs))
+        _over_edges(kernels, call, outgoing, upstream, step, next(outputs))
     if wants_relations:
-        step = summing(x, call.type_sources)
+        step = EdgeStep(backward, "sum", [] if backward == "copy" else [Gathered(x, call.type_sources)])
         if extremes is not None:
             step = recomputing("relation_gradient", None, call.type_sources, call.type_targets)
-        _over_edges(kernels, call, call.by_type, upstream, step, next(outputs))
+        assert call.type_offsets is not None and call.type_targets is not None
+        by_type = Adjacency(call.type_offsets, call.type_targets, call.type_edges, call.type_factors)
+        _over_edges(kernels, call, by_type, upstream, step, next(outputs))
     if wants_weights:
         out = next(outputs).zero_()
         if not (out.numel() and x.numel()):
             return gradients
-        if relations is not None or extremes is not None or x.ndim == 3 or call.is_masked:
+        if message != "copy" or extremes is not None or x.ndim == 3 or call.is_masked:
             step = recomputing("weight_gradient", call.back_types, None, call.back_targets)
-            _over_edges(kernels, call, call.outgoing, upstream, step, out[None])
+            _over_edges(kernels, call, outgoing, upstream, step, out[None])
         else:  # a plain dot product for each edge, which has a faster kernel
             kernels.edge_scores(call.incoming, upstream, x, "dot", out)
     return gradients
@@ -209,9 +199,6 @@ AGGREGATE_BACKWARD = NativeOp(
     AggregateCall,
     "Tensor[]",
     kernel=_edge_gradients,
-    fake=_empty_gradients,
     formula=lambda call: formula_gradients(aggregation, call),
 )
-AGGREGATE = NativeOp(
-    "aggregate", AggregateCall, kernel=_forward, fake=_empty_rows, formula=aggregation, keep=_keep, backward=_backward
-)
+AGGREGATE = NativeOp("aggregate", AggregateCall, kernel=_forward, formula=aggregation, keep=_keep, backward=_backward)

@@ -13,7 +13,8 @@ from ..graph import MOST_EDGES, Adjacency
 from ..kernels import NativeKernels
 from ..kernels.buffers import EdgeStep, Gradients, dense_rows
 from ..options import Bias, Metric
-from ..runtime.checks import as_ids, check_length, check_same_device, ids_in_range
+from ..runtime.checks import as_ids, check_length, check_range, check_same_device, ids_in_range
+from ..runtime.modes import mode_of
 from .dispatch import NativeOp, formula_gradients
 
 
@@ -61,7 +62,7 @@ def score_candidates(
         return SCORE_CANDIDATES(CandidatesCall(ones, table, "dot", candidates=call.candidates, dtype=call.dtype))
 
     # A masked candidate becomes an empty slot, so that its row is never read and its bias gets no gradient.
-    call.candidates = call.candidates.masked_fill(biases(vector.detach()[:, None]) == -torch.inf, -1)
+    call.candidates = call.candidates.masked_fill(biases(vector.detach()[:, None]).isneginf(), -1)
     return call.shaped((SCORE_CANDIDATES(call) + biases(vector[:, None])).to(call.dtype))
 
 
@@ -71,11 +72,14 @@ def checked_candidates(call: Slice, candidates: Tensor) -> Tensor:
     candidates = as_ids("candidates", flattened(call, "candidates", candidates, 1), ("B", "K"))
     check_length("candidates", candidates.shape[0], call.queries.shape[0], "query")
     check_same_device("candidates", candidates, "queries", call.queries)
-    return ids_in_range("candidates", candidates, call.total_entities, least=-1)
+    if not (candidates.is_cpu and mode_of([candidates]) == "ordinary"):
+        return ids_in_range("candidates", candidates, call.total_entities, least=-1)
+    check_range("candidates", candidates, call.total_entities, least=-1)  # in half the time of that op
+    return candidates
 
 
 def _by_query(candidates: Tensor) -> Adjacency:
-    offsets = torch.arange(candidates.shape[0] + 1, device=candidates.device) * candidates.shape[1]
+    offsets = torch.arange(0, candidates.numel() + 1, candidates.shape[1], device=candidates.device)
     return Adjacency(offsets, candidates.contiguous().flatten(), None, None)
 
 
@@ -84,7 +88,7 @@ def _by_entity(candidates: Tensor, num_entities: int) -> Adjacency:
     ids, order = candidates.flatten().sort(stable=True)
     offsets = torch.searchsorted(ids, torch.arange(num_entities + 1, dtype=ids.dtype, device=ids.device))
     slots = order.int()
-    return Adjacency(offsets, slots.div(max(candidates.shape[1], 1), rounding_mode="trunc"), slots, None)
+    return Adjacency(offsets, slots.div(candidates.shape[1], rounding_mode="trunc"), slots, None)
 
 
 def _forward(kernels: NativeKernels, call: CandidatesCall) -> Tensor:
@@ -103,18 +107,17 @@ def _keep(call: CandidatesCall, scores: Tensor) -> None:
 def _backward(kernels: NativeKernels, call: CandidatesCall) -> list[Tensor]:
     assert call.upstream is not None
     out, weights = Gradients.allocate(call), call.upstream.contiguous()
+    if not (weights.numel() and call.queries.numel() and call.entities.numel()):
+        return [gradient.zero_() for gradient in out.present()]
     if call.result is not None:
         weights = (weights / -call.result).masked_fill_(call.result == 0, 0)
     queries, entities = dense_rows(call.queries), dense_rows(call.entities)
-
-    def step(node_rows: Tensor) -> EdgeStep:
-        """A distance's gradient depends on both rows of a pair, and a product's only on the neighbour's."""
-        return EdgeStep(metric=call.metric, node_rows=None if METRICS[call.metric].is_product else node_rows)
-
-    if out.queries is not None and queries.numel():
-        kernels.aggregate(_by_query(call.candidates), entities, weights, step(queries), out.queries)
-    if out.entities is not None and entities.numel():
-        kernels.aggregate(_by_entity(call.candidates, len(entities)), queries, weights, step(entities), out.entities)
+    # A distance's gradient depends on both rows of a pair, so each step also gets its node's rows.
+    by_query, by_entity = (EdgeStep(metric=call.metric, node_rows=rows) for rows in (queries, entities))
+    if out.queries is not None:
+        kernels.aggregate(_by_query(call.candidates), entities, weights, by_query, out.queries)
+    if out.entities is not None:
+        kernels.aggregate(_by_entity(call.candidates, len(entities)), queries, weights, by_entity, out.entities)
     return out.present()
 
 

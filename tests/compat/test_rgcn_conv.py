@@ -111,7 +111,7 @@ def test_a_maximum_an_explainer_and_pyg_libs_mean_are_left_to_pyg(any_size, call
         set_masks(layer, mask, edges)
     assert_alike(layers, x, edges, types * 0)
     monkeypatch.setattr(torch_geometric.typing, "WITH_SEGMM", True)
-    assert pyg.RGCNConv(4, 6, RELATIONS)._fused(x, x, edges, types) is None
+    assert pyg.RGCNConv(4, 6, RELATIONS)._fused(x, edges, types) is None
     assert not calls
 
 

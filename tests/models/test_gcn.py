@@ -75,3 +75,12 @@ def test_the_encoder_feeds_the_decoder(decoder, direction):
     before = model(heads, relations)
     model.graph = Graph(torch.randint(20, (2, 60)), 20)
     assert not torch.allclose(model(heads, relations), before)
+
+
+def test_the_encoders_refuse_a_rectangular_graph():
+    """A residual would otherwise be broadcast from the one source to every target."""
+    graph = kgscore.Graph(torch.tensor([[0], [2]]), (1, 3), edge_type=torch.tensor([0]))
+    with pytest.raises(ValueError, match="as many sources as targets"):
+        kgscore.GCN([4, 4], residual=True)(torch.ones(1, 4), graph)
+    with pytest.raises(ValueError, match="as many sources as targets"):
+        kgscore.CompGCN([4, 4], 1)(torch.ones(1, 4), torch.ones(2, 4), graph)
