@@ -40,11 +40,11 @@ class AnswerIndex:
 
     def tails(self, heads: Tensor, relations: Tensor) -> Answers:
         """The known tails of B queries (head, relation, ?), given as ids [B]. A pair in no triple has none."""
-        return look_up(*self._tails, self._keys("heads", heads, relations))
+        return Answers(*look_up(*self._tails, self._keys("heads", heads, relations)))
 
     def heads(self, relations: Tensor, tails: Tensor) -> Answers:
         """The known heads of B queries (?, relation, tail), given as ids [B]. A pair in no triple has none."""
-        return look_up(*self._heads, self._keys("tails", tails, relations))
+        return Answers(*look_up(*self._heads, self._keys("tails", tails, relations)))
 
     @property
     def device(self) -> torch.device:

@@ -141,28 +141,24 @@ def sort_pairs(keys: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     return keys[first], ids[first]
 
 
-def look_up(sorted_keys: Tensor, ids: Tensor, keys: Tensor) -> Answers:
-    """For each key, the ids that `sort_pairs` has put beside it."""
-    return Answers(torch.searchsorted(sorted_keys, keys), torch.searchsorted(sorted_keys, keys, right=True), ids)
+def look_up(sorted_keys: Tensor, ids: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The parts of the `Answers` that give each key the ids that `sort_pairs` has put beside it."""
+    return torch.searchsorted(sorted_keys, keys), torch.searchsorted(sorted_keys, keys, right=True), ids
 
 
-def _parts(rows: Tensor, ids: Tensor, num_queries: int) -> tuple[Tensor, Tensor, Tensor]:
-    answers = look_up(rows, ids, torch.arange(num_queries, device=rows.device))
-    return answers.starts, answers.ends, answers.ids
-
-
-def _fake_parts(like: Tensor, num_queries: int) -> tuple[Tensor, ...]:
+def fake_parts(like: Tensor, num_queries: int) -> tuple[Tensor, ...]:
+    """The parts of `Answers` as a compiler sees them: it cannot know the number of ids."""
     sizes = (num_queries, num_queries, torch.library.get_ctx().new_dynamic_size())
     return tuple(like.new_empty(size, dtype=torch.int64) for size in sizes)
 
 
-@custom_op("answers_from_pairs", fake=lambda rows, ids, num_queries: _fake_parts(rows, num_queries))
+@custom_op("answers_from_pairs", fake=lambda rows, ids, num_queries: fake_parts(rows, num_queries))
 def _from_pairs(rows: Tensor, ids: Tensor, num_queries: int) -> tuple[Tensor, Tensor, Tensor]:
     check_range("rows", rows, num_queries)
-    return _parts(*sort_pairs(rows, ids), num_queries)
+    return look_up(*sort_pairs(rows, ids), torch.arange(num_queries, device=rows.device))
 
 
-@custom_op("answers_from_dense", fake=lambda labels: _fake_parts(labels, labels.shape[0]))
+@custom_op("answers_from_dense", fake=lambda labels: fake_parts(labels, labels.shape[0]))
 def _from_dense(labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows, ids = (part.clone(memory_format=torch.contiguous_format) for part in labels.nonzero(as_tuple=True))
     values = labels[rows, ids]
@@ -171,7 +167,7 @@ def _from_dense(labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             f"labels must hold only 0 and 1, got {values[values != 1][0].item():g}; "
             "to smooth them, pass label_smoothing to the loss"
         )
-    return _parts(rows, ids, labels.shape[0])
+    return look_up(rows, ids, torch.arange(labels.shape[0], device=rows.device))
 
 
 @custom_op("checked_ends", fake=lambda name, starts, ends, ids, limit: torch.empty_like(ends))
@@ -181,7 +177,7 @@ def checked_ends(name: str, starts: Tensor, ends: Tensor, ids: Tensor, limit: in
     return ends.clone()
 
 
-def _first_from(least: int, starts: Tensor, ends: Tensor, ids: Tensor) -> Tensor:
+def first_from(least: int | Tensor, starts: Tensor, ends: Tensor, ids: Tensor) -> Tensor:
     """The place of each row's first id from `least` on, by one binary search in all rows at once."""
     for _ in range(int((ends - starts).max()).bit_length() if len(starts) else 0):
         middle = (starts + ends) // 2
@@ -197,7 +193,7 @@ def _empty_mask(starts: Tensor, ends: Tensor, ids: Tensor, first: int, count: in
 @custom_op("answer_mask", fake=_empty_mask)
 def answer_mask(starts: Tensor, ends: Tensor, ids: Tensor, first: int, count: int) -> Tensor:
     """Which of the `count` entities from `first` on are answers. As an op, it hides their number from the compiler."""
-    inside = Answers(_first_from(first, starts, ends, ids), _first_from(first + count, starts, ends, ids), ids)
+    inside = Answers(first_from(first, starts, ends, ids), first_from(first + count, starts, ends, ids), ids)
     mask = _empty_mask(starts, ends, ids, first, count)
     longest = int((inside.ends - inside.starts).max()) if len(inside) else 0
     step = max(_ids_at_once() // max(longest, 1), 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..answers import Answers
+from ..answers import Answers, fake_parts
 from ..runtime.checks import as_ids, check_range, check_same_device, ids_in_range
 from ..runtime.registration import custom_op
 
@@ -71,11 +71,7 @@ def targets_among(targets: Tensor, among: Tensor, limit: int, ignore_index: int 
     return places.masked_fill_(ignored, -1)
 
 
-def _fake_answers(name: str, starts: Tensor, ends: Tensor, ids: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.empty_like(starts), torch.empty_like(ends), ids.new_empty(torch.library.get_ctx().new_dynamic_size())
-
-
-@custom_op("answers_among", fake=_fake_answers)
+@custom_op("answers_among", fake=lambda name, starts, *_: fake_parts(starts, starts.shape[0]))
 def answers_among(
     name: str, starts: Tensor, ends: Tensor, ids: Tensor, among: Tensor, limit: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,5 +86,4 @@ def answers_among(
         return found
 
     # Rows that share their ids go on sharing them.
-    local_starts, local_ends = answers.running_totals(keep)
-    return local_starts, local_ends, torch.cat(kept)
+    return *answers.running_totals(keep), torch.cat(kept)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..answer_index import AnswerIndex
-from ..answers import Answers, _first_from
+from ..answers import Answers, first_from
 from ..distributed import ShardedEntities
 from ..distributed.agreement import agreeing
 from ..formulas.piecewise import spans
@@ -185,7 +185,7 @@ def _ranks_among_candidates(scores: Tensor, ids: Tensor, exclude: Answers | None
     competes = (candidates >= 0) & (candidates != ids[:, :1])
     if exclude is not None and len(exclude.ids):
         starts, ends = (bounds.repeat_interleave(candidates.shape[1]) for bounds in (exclude.starts, exclude.ends))
-        places = _first_from(candidates.flatten(), starts, ends, exclude.ids)  # type: ignore[arg-type]
+        places = first_from(candidates.flatten(), starts, ends, exclude.ids)
         is_known = (places < ends) & (exclude.ids[places.clamp(max=len(exclude.ids) - 1)] == candidates.flatten())
         competes &= ~is_known.view(candidates.shape)
     return rank_from_counts(count_candidates(scores[:, 1:], scores[:, 0], competes), scores[:, 0], ties)

@@ -44,25 +44,16 @@ class Tiles:
         rows = max(min(max(cached // columns, 2 * _LEAST_ROWS), pairs // columns, num_queries), 1)
         self.batches, self.columns = spans(num_queries, rows), columns
         self.is_one_chunk = columns >= entities.shape[0]
-        self._shape = min(rows, num_queries), min(columns, entities.shape[0])
+        self._whole_table = Chunk(call, slice(0, None)) if self.is_one_chunk else None
+        self._buffer = self.queries.new_empty(min(rows, num_queries), min(columns, entities.shape[0]))
 
     def __iter__(self) -> Iterator["Tile"]:
         """The tiles chunk by chunk, and each chunk's batches in order, as `Tile.backward` needs them."""
         return (self.tile(batch, chunk) for chunk in self.chunks() for batch in self.batches)
 
     def chunks(self) -> Iterator["Chunk"]:
-        if self.is_one_chunk:
-            return iter([self._whole_table])
-        firsts = range(0, self.call.entities.shape[0], self.columns)
-        return (Chunk(self.call, slice(first, first + self.columns)) for first in firsts)
-
-    @cached_property
-    def _whole_table(self) -> "Chunk":
-        return Chunk(self.call, slice(0, None))
-
-    @cached_property
-    def _buffer(self) -> Tensor:
-        return self.queries.new_empty(self._shape)
+        for first in range(0, max(self.call.entities.shape[0], 1), self.columns):
+            yield self._whole_table or Chunk(self.call, slice(first, first + self.columns))
 
     def tile(self, batch: slice, chunk: "Chunk") -> "Tile":
         """The next tile. It takes over the last one's memory."""
