@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .kernels import KERNELS, NativeKernels
+from .kernels import KERNELS, Kernels
 from .kernels.buffers import RowUpdate
 from .runtime.backends import backend_for, chosen_backend
 from .runtime.modes import is_being_traced
@@ -24,7 +24,7 @@ from .runtime.modes import is_being_traced
 __all__ = ["Adagrad", "SparseAdam"]
 
 
-def _kernels_for(parameter: Tensor, gradient: Tensor, state: dict[str, Any]) -> NativeKernels | None:
+def _kernels_for(parameter: Tensor, gradient: Tensor, state: dict[str, Any]) -> Kernels | None:
     """The kernels that can update this parameter and its state in place, if there are any."""
     for tensor in (parameter, *(value for name, value in state.items() if name != "step")):
         if type(tensor) not in (Tensor, Parameter) or tensor.layout is not torch.strided or not tensor.is_contiguous():

@@ -7,10 +7,8 @@ import torch
 from ..runtime.backends import INSTRUCTION_SETS, backend
 from . import cuda, fallback
 from .cpu import CpuKernels
-from .protocol import Kernels, NativeKernels
 
-__all__ = ["KERNELS", "Kernels", "NativeKernels", "bfloat16_is_faster"]
-
+Kernels = CpuKernels  # the type that stands for any backend
 KERNELS: dict[str, Any] = {
     **{name: CpuKernels(name) for name in INSTRUCTION_SETS},
     "cuda": cuda,

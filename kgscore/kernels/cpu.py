@@ -1,4 +1,4 @@
-"""Calls the CPU kernels of one instruction set. `protocol` says what each method does."""
+"""Calls the CPU kernels of one instruction set."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -33,6 +33,9 @@ _GATHER_COST, _LISTING_COST = 16, 4096
 
 
 class CpuKernels:
+    """The methods from `score` on are what a backend offers: `cuda` and `fallback` have functions of the same names,
+    though the fallback's end with `topk`. The caller allocates every output, and the kernels check every id."""
+
     def __init__(self, name: str) -> None:
         self.name, self.isa = name, INSTRUCTION_SETS[name]
 
@@ -67,7 +70,12 @@ class CpuKernels:
         may_round, activation = call.product_dtype is torch.bfloat16, ACTIVATION_CODES[call.activation or "none"]
         self._launch("score_backward", call, may_round, activation, call.result, call.upstream, *out)
 
-    def loss(self, call: LossCall, value: Tensor | None, out: Gradients, scales_later: bool = False) -> None:
+    def loss(self, call: LossCall, value: Tensor | None, out: Gradients, scales_later: bool = False) -> Any:
+        """Fills `value`, in float32, with each query's weighted loss, or with their reduction.
+
+        A mean divides by the number of queries that are not ignored, and counting them first would cost CUDA a launch.
+        So with `scales_later`, the gradients may lack a factor, which is returned for `scale_gradients`.
+        """
         if amx.serves(call):
             return fallback.loss(call, value, out)
         op, may_round = "cross_entropy" if call.softmax else "bce_loss", call.product_dtype is torch.bfloat16
@@ -76,6 +84,11 @@ class CpuKernels:
             _refuse(call.check_ids, call.ids_name)
 
     def precomputed_dtype(self, call: LossCall) -> torch.dtype | None:
+        """The dtype in which a loss's forward pass keeps a 16-bit table's gradient, or None to leave that for later.
+
+        Scaling a 16-bit gradient would round it twice, so the backward pass computes such a one again unless its
+        upstream gradient is a power of two. Only the CPU can look at that without waiting.
+        """
         num_queries, entities = call.queries.shape[0], call.entities
         copy_is_faster = num_queries >= _LEAST_QUERIES_FOR_A_COPY or 4 * entities.numel() <= 2**20
         copies = copy_is_faster and buffers.float_copy_fits(entities)
@@ -88,11 +101,13 @@ class CpuKernels:
     scale_gradients = staticmethod(fallback.scale_gradients)
 
     def target_scores(self, call: RankingCall, scores: Tensor) -> None:
+        """Writes the score of each query whose target lies in the slice."""
         assert call.target is not None
         if self._launch("target_scores", call, None, None, call.target, call.total_entities, scores):
             _refuse(check_range, "target", call.target, call.total_entities)
 
     def prepare(self, entities: Tensor, metric: str) -> Codes | None:
+        """The codes of `rank` and `topk`, or None if they never screen such a table."""
         size = cpu_op("prepared_size")(self.isa, entities, METRIC_CODES[metric])
         if not size:
             return None
@@ -101,6 +116,7 @@ class CpuKernels:
         return Codes(codes, buffers.codes_maker(self.name, entities, metric))
 
     def rank(self, call: RankingCall, scores: Tensor, counts: Tensor) -> None:
+        """Fills `counts` [3, B] with the candidates that score above the targets' `scores`, the same, and NaN."""
         self._ranking("rank", call, call.target, scores, counts)
 
     def topk(self, call: RankingCall, scores: Tensor, ids: Tensor) -> None:
@@ -114,30 +130,36 @@ class CpuKernels:
             _refuse(call.check_ids, "exclude")
 
     def aggregate(self, adjacency: Adjacency, x: Tensor, weights: Tensor | None, step: EdgeStep, out: Tensor) -> None:
+        """Combines, for each node, its neighbours' rows of `x`. Rows may have a batch axis. The weights' gradient is
+        added to an `out` of zeros."""
         # Each dtype would be another copy of each loop, so the steps with several rows to an edge take only float32.
         x = _float_rows(x) if step.reads else x
         arguments = *adjacency, x, weights, *step.native(out, _float_rows)
         self._launch("aggregate", None, *arguments, work=_graph_work(adjacency, x))
 
     def edge_scores(self, adjacency: Adjacency, node_rows: Tensor, x: Tensor, metric: str, out: Tensor) -> None:
+        """For each edge, in the user's order: its factor times the metric of its node's row and its neighbour's."""
         arguments = *adjacency, node_rows, x, METRIC_CODES[metric], out
         self._launch("edge_scores", None, *arguments, work=_graph_work(adjacency, x))
 
     def query_map(
         self, call: QueryCall, queries: Tensor, d_entities: Tensor | None, d_relations: Tensor | None
     ) -> None:
+        """Fills `queries` or, from their gradient given in their place, a row of each table's gradient for each id."""
         arguments = buffers.native_query(call, queries, d_entities, d_relations)
         if self._launch("query_map", None, *arguments, work=_GATHER_COST * queries.numel()):
             check_range("anchors", call.anchors, call.entities.shape[0])
             _refuse(check_range, "relation_ids", call.relation_ids, call.relations.shape[0])
 
     def n3(self, call: N3Call, sums: Tensor | None, gradient: Tensor | None) -> None:
+        """Fills each id's sum, or its row of the gradient."""
         work = _GATHER_COST * call.ids.numel() * call.table.shape[1]
         if self._launch("n3", None, *buffers.native_n3(call, sums, gradient), work=work):
             _refuse(check_range, "ids", call.ids, call.table.shape[0])
 
     def update_rows(self, table: Tensor, ids: Tensor | None, gradient: Tensor, update: RowUpdate) -> None:
-        """It is never cancelled, since that would leave some rows updated and others not."""
+        """An optimiser's step on contiguous float32 matrices. Without `ids` the gradient is dense.
+        It is never cancelled, since that would leave some rows updated and others not."""
         if self._launch("update_rows", None, table, ids, None, gradient, *update.native()) and ids is not None:
             _refuse(check_range, "the sparse gradient", ids, table.shape[0])
 

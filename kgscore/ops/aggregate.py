@@ -13,7 +13,7 @@ from torch import Tensor
 from ..arguments.messages import AggregateCall, aggregate_call, check_graph
 from ..formulas.aggregation import aggregation, with_bias_and_relu
 from ..graph import Adjacency, Graph, inverse_root
-from ..kernels import NativeKernels
+from ..kernels import Kernels
 from ..kernels.buffers import EdgeStep, Gathered, dense_rows, empty_like
 from ..options import Message, Reduce
 from ..runtime.checks import check_choice
@@ -111,14 +111,14 @@ def _check_degrees(degrees: Tensor) -> Tensor:
 
 
 def _over_edges(
-    kernels: NativeKernels, call: AggregateCall, adjacency: Adjacency, rows: Tensor, step: EdgeStep, out: Tensor
+    kernels: Kernels, call: AggregateCall, adjacency: Adjacency, rows: Tensor, step: EdgeStep, out: Tensor
 ) -> Tensor:
     if out.numel():
         kernels.aggregate(adjacency, rows, None if call.weights is None else call.weights.contiguous(), step, out)
     return out
 
 
-def _forward(kernels: NativeKernels, call: AggregateCall) -> Tensor:
+def _forward(kernels: Kernels, call: AggregateCall) -> Tensor:
     x, bias = dense_rows(call.x), None if call.bias is None else call.bias.contiguous()
     if call.relations is not None:
         message, reads = call.message, [Gathered(dense_rows(call.relations), call.types)]
@@ -149,7 +149,7 @@ def _backward(call: AggregateCall) -> list[Tensor]:
     return [*(AGGREGATE_BACKWARD(call) if True in others else ()), *d_bias]
 
 
-def _edge_gradients(kernels: NativeKernels, call: AggregateCall) -> list[Tensor]:
+def _edge_gradients(kernels: Kernels, call: AggregateCall) -> list[Tensor]:
     assert call.upstream is not None and call.wanted is not None
     wants_x, wants_relations, wants_weights, _ = call.wanted
     x, upstream, extremes = dense_rows(call.x), dense_rows(call.upstream), call.result

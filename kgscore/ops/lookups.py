@@ -13,7 +13,7 @@ from torch import Tensor
 from ..arguments import N3Call, QueryCall
 from ..formulas.lookups import looked_up, n3_of_rows, queries_of_rows
 from ..formulas.piecewise import gradients_of
-from ..kernels import NativeKernels
+from ..kernels import Kernels
 from ..options import Layout
 from ..runtime.checks import as_ids, check_choice, check_floats, check_same_device
 from ..runtime.rows import add_rows, check_leaf, sparse_rows
@@ -77,7 +77,7 @@ def _wanted_lookups(call: QueryCall | N3Call) -> list[tuple[Tensor, Tensor]]:
 def _lookup_op(name: str, record: type[C], kernel: Any, gradient_kernel: Any, of_rows: Any) -> NativeOp[C]:
     """An op whose formula is `of_rows`. Its `gradient_kernel` fills each table's rows of gradient, unless None."""
 
-    def row_gradients(kernels: NativeKernels, call: C) -> list[Tensor]:
+    def row_gradients(kernels: Kernels, call: C) -> list[Tensor]:
         rows = [_empty_rows(call, *lookup) for lookup in _wanted_lookups(call)]
         gradient_kernel(kernels, call, *placed(rows, call.wanted))
         return rows
@@ -93,18 +93,18 @@ def _lookup_op(name: str, record: type[C], kernel: Any, gradient_kernel: Any, of
     return NativeOp(name, record, kernel=kernel, formula=lambda c: of_rows(c, *looked_up(c)), backward=backward)
 
 
-def _n3(kernels: NativeKernels, call: N3Call) -> Tensor:
+def _n3(kernels: Kernels, call: N3Call) -> Tensor:
     kernels.n3(call, sums := call.ids.new_empty(call.ids.shape, dtype=torch.float32), None)
     return sums.sum()
 
 
-def _queries(kernels: NativeKernels, call: QueryCall) -> Tensor:
+def _queries(kernels: Kernels, call: QueryCall) -> Tensor:
     queries = call.entities.new_empty(call.anchors.shape[0], call.entities.shape[1], dtype=call.dtype)
     kernels.query_map(call, queries, None, None)
     return queries
 
 
-def _query_gradients(kernels: NativeKernels, call: Any, *rows: Tensor | None) -> None:
+def _query_gradients(kernels: Kernels, call: Any, *rows: Tensor | None) -> None:
     kernels.query_map(call, call.upstream, *rows)
 
 

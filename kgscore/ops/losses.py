@@ -179,7 +179,7 @@ class _Loss(torch.autograd.Function):
         op, call, kernels, keys = routed
         is_narrow = call.entities.dtype is not torch.float32 and call.entities.requires_grad
         # A traced backward pass cannot look at its upstream gradient, so it has the fallback's cautious choice.
-        chooser = kernels if keys is None else fallback
+        chooser: Any = kernels if keys is None else fallback
         call.gradient_dtype = chooser.precomputed_dtype(call) if is_narrow else torch.float32
         # A scalar loss computes its gradients now, and only scales them in backward. That is impossible for per-query
         # losses, whose upstream gradients are not known yet, and for a 16-bit table whose gradient cannot be kept.

@@ -10,7 +10,7 @@ from ..arguments import METRICS, CandidatesCall, Slice, check_operands, flattene
 from ..arguments.subsets import distinct_candidates
 from ..formulas.scoring import candidate_scores
 from ..graph import MOST_EDGES, Adjacency
-from ..kernels import NativeKernels
+from ..kernels import Kernels
 from ..kernels.buffers import EdgeStep, Gradients, dense_rows
 from ..options import Bias, Metric
 from ..runtime.checks import as_ids, check_length, check_range, check_same_device, ids_in_range
@@ -91,7 +91,7 @@ def _by_entity(candidates: Tensor, num_entities: int) -> Adjacency:
     return Adjacency(offsets, slots.div(candidates.shape[1], rounding_mode="trunc"), slots, None)
 
 
-def _forward(kernels: NativeKernels, call: CandidatesCall) -> Tensor:
+def _forward(kernels: Kernels, call: CandidatesCall) -> Tensor:
     scores = call.queries.new_empty(call.candidates.shape, dtype=torch.float32)
     rows = dense_rows(call.queries), dense_rows(call.entities)
     if scores.numel():
@@ -104,7 +104,7 @@ def _keep(call: CandidatesCall, scores: Tensor) -> None:
     call.result = scores.clone() if METRICS[call.metric].expands else None
 
 
-def _backward(kernels: NativeKernels, call: CandidatesCall) -> list[Tensor]:
+def _backward(kernels: Kernels, call: CandidatesCall) -> list[Tensor]:
     assert call.upstream is not None
     out, weights = Gradients.allocate(call), call.upstream.contiguous()
     if not (weights.numel() and call.queries.numel() and call.entities.numel()):

@@ -25,7 +25,7 @@ def precomputed_dtype(call: LossCall) -> torch.dtype | None:
 def scale_gradients(
     gradients: Tensors, upstream: Tensor, factor: Tensor | None, dtypes: Sequence[torch.dtype], reuse: bool
 ) -> Tensors:
-    """Autograd narrows the results to their inputs' dtypes."""
+    """Precomputed gradients times a scalar. With `reuse` they may be overwritten. Autograd narrows them to `dtypes`."""
     if not reuse:
         return [None if part is None else part * upstream for part in gradients]
     if not (upstream.is_cpu and upstream.item() == 1):
