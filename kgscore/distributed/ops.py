@@ -25,11 +25,10 @@ from ..ops.score import ACTIVATIONS, SCORE
 from ..ops.score_candidates import checked_candidates
 from ..options import Activation, Bias, Metric, Reduction, SmoothingRule, Ties
 from ..runtime.backends import backend_for
-from ..runtime.checks import as_ids, check_choice, check_count, check_range, check_same_device
+from ..runtime.checks import check_choice, check_count, check_range
 from ..runtime.registration import dense
-from .agreement import Agreement
 from .peers import Peers, refuse_second_derivative
-from .table import ShardedEntities, agree_on_ids, checking_shard, local_rows
+from .table import ShardedEntities, checking_shard, local_rows
 
 
 def _shard_bias(bias: Bias, call: Slice) -> Bias:
@@ -51,11 +50,8 @@ def score(
     call = ScoreCall(queries, local_rows(entities), metric, activation=activation)
     with checking_shard("score", call, entities, bias, follows_autocast=True) as (agreement, _):
         check_choice("activation", activation, ACTIVATIONS)
-        if among is not None:
-            among = as_ids("among", among, ("M",))
-            check_same_device("among", among, "queries", queries)
-            check_range("among", among, len(entities))
-        agreement.same(activation=activation, columns=among)
+        among = None if among is None else entities._checked_ids("among", among, ("M",))
+        agreement.same(columns=among)
     rows = entities._local_ids(torch.arange(len(entities), device=queries.device) if among is None else among)
     (columns,), dtype = (rows >= 0).nonzero(as_tuple=True), call.dtype
     chosen, call.first_id, call.whole_table = None if among is None else rows[columns], 0, None
@@ -78,9 +74,7 @@ def score_candidates(
     """`kgscore.score_candidates` on the whole table. Every process gets all the scores [B, K]."""
     call = Slice(queries, local_rows(entities), metric)
     with checking_shard("score_candidates", call, entities, bias) as (agreement, _):
-        # Before the op's check, which on CUDA is a device assertion and would end only one process.
-        ids = as_ids("candidates", flattened(call, "candidates", candidates, 1), ("B", "K"))
-        check_range("candidates", ids, len(entities), least=-1)
+        entities._checked_ids("candidates", flattened(call, "candidates", candidates, 1), ("B", "K"), least=-1)
         agreement.same(candidates=(candidates := checked_candidates(call, candidates)))
     rows, bias = entities._local_ids(candidates), _shard_bias(bias, call)
     part = ops.score_candidates(call.queries, call.entities, rows, metric=metric, bias=bias, sparse_grad=sparse_grad)
@@ -106,9 +100,8 @@ def bce_loss(
     """`kgscore.bce_loss` on the whole table. Every process gets the whole loss."""
     call = LossCall(queries, local_rows(entities), metric, label_smoothing=label_smoothing, reduction=reduction)
     call.smoothing_rule = smoothing_rule
-    with checking_shard("bce_loss", call, entities, bias, among, sparse_grad, True) as (agreement, subset):
+    with checking_shard("bce_loss", call, entities, bias, among, sparse_grad, True) as (_, subset):
         check_loss(call, answers, subset, weights, exclude)
-        _agree_on_loss(agreement, call)
     return call.shaped(entities.peers.sum(BCE_LOSS(call)))
 
 
@@ -130,22 +123,15 @@ def cross_entropy(
     """`kgscore.cross_entropy` on the whole table. Every process gets the whole loss."""
     call = LossCall(queries, local_rows(entities), metric, label_smoothing=label_smoothing, reduction=reduction)
     call.softmax, peers = True, entities.peers
-    with checking_shard("cross_entropy", call, entities, bias, among, sparse_grad, True) as (agreement, subset):
+    with checking_shard("cross_entropy", call, entities, bias, among, sparse_grad, True) as (_, subset):
         check_loss(call, target, subset, weights, exclude, ignore_index)
-        _agree_on_loss(agreement, call)
     if call.dtype == torch.float64:
-        return taking_sparse_gradients(call.shaped(reduced(softmax_losses(call, peers.max, peers.sum), call)))
+        losses = softmax_losses(call, lambda peaks: peers.gather(peaks).amax(0), peers.sum)
+        return taking_sparse_gradients(call.shaped(reduced(losses, call)))
     inputs = CROSS_ENTROPY.inputs_of(call)
     call.wanted = [tensor is not None and tensor.requires_grad for tensor in inputs]
     losses = _Softmax.apply(replace(call, weights=None, reduction="none"), peers, *inputs)
     return call.shaped(reduced(losses, call).float())
-
-
-def _agree_on_loss(agreement: Agreement, call: LossCall) -> None:
-    agree_on_ids(agreement, call, call.ids_name)
-    agree_on_ids(agreement, call.exclusions, "exclude")
-    agreement.same(weights=call.weights, ignore_index=call.ignore_index, reduction=call.reduction)
-    agreement.same(label_smoothing=call.label_smoothing, smoothing_rule=call.smoothing_rule)
 
 
 class _Softmax(torch.autograd.Function):
@@ -180,15 +166,13 @@ def rank(
     among: Tensor | None = None,
 ) -> Tensor:
     """`kgscore.rank` on the whole table. Every process gets all the ranks: float64 [B], or [2, B]."""
-    call, peers = RankingCall(queries, local_rows(entities), metric or "dot"), entities.peers
-    with checking_shard("rank", call, entities, bias, among) as (agreement, subset):
+    call, peers = RankingCall(queries, local_rows(entities), metric or "dot", ties=ties), entities.peers
+    with checking_shard("rank", call, entities, bias, among) as (_, subset):
         call.target = checked_targets(call, target, subset)
         check_range("target", call.target, call.total_entities)
         if exclude is not None:
             call.starts, call.ends, call.ids = ids_of_answers(call, "exclude", exclude, subset)
         check_choice("ties", ties, TIES)
-        agreement.same(target=call.target, ties=ties)
-        agree_on_ids(agreement, call, "exclude")
     # Only the shard that holds a target gives it a score.
     if call.dtype != torch.float64:
         kernels = KERNELS[backend_for(call.backend, queries)]
@@ -213,13 +197,12 @@ def topk(
     among: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`kgscore.topk` on the whole table. Every process gets the best scores [B, k] and their global ids."""
-    call = RankingCall(queries, local_rows(entities), metric or "dot", k=k)
-    with checking_shard("topk", call, entities, bias, among) as (agreement, subset):
+    call = RankingCall(queries, local_rows(entities), metric or "dot")
+    with checking_shard("topk", call, entities, bias, among) as (_, subset):
         if exclude is not None:
             call.starts, call.ends, call.ids = ids_of_answers(call, "exclude", exclude, subset)
-        agree_on_ids(agreement, call, "exclude")
         check_count("k", k)
-        agreement.same(k=int(k))
+        call.k = int(k)
     # The shards' lists stand in rank order, so a tie still goes to the lower id.
     scores, ids = (entities.peers.gather(part).transpose(0, 1).flatten(1) for part in TOPK(call))
     scores, ids = best_first(scores, ids, k)

@@ -1,5 +1,6 @@
 """The collectives that the sharded ops are made of. All work on gloo and on NCCL."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,15 +28,18 @@ class Peers:
 
     def sum(self, part: Tensor) -> Tensor:
         """Every process goes on to compute the same from the sum, so each holds its whole gradient already."""
-        return _Sum.apply(part, self)
-
-    def max(self, part: Tensor) -> Tensor:
-        return self.gather(part).amax(0)
+        return _Collective.apply(part, self._added, lambda upstream: upstream)
 
     def shared(self, tensor: Tensor, values: Tensor | None = None) -> Tensor:
         """Marks a tensor that every process holds and uses for its shard. Its gradient is the sum of theirs.
         `values` replace the tensor's, from which they may differ by rounding."""
-        return _Shared.apply(tensor, tensor if values is None else values, self)
+        return _Collective.apply(tensor, lambda _: (tensor if values is None else values).detach(), self._added)
+
+    def _added(self, part: Tensor) -> Tensor:
+        wide = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
+        total = part.to(wide, memory_format=torch.contiguous_format, copy=True)
+        dist.all_reduce(total, group=self.group)
+        return total.to(part.dtype)
 
 
 def refuse_second_derivative(upstream: Tensor) -> None:
@@ -46,30 +50,15 @@ def refuse_second_derivative(upstream: Tensor) -> None:
         raise RuntimeError("the ops on a sharded table take no upstream gradient that has a tangent or a batch")
 
 
-def _added(part: Tensor, peers: Peers) -> Tensor:
-    wide = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
-    total = part.to(wide, memory_format=torch.contiguous_format, copy=True)
-    dist.all_reduce(total, group=peers.group)
-    return total.to(part.dtype)
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, peers: Peers) -> Tensor:
-        return _added(part, peers)
+class _Collective(torch.autograd.Function):
+    """Applies one function to a tensor, and another to its gradient."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        refuse_second_derivative(upstream := dense(upstream))
-        return upstream, None
-
-
-class _Shared(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, values: Tensor, peers: Peers) -> Tensor:
-        ctx.peers = peers
-        return values.view_as(values)
+    def forward(ctx: Any, tensor: Tensor, on_value: Callable[..., Any], on_gradient: Callable[..., Any]) -> Tensor:
+        ctx.on_gradient = on_gradient
+        return on_value(tensor)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return _added(upstream, ctx.peers), None, None
+        refuse_second_derivative(upstream := dense(upstream))
+        return ctx.on_gradient(upstream), None, None

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
+from numbers import Real
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from ..arguments import Slice, check_operands
+from ..arguments import LossCall, Slice, check_operands
 from ..arguments.calls import SliceWithIds
 from ..arguments.subsets import Subset
 from ..options import Bias
 from ..runtime.backends import chosen_backend
-from ..runtime.checks import FLOAT_DTYPES, as_ids, check_floats, check_range, check_same_device
-from .agreement import Agreement, agreeing, content_of
+from ..runtime.checks import as_ids, check_floats, check_range, check_same_device
+from .agreement import Agreement, agreeing, content_of, exchange
 from .peers import Peers
+
+# The fields of an op's record that may differ between processes, or whose content is compared in another way.
+_LOCAL_FIELDS = ("queries", "entities", "bias", "first_id", "backend", "starts", "ends", "ids")
 
 
 class ShardedEntities:
@@ -33,11 +38,10 @@ class ShardedEntities:
         self.peers = Peers(group, getattr(local_rows, "device", torch.device("cpu")))
         with agreeing(self.peers, "ShardedEntities"):
             check_floats("local_rows", local_rows, ("N", "d"))
-        shape = torch.tensor([*local_rows.shape, FLOAT_DTYPES.index(local_rows.dtype)], device=local_rows.device)
-        sizes, widths, dtypes = self.peers.gather(shape).T.tolist()
-        if len(set(zip(widths, dtypes, strict=True))) > 1:
-            kinds = ", ".join(f"{width} {FLOAT_DTYPES[dtype]}" for width, dtype in zip(widths, dtypes, strict=True))
-            raise ValueError(f"local_rows must have one width and dtype on every process, got {kinds}")
+        rows, width = local_rows.shape
+        sizes, kinds = zip(*exchange(self.peers, [rows, f"{width} {local_rows.dtype}"]), strict=True)
+        if len(set(kinds)) > 1:
+            raise ValueError(f"local_rows must have one width and dtype on every process, got {', '.join(kinds)}")
         self.first_id, self.num_entities = sum(sizes[: self.peers.rank]), sum(sizes)
 
     def __len__(self) -> int:
@@ -47,6 +51,12 @@ class ShardedEntities:
     def device(self) -> torch.device:
         """The device of this process's rows."""
         return self.local_rows.device
+
+    def _checked_ids(self, name: str, ids: Tensor, axes: tuple[str, ...], least: int = 0) -> Tensor:
+        """It waits for the device, because an op's check is an assertion there, and would end only one process."""
+        check_same_device(name, ids := as_ids(name, ids, axes), "local_rows", self.local_rows)
+        check_range(name, ids, self.num_entities, least)
+        return ids
 
     def _local_ids(self, ids: Tensor) -> Tensor:
         """The row of `local_rows` that each of these global ids has, or -1 if it is another process's."""
@@ -65,9 +75,7 @@ class ShardedEntities:
             The rows [..., d].
         """
         with agreeing(self.peers, "lookup") as agreement:
-            ids = as_ids("ids", ids, ("B",) * getattr(ids, "ndim", 1))
-            check_same_device("ids", ids, "local_rows", self.local_rows)
-            check_range("ids", ids, self.num_entities)
+            ids = self._checked_ids("ids", ids, ("B",) * getattr(ids, "ndim", 1))
             agreement.same(ids=ids)
         rows = self._local_ids(ids.flatten())
         (places,) = (rows >= 0).nonzero(as_tuple=True)
@@ -87,32 +95,38 @@ def checking_shard(
     sparse_grad: bool = False,
     follows_autocast: bool = False,
 ) -> Iterator[tuple[Agreement, Subset | None]]:
-    """Completes the record of an op on this process's shard. Check the op's other arguments inside the block."""
+    """Completes the record of an op on this process's shard. Check the op's other arguments inside the block, and put
+    them into the record, which is then compared with the other processes'."""
     peers = entities.peers
     with agreeing(peers, name) as agreement:
-        is_number = isinstance(bias, Tensor) and bias.dim() == 0
-        if isinstance(bias, Tensor) and is_number:
-            bias = peers.shared(bias.to(peers.device))
-        call.first_id, call.whole_table, call.backend = entities.first_id, entities.num_entities, chosen_backend()
-        subset = check_operands(call, bias, among, sparse_grad, follows_autocast=follows_autocast)
-        agreement.same_to_rounding(call.queries)
         # Each shard has its own vector, or none. A number is the same everywhere, and so is whether it is trained.
-        if isinstance(bias, Tensor):
-            agreement.same(bias=(bias.item(), bias.requires_grad) if is_number else None)
-        else:
-            agreement.same(bias=bias if bias is None else (float(bias), False))
-        agreement.same(metric=call.metric, table=(len(entities), call.dtype), among=subset and subset.ids)
+        number = None
+        if isinstance(bias, Tensor) and bias.dim() == 0:
+            bias = peers.shared(bias.to(peers.device))
+            number = bias.item(), bias.requires_grad
+        call.first_id, call.whole_table, call.backend = entities.first_id, entities.num_entities, chosen_backend()
+        among = None if among is None else entities._checked_ids("among", among, ("M",))
+        subset = check_operands(call, bias, among, sparse_grad, follows_autocast=follows_autocast)
+        agreement.same(bias=(float(bias), False) if isinstance(bias, Real) else number)
+        queries, agreement.queries = call.queries, call.queries.detach()
+        agreement.same(queries=(queries.shape, queries.dtype, queries.requires_grad and torch.is_grad_enabled()))
+        agreement.same(table=len(entities), among=subset and subset.ids)
         yield agreement, subset
-    call.queries = peers.shared(call.queries, agreement.rounded)
+        if isinstance(call, LossCall):
+            agreement.same(**{call.ids_name: _ids_of(call, call.ids_name)}, exclude=_ids_of(call.exclusions, "exclude"))
+        elif isinstance(call, SliceWithIds):
+            agreement.same(exclude=_ids_of(call, "exclude"))
+        names = [field.name for field in fields(call) if field.name.removeprefix("exclude_") not in _LOCAL_FIELDS]
+        agreement.same(**{name: getattr(call, name) for name in names})
+    call.queries = peers.shared(call.queries, agreement.queries)
+
+
+def _ids_of(call: SliceWithIds, name: str) -> Tensor | None:
+    call.check_ids(name)  # on the host, as in `_checked_ids`
+    return call.ids if (answers := call.answers) is None else content_of(answers)
 
 
 def local_rows(entities: ShardedEntities) -> Tensor:
     if not isinstance(entities, ShardedEntities):
         raise TypeError(f"entities must be ShardedEntities, got {type(entities).__name__}")
     return entities.local_rows
-
-
-def agree_on_ids(agreement: Agreement, call: SliceWithIds, name: str) -> None:
-    """A device assertion would end only one process, so ids are checked here, on any device."""
-    call.check_ids(name)
-    agreement.same(**{name: call.ids if (answers := call.answers) is None else content_of(answers)})

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 
 import kgscore
 from kgscore import Answers, distributed
+from kgscore.arguments import subsets
 from kgscore.distributed import ShardedEntities
 
 from ..marks import only_if
@@ -30,6 +32,9 @@ def check_bad_ids():
         ):
             with pytest.raises(IndexError, match=f"holds the id {bad}"):
                 call(torch.tensor([bad]))
+    # On CUDA the op's check of `among` raises nothing on the host.
+    with patch.object(subsets, "ids_in_range", lambda name, ids, limit: ids), pytest.raises(IndexError, match="among"):
+        distributed.topk(queries, table, 2, among=torch.tensor([len(table)]))
     with pytest.raises(TypeError, match="entities must be ShardedEntities, got Tensor"):
         distributed.topk(queries, table.local_rows, 2)
     assert torch.equal(table.lookup(torch.tensor([0])), table.local_rows[:1])
@@ -86,6 +91,9 @@ def check_the_content_is_compared():
         ("label_smoothing", lambda: distributed.bce_loss(queries, table, same, label_smoothing=0.1 * odd)),
         ("smoothing_rule", lambda: distributed.bce_loss(queries, table, same, smoothing_rule=["torch", "conve"][odd])),
         ("ties", lambda: distributed.rank(queries, table, target, ties=["optimistic", "realistic"][odd])),
+        ("weights", lambda: distributed.bce_loss(queries, table, same, weights=torch.ones(300) + odd)),
+        ("exclude", lambda: distributed.bce_loss(queries, table, same, exclude=sets)),
+        ("activation", lambda: distributed.score(queries, table, activation=[None, "tanh"][odd])),
         ("bias", lambda: distributed.topk(queries, table, 2, bias=1.0 + odd)),
         ("op", lambda: (distributed.rank if odd else distributed.cross_entropy)(queries, table, target)),
     ):
