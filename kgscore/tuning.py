@@ -1,8 +1,10 @@
 """The trials of `kgscore tune`. Each times one route's variants on a card, and checks the results of the fastest."""
 
 import multiprocessing
+import signal
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
@@ -231,26 +233,10 @@ def trial(name: str, index: int, earlier: dict[str, list[str]]) -> list[Outcome]
     return [outcome for outcome in outcomes if outcome]
 
 
-def in_new_process(function: Callable[[], Any], seconds: float = 900) -> Any:
-    """The function's result, or a RuntimeError. An illegal address ends all of a process's use of a card."""
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    with sender:
-        (process := context.Process(target=_send_result, args=(function, sender))).start()
-    try:
-        result = receiver.recv() if receiver.poll(seconds) else RuntimeError(f"it took over {seconds:g} seconds")
-    except EOFError:
-        result = RuntimeError("its process crashed")
-    finally:
-        process.kill()
-        process.join()
-    if isinstance(result, RuntimeError):
-        raise result
-    return result
-
-
-def _send_result(function: Callable[[], Any], sender: Any) -> None:
-    try:
-        sender.send(function())
-    except RuntimeError as error:  # torch's subclasses of it may not pickle
-        sender.send(RuntimeError(str(error).partition("\n")[0]))
+def in_new_process(function: Callable[[], Any], seconds: int = 900) -> Any:
+    """An illegal address ends all of a process's use of a card. The alarm kills a process even if a kernel hangs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), signal.alarm, (seconds,)) as pool:
+        try:
+            return pool.submit(function).result()
+        except BrokenProcessPool:
+            raise RuntimeError(f"its process crashed, or took over {seconds} seconds") from None

@@ -32,35 +32,35 @@ def _card_index(name: str) -> int:
     return indices[name]
 
 
+def _print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def run(options: argparse.Namespace) -> None:
     """Runs `kgscore tune`."""
     index, verdicts, failed = _card_index(options.device), {}, []
     chosen: dict[str, list[str]] = {shape_class: [] for shape_class in SHAPE_CLASSES}
     print(f"{describe_setup(index)}\n\nB, N, d: {', '.join(f'{k} {v}' for k, v in tuning.shapes(index).items())}\n")
-    print(f"| {' | '.join(_HEADER)} |\n|{'---|' * len(_HEADER)}", flush=True)
+    _print_row(*_HEADER)
+    _print_row(*["---"] * len(_HEADER))
     for name in tuning.TRIALS:
         try:
             outcomes = tuning.in_new_process(partial(tuning.trial, name, index, chosen))
-            for outcome in outcomes:
-                for op, precision, *times, error in outcome.rows:
+            for shape_class, variant, _, rows in outcomes:
+                for op, precision, *times, error in rows:
                     figures = *(f"{time * 1e3:.3f}" for time in times), f"{times[1] / times[2]:.2f}x", f"{error:.2f}x"
-                    print(
-                        "|",
-                        " | ".join([outcome.variant, outcome.shape_class, op, precision, *figures]),
-                        "|",
-                        flush=True,
-                    )
+                    _print_row(variant, shape_class, op, precision, *figures)
             if not all(row[-1] <= tuning.MOST_ERROR for outcome in outcomes for row in outcome.rows):
                 raise RuntimeError(f"its error is over {tuning.MOST_ERROR} times PyTorch's")
-        except RuntimeError as error:
-            verdicts[name] = f"off, because its trial failed: {error}"
+        except Exception as error:
+            verdicts[name] = "off, because its trial failed: " + str(error).partition("\n")[0]
             failed.append(name)
             continue
-        winners = [outcome for outcome in outcomes if outcome.is_faster]
-        for outcome in winners:
-            chosen[outcome.shape_class].append(outcome.variant)
+        winners = {outcome.shape_class: outcome.variant for outcome in outcomes if outcome.is_faster}
+        for shape_class, variant in winners.items():
+            chosen[shape_class].append(variant)
         reason = "it is no faster" if outcomes else "it needs sm_80 or later"
-        verdicts[name] = f"on for {', '.join(win.shape_class for win in winners)}" if winners else f"off, as {reason}"
+        verdicts[name] = f"on for {', '.join(winners)}" if winners else f"off, as {reason}"
     print("", *(f"- **Verdict on {name}:** {verdict}" for name, verdict in verdicts.items()), sep="\n")
 
     path, content = tuning_file(index), json.dumps({"setup": describe_setup(index), "variants": chosen}, indent=2)

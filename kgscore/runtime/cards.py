@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -23,21 +24,14 @@ def problem_with(device: torch.device) -> str:
         device = torch.device("cuda", torch.cuda.current_device())
     index = device.index if device.type == "cuda" else -1
     if not torch.compiler.is_compiling() and index not in _checked and not _is_recording(device):
-        with _lock:
-            if index not in _checked:
-                _record_verdict(index, device)
+        # Running out of memory says nothing about the kernels, so a later call tries again.
+        with _lock, suppress(torch.OutOfMemoryError):
+            if index not in _checked and self_check is not None and (problem := self_check(device)):
+                _problems[index] = f"on {device}, {problem}"
+            _checked.add(index)
     return _problems.get(index, "")
 
 
 def _is_recording(device: torch.device) -> bool:
     """The check waits for the card, which would break a graph capture, and it has no place in a trace."""
     return is_being_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-
-
-def _record_verdict(index: int, device: torch.device) -> None:
-    try:
-        if self_check is not None and (problem := self_check(device)):
-            _problems[index] = f"on {device}, {problem}"
-    except torch.OutOfMemoryError:  # it says nothing about the kernels, so a later call tries again
-        return
-    _checked.add(index)

@@ -173,7 +173,7 @@ def test_a_trial_runs_in_a_new_process_on_the_real_clock():
     ("function", "seconds", "cause"),
     [
         (partial(os._exit, 1), 100, "its process crashed"),
-        (partial(time.sleep, 600), 0.1, "it took over 0.1 seconds"),
+        (partial(time.sleep, 600), 1, "took over 1 seconds"),
         (partial(torch.empty, -1), 100, "negative dimension"),
     ],
 )
