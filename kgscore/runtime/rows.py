@@ -71,7 +71,7 @@ def _keep_ids(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
 
 def _sparse_gather_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
     (ids,) = ctx.saved_tensors
-    return sparse_rows(ids.flatten(), upstream.flatten(0, ids.ndim - 1), ctx.shape), None
+    return sparse_rows(ids.flatten(), upstream.reshape(ids.numel(), *ctx.shape[1:]), ctx.shape), None
 
 
 torch.library.register_autograd("kgscore::sparse_gather", _sparse_gather_backward, setup_context=_keep_ids, lib=library)
