@@ -21,7 +21,7 @@ constexpr const char* kScreeningNames = "never automatic always";
 
 // The version of the quantised rows ("codes") that `prepare` writes. Raise it when any backend's layout or meaning
 // changes, because an exported program may hold codes from an older release.
-constexpr int kCodesVersion = 1;
+constexpr int kCodesVersion = 2;
 
 struct Matrix {
   void* data = nullptr;

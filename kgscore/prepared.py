@@ -53,12 +53,3 @@ class Prepared:
 
 
 torch.serialization.add_safe_globals([Prepared])
-
-
-def table_and_metric(entities: Tensor | Prepared, metric: str | None) -> tuple[Tensor, str]:
-    """The rows and the metric for `rank` or `topk`. The default metric is a prepared table's, or else "dot"."""
-    if not isinstance(entities, Prepared):
-        return entities, "dot" if metric is None else metric
-    if metric is not None and metric != entities.metric:
-        raise ValueError(f"entities were prepared for the metric {entities.metric!r}, got metric {metric!r}")
-    return entities.entities, entities.metric

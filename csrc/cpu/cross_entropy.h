@@ -24,7 +24,7 @@ void softmax_sums(const Engine& engine, const WeightedQueries& queries, const La
       max_scores = candidate > max_scores ? candidate : max_scores;
     });
     if (lane_bits(max_scores > before))
-      sums.raise_max(fold(max_scores, [](float a, float b) { return std::max(a, b); }));
+      sums.raise_max(across_lanes(max_scores, [](Vec a, Vec b) KG_LAMBDA { return a < b ? b : a; })[0]);
     const float max_score = sums.max_score;
     for_each_vector(scores.count, [&](int64_t i, Mask valid)
                                       KG_LAMBDA { sum += zero_unless(valid, exp(scores.vector(i) - max_score)); });

@@ -1,5 +1,6 @@
 """`rank` and `topk` in plain torch, and helpers that the backends share. Identical rows always tie."""
 
+from collections.abc import Callable
 from operator import add
 
 import torch
@@ -15,6 +16,7 @@ from .tiles import merge_tiles, tile_mask, with_checked_ids
 # The share of the candidates that tie with the target which count against it.
 TIE_SHARES = {"optimistic": 0.0, "realistic": 0.5, "pessimistic": 1.0}
 TIES = (*TIE_SHARES, "bounds")
+PairScores = Callable[[Tensor, Tensor, str], Tensor]  # from the queries, the entities and the metric
 
 
 def _zeros(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
@@ -36,11 +38,7 @@ def _ordered_scores(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
     return record.finish(total)
 
 
-def _scores(queries: Tensor, entities: Tensor, bias: Tensor | None, metric: str) -> Tensor:
-    return with_bias(_ordered_scores(queries, entities, metric), bias)
-
-
-def target_scores(call: RankingCall) -> Tensor:
+def target_scores(call: RankingCall, scores_of: PairScores = _ordered_scores) -> Tensor:
     """Each query's score against its target, or 0 if the target is in another shard, so that shards can be summed."""
     assert call.target is not None
     ids = ids_in_range("target", call.target, call.total_entities)
@@ -49,7 +47,7 @@ def target_scores(call: RankingCall) -> Tensor:
         return queries.new_zeros(queries.shape[0])
     rows = (ids - call.first_id).clamp(0, count - 1)
     entities, bias = call.entities.detach()[rows], None if call.bias is None else call.bias.detach()[rows]
-    scores = _scores(queries, entities.to(call.precision), bias, call.metric)
+    scores = with_bias(scores_of(queries, entities.to(call.precision), call.metric), bias)
     return torch.where(rows + call.first_id == ids, scores, 0)
 
 
@@ -65,7 +63,7 @@ def candidate_counts(call: RankingCall, of_targets: Tensor) -> Tensor:
     assert target is not None
 
     def formula(tile: RankingCall) -> Tensor:
-        scores = _scores(tile.queries[:, None], tile.entities, tile.bias, tile.metric)
+        scores = with_bias(_ordered_scores(tile.queries[:, None], tile.entities, tile.metric), tile.bias)
         ids = tile.first_id + torch.arange(scores.shape[1], device=scores.device)
         return count_candidates(scores, of_targets, ~tile_mask(tile) & (ids != target[:, None]))
 
@@ -91,27 +89,18 @@ def best_first(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return scores.gather(1, order), ids.gather(1, order)
 
 
-def listable(scores: Tensor, is_excluded: Tensor, bias: Tensor | None, first_id: int) -> tuple[Tensor, Tensor]:
-    """A tile's scores and ids, with an empty slot for each entity that is excluded or has a bias of -inf."""
-    hidden = is_excluded if bias is None else is_excluded | (bias == -torch.inf)
-    ids = first_id + torch.arange(scores.shape[1], device=scores.device)
-    return scores.masked_fill(hidden, -torch.inf), torch.where(hidden, -1, ids)
-
-
-def padded(batches: list[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor]:
-    """Joins the lists of several batches of queries, and fills each up to k with empty slots."""
-    scores, ids = torch.cat([batch[0] for batch in batches]), torch.cat([batch[1] for batch in batches])
-    return pad(scores, (0, k - ids.shape[1]), value=-torch.inf), pad(ids, (0, k - ids.shape[1]), value=-1)
-
-
-def best_entities(call: RankingCall) -> tuple[Tensor, Tensor]:
+def best_entities(call: RankingCall, scores_of: PairScores = _ordered_scores) -> tuple[Tensor, Tensor]:
+    """Top-k by the metric that `scores_of` computes. An entity that is excluded or masked leaves an empty slot."""
     call, k = with_checked_ids(call, "exclude"), call.k
 
     def formula(tile: RankingCall) -> tuple[Tensor, Tensor]:
-        scores = _scores(tile.queries[:, None], tile.entities, tile.bias, tile.metric)
-        return best_first(*listable(scores, tile_mask(tile), tile.bias, tile.first_id), k)
+        scores = with_bias(scores_of(tile.queries[:, None], tile.entities, tile.metric), tile.bias)
+        hidden = tile_mask(tile) if tile.bias is None else tile_mask(tile) | (tile.bias == -torch.inf)
+        ids = tile.first_id + torch.arange(scores.shape[1], device=scores.device)
+        return best_first(scores.masked_fill(hidden, -torch.inf), torch.where(hidden, -1, ids), k)
 
     def merge(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return best_first(torch.cat([a[0], b[0]], 1), torch.cat([a[1], b[1]], 1), k)
 
-    return padded([merge_tiles(call, formula, merge)], k)
+    scores, ids = merge_tiles(call, formula, merge)
+    return pad(scores, (0, k - ids.shape[1]), value=-torch.inf), pad(ids, (0, k - ids.shape[1]), value=-1)

@@ -10,7 +10,7 @@ from ..arguments.subsets import Subset
 from ..formulas.ranking import TIES, best_entities, rank_from_counts, ranks
 from ..kernels import KERNELS, Kernels
 from ..options import Bias, Metric, Ties
-from ..prepared import Codes, Prepared, table_and_metric
+from ..prepared import Codes, Prepared
 from ..runtime.backends import backend
 from ..runtime.checks import check_choice, check_count, check_floats
 from ..runtime.modes import can_be_kept
@@ -125,7 +125,9 @@ def _ranking_call(
     among: Tensor | None,
 ) -> tuple[RankingCall, Subset | None]:
     if isinstance(entities, Prepared):
-        call = RankingCall(queries, *table_and_metric(entities, metric))
+        if metric not in (None, entities.metric):
+            raise ValueError(f"entities were prepared for the metric {entities.metric!r}, got metric {metric!r}")
+        call = RankingCall(queries, entities.entities, entities.metric)
         if among is None and (codes := _codes_of(entities)) is not None:
             call.codes, call.codes_maker = codes
     else:

@@ -60,10 +60,22 @@ def test_fast_scores_settle_nearly_every_pair(backend, metric):
     queries, entities, _ = random_operands(20, 3000, 32)
     with (
         patch.object(ranking, "_pair_scores", wraps=ranking._pair_scores) as rescored,
-        patch.object(ranking, "_from_true_scores", None),
+        patch.object(ranking, "_all_scores", None),
     ):
         results(queries, entities, torch.randint(3000, (20,)), 10, metric=metric)
     assert sum(len(call.args[1]) for call in rescored.call_args_list) < 20 * 3000 / 50
+
+
+@pytest.mark.parametrize("columns", [4000, 4007])
+def test_the_search_by_groups_finds_a_long_row_s_largest_scores(backend, columns):
+    scores = torch.randn(5, columns)
+    scores[1, -3:] += 10  # in the columns that no group holds
+    scores[2, ::500] += 10  # all in one group
+    scores[3, 7], scores[4, 5:] = torch.nan, -torch.inf
+    found, places = ranking._largest(scores, 15)
+    torch.testing.assert_close(found.sort().values, scores.sort().values[:, -15:], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(scores.gather(1, places), found, rtol=0, atol=0, equal_nan=True)
+    assert places.sort().values.diff().all()
 
 
 def test_products_that_round_their_inputs_change_no_ranking(backend, monkeypatch, request):

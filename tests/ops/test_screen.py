@@ -186,6 +186,27 @@ def test_a_large_batch_is_screened_by_default_without_being_prepared(backend, me
             assert screened() - before >= 500 if share else screened() == before
 
 
+@pytest.mark.parametrize("kind", ["ascending", "crowded", "masked_at_first"])
+@pytest.mark.parametrize("num_threads", [1, 3])
+@on_cpu
+def test_topk_stays_screened_where_many_entities_are_candidates(backend, metric, kind, num_threads):
+    queries, entities, _ = random_operands(4, 9000, 64)
+    order = torch.arange(9000.0)
+    bias = {
+        "ascending": order,  # each entity beats all the earlier ones
+        "crowded": -1e3 * (order % 3 > 0),
+        "masked_at_first": torch.zeros(9000).masked_fill(order < 8000, -torch.inf),
+    }[kind]
+    if kind == "crowded":  # hundreds of intervals overlap the tenth best's
+        entities[::3] = entities[0] + 0.15 * entities[::3]
+    with threads(num_threads):
+        assert_unchanged(queries, entities, metric, bias=bias)
+        before = torch.ops.kgscore_cpu.screened_queries()
+        with screening("always"):
+            kgscore.topk(queries, entities, 10, metric=metric, bias=bias)
+    assert torch.ops.kgscore_cpu.screened_queries() - before == 4
+
+
 @pytest.mark.parametrize("width", [200, 512, 1024])
 @on_cuda
 def test_targets_in_the_middle_of_the_pack_leave_cuda_few_enough_pairs(backend, metric, width):

@@ -88,11 +88,8 @@ class Block {
   // transposed columns are used straight from registers.
   template <class Metric>
   __attribute__((noinline)) void compute_one(int64_t row, const float* query_norms, Range entities, float* out) {
-    // Each accumulation waits for the one before it. With narrow vectors that latency is slower than memory, so two
-    // groups of entities are interleaved.
-    constexpr int kGroups = kLanes <= 8 && !kExpands<Metric> ? 2 : 1;
     select(entities);
-    reader_.consecutive<kGroups>(entities, [&](int64_t first, const auto& columns) KG_LAMBDA {
+    reader_.consecutive<kGroups<Metric>>(entities, [&](int64_t first, const auto& columns) KG_LAMBDA {
       compute_lanes<Metric>(row, query_norms, columns, out + first);
     });
   }
@@ -102,7 +99,7 @@ class Block {
   void compute_one(int64_t row, const float* query_norms, int64_t count, RowOf row_of, float* out) {
     entities_ = {0, count};
     read_bias(row_of);
-    reader_.scattered(entities_, row_of, [&](int64_t first, const auto& columns) KG_LAMBDA {
+    reader_.scattered<kGroups<Metric>>(entities_, row_of, [&](int64_t first, const auto& columns) KG_LAMBDA {
       compute_lanes<Metric>(row, query_norms, columns, out + first);
     });
   }
@@ -131,6 +128,10 @@ class Block {
   }
 
  private:
+  // A single query's accumulations each wait for the one before. With narrow vectors that latency is slower than
+  // memory, so two groups of entities are interleaved.
+  template <class Metric> static constexpr int kGroups = kLanes <= 8 && !kExpands<Metric> ? 2 : 1;
+
   // Computes L2 by the expansion. If the tile has near pairs (see L2), it also runs the direct sum, and only the near
   // pairs take that result.
   template <int kRows, int kVectors>
@@ -210,7 +211,7 @@ class Block {
   Buffer<float> packed_;
   bool expands_, any_masked_ = false;
   ColumnReader reader_;
-  float bias_[kMaxBlockEntities] = {}, norms_[kMaxBlockEntities] = {};
+  alignas(cpu::kCacheLine) float bias_[kMaxBlockEntities] = {}, norms_[kMaxBlockEntities] = {};
 };
 
 }  // namespace kgscore::KG_TARGET

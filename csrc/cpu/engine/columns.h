@@ -81,7 +81,7 @@ class ColumnReader {
       : table_(table),
         reads_pairs_(!only_floats && table.col_stride == 1 && table.cols >= 8),
         rows_ahead_(std::max<int64_t>(2 * kLanes, kFloatsAhead / std::max<int64_t>(table.cols, 1))),
-        staging_(kLanes * table.cols) {}
+        staging_(2 * kLanes * table.cols) {}
 
   // Reads a range of rows: in place and kGroups groups at a time where possible, and the rest through `scattered`.
   template <int kGroups = 1, class Visit> KG_INLINE void consecutive(Range rows, Visit visit) {
@@ -103,18 +103,20 @@ class ColumnReader {
     scattered({at - rows.begin, rows.size()}, [&](int64_t i) { return rows.begin + i; }, visit);
   }
 
-  // Reads the rows row_of(i), for i in `places`.
-  template <class RowOf, class Visit> KG_INLINE void scattered(Range places, RowOf row_of, Visit visit) {
+  // Reads the rows row_of(i), for i in `places`, one or two groups at a time.
+  template <int kGroups = 1, class RowOf, class Visit>
+  KG_INLINE void scattered(Range places, RowOf row_of, Visit visit) {
+    constexpr int kRows = kGroups * kLanes;
     const int64_t width = table_.cols;
-    for (int64_t at = places.begin; at < places.end; at += kLanes) {
-      const int64_t count = std::min<int64_t>(places.end - at, kLanes);
-      const float* rows[kLanes];
+    for (int64_t at = places.begin; at < places.end; at += kRows) {
+      const int64_t count = std::min<int64_t>(places.end - at, kRows);
+      const float* rows[kRows];
       for (int64_t i = 0; i < count; ++i) rows[i] = float_row(table_, row_of(at + i), staging_.get() + i * width);
-      float* zeros = staging_.get() + (kLanes - 1) * width;
-      if (count < kLanes) std::fill_n(zeros, width, 0.0f);
-      std::fill(rows + count, rows + kLanes, zeros);
+      float* zeros = staging_.get() + (kRows - 1) * width;
+      if (count < kRows) std::fill_n(zeros, width, 0.0f);
+      std::fill(rows + count, rows + kRows, zeros);
       auto row = [&rows](int i) KG_LAMBDA { return rows[i]; };
-      visit(at, Columns<Dtype::float32, decltype(row)>{row, width, nullptr});
+      visit(at, Columns<Dtype::float32, decltype(row), kGroups>{row, width, nullptr});
     }
   }
 

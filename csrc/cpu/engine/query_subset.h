@@ -42,6 +42,13 @@ class QuerySubset {
   Buffer<float> copies_;
 };
 
+// Calls visit(QuerySubset) on batches of queries whose scratch, at `row_bytes` each, fits a quarter of the workspace.
+template <class Visit>
+void for_each_batch(const Slice& slice, int64_t row_bytes, const Resources& resources, Visit visit) {
+  const int64_t size = cpu::even_piece(slice.num_queries, resources.workspace / 4 / row_bytes, 1);
+  for_each_piece({0, slice.num_queries}, size, [&](Range rows) { visit(QuerySubset(slice, rows)); });
+}
+
 // Keeps each query's position in its excluded ids, for each task. A binary search in every block would cost half as
 // much as screening the block.
 class Exclusions {
@@ -61,6 +68,13 @@ class Exclusions {
     }
     for (; cursor.id < first_id + count; cursor.move({cursor.rest.first + 1, cursor.rest.last}))
       visit(cursor.id - first_id);
+  }
+
+  // The same entities as bits: a word for each vector of the block, and a bit for each lane.
+  KG_INLINE auto lanes(const Task& task, int64_t row, int64_t first, int64_t count) {
+    std::array<uint16_t, kMaxBlockEntities / kLanes> words{};
+    for_each(task, row, first, count, [&](uint64_t i) KG_LAMBDA { words[i / kLanes] |= 1u << i % kLanes; });
+    return words;
   }
 
   static constexpr int64_t kRowBytes = 24;

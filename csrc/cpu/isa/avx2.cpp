@@ -5,7 +5,7 @@
 KG_BEGIN_TARGET("avx2,fma,f16c")
 #include "../simd/avx2.h"
 #if defined(KG_EMULATE_BFLOAT16)
-#include "../simd/emulated_bfloat16.h"
+#include "../../../tests/emulated_bfloat16.h"
 #endif
 
 #include "instantiate.h"

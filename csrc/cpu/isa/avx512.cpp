@@ -8,7 +8,7 @@ KG_BEGIN_TARGET("avx2,fma")
 #define KG_LANES 16
 #include "../simd/portable.h"
 
-#include "../simd/emulated_bfloat16.h"
+#include "../../../tests/emulated_bfloat16.h"
 #else
 KG_BEGIN_TARGET("avx512f,avx512vl,avx512dq,avx512bw,avx2,fma,f16c")
 #include "../simd/avx512.h"

@@ -10,176 +10,118 @@ namespace kgscore::KG_TARGET {
 
 // One query's intervals against a block. Lanes past `count` hold unspecified values.
 template <class Metric> struct BoundRow {
-  const float *sums, *groups, *bias;
-  int64_t stride;
-  Vec scale;
-  Summary<Vec> query;
+  const float *sums, *query_record, *groups, *bias;
+  int64_t entity_floats;  // in `groups`
   float slack;
   int64_t first, count;  // rows of the slice
 
+  // `i` is a multiple of kLanes.
   KG_INLINE Interval<Vec> vector(int64_t i) const {
-    const float* group = groups + static_cast<uint64_t>(i) / kLanes * stride;
-    Vec approximate = __builtin_convertvector((Mask)load(sums + i), Vec) * scale;
+    auto query = [&](int64_t at) KG_LAMBDA { return broadcast(query_record[at]); };
+    auto entity = [&](int64_t at) KG_LAMBDA { return load(groups + i * entity_floats + at * kLanes); };
+    auto summary = [](auto field) KG_LAMBDA {
+      return Summary<Vec>{field(CodeLayout::kNormBound), field(CodeLayout::kError), field(CodeLayout::kBase)};
+    };
     // A product takes a scale from each row. A distance has one scale for all rows.
-    if constexpr (Metric::kTraits.screen_kind == ScreenKind::product) approximate *= load(group + CodeLayout::kScale);
-    const Summary<Vec> entity{load(group + CodeLayout::kNormBound), load(group + CodeLayout::kError),
-                              load(group + CodeLayout::kBase)};
-    return bounds(Metric(), approximate, query, entity, slack) + load(bias + i);
-  }
-};
-
-// A bit for each entity of a block that is not excluded.
-struct EligibleBits {
-  static constexpr int64_t kBits = 64;
-  uint64_t words[kMaxBlockEntities / kBits];
-
-  KG_INLINE explicit EligibleBits(int64_t count) {
-    KG_UNROLL for (uint64_t& word : words) word = ~uint64_t{0};
-    for (int64_t i = count; i < kMaxBlockEntities; i = (i / kBits + 1) * kBits) {
-      words[i / kBits] = (uint64_t{1} << i % kBits) - 1;
-    }
+    Vec scale = query(CodeLayout::kScale);
+    if constexpr (Metric::kTraits.screen_kind == ScreenKind::product) scale *= entity(CodeLayout::kScale);
+    const Vec approximate = __builtin_convertvector((Mask)load(sums + i), Vec) * scale;
+    return bounds(Metric(), approximate, summary(query), summary(entity), slack) + load(bias + i);
   }
 
-  template <class Row>
-  KG_INLINE EligibleBits(Exclusions& excluded, const Task& task, int64_t row, const Row& scores)
-      : EligibleBits(scores.count) {
-    excluded.for_each(task, row, scores.first, scores.count, [&](int64_t i) KG_LAMBDA { remove(i); });
-  }
+  // The entities' row numbers. They are kept as the bits of floats, to share the scores' loads and stores.
+  KG_INLINE Vec entities(int64_t i) const { return as_floats((Bits)lane_indices() + static_cast<uint32_t>(first + i)); }
 
-  KG_INLINE void remove(uint64_t i) { words[i / kBits] &= ~(uint64_t{1} << i % kBits); }
-
-  template <class Visit> KG_INLINE void for_each(Visit visit) const {
-    uint64_t any = 0;
-    KG_UNROLL for (uint64_t word : words) any |= word;
-    for (int64_t first = 0; any && first < kMaxBlockEntities; first += kBits) {
-      for (uint64_t bits = words[first / kBits]; bits; bits &= bits - 1) visit(first + __builtin_ctzll(bits));
-    }
-  }
-
-  // Calls visit(offset) for each vector among the kBits entities from `first` on that starts below `count`.
-  template <class Visit> KG_INLINE static void for_each_vector(int64_t first, int64_t count, Visit visit) {
-    if (first + kBits <= count) {
-      KG_UNROLL for (int offset = 0; offset < kBits; offset += kLanes) visit(offset);
-    } else {
-      for (int offset = 0; first + offset < count; offset += kLanes) visit(offset);
+  // Calls visit(i, interval, lanes) for each vector of entities that has an interval which is not wholly below the
+  // threshold. `lanes` has a bit for each such entity. The first pass has no branch, and leaves few vectors.
+  template <class Visit> KG_INLINE void for_each_reaching(float threshold, Visit visit) const {
+    static_assert(kMaxBlockEntities / kLanes <= 32);
+    auto reaching = [&](Interval<Vec> score) KG_LAMBDA { return lanes_not_below(score.high, broadcast(threshold)); };
+    uint32_t vectors = 0;
+    KG_PRAGMA(GCC unroll 4)
+    for (int64_t i = round_up(count, kLanes) - kLanes; i >= 0; i -= kLanes)
+      vectors += vectors + (reaching(vector(i)) != 0);
+    for (; vectors; vectors &= vectors - 1) {
+      const int64_t i = __builtin_ctz(vectors) * kLanes;
+      const Interval<Vec> score = vector(i);
+      visit(i, score, reaching(score) & lane_bits(first_lanes(count - i)));
     }
   }
 };
 
-// Whether the tasks should divide the queries and share the table's codes, in place of dividing the entities. With
-// enough queries that is faster: the popular entities do not all fall to one task, and a query's threshold does not
-// start again in each task.
-inline bool divides_queries(const Slice& slice, const Resources& resources) {
-  return resources.threads > 1 && slice.num_queries >= 128 * resources.threads;
+// With enough queries it is faster for the tasks to divide the queries and share the whole table's codes: the popular
+// entities do not all fall to one task, and a query's threshold does not start again in each task.
+inline Plan plan_screen(const Slice& slice, const Screen& screen, const Resources& resources, int64_t merged_bytes) {
+  const int64_t code_bytes = screen.codes ? 0 : 4 * CodeLayout(slice.entities.cols).floats_for(slice.entities.rows);
+  const bool by_rows =
+      resources.threads > 1 && slice.num_queries >= 128 * resources.threads && code_bytes <= resources.workspace / 4;
+  return Plan(slice, {0, slice.num_queries}, kLanes, resources, {merged_bytes}, by_rows);
 }
 
-// The codes of the whole table. They are the caller's prepared codes, if any. Otherwise they are made here if the tasks
-// will share them and they fit the workspace, and are null if not.
-class SharedCodes {
- public:
-  SharedCodes(const Slice& slice, const Screen& screen, const Resources& resources) : codes_(screen.codes) {
-    const int64_t floats = CodeLayout(slice.entities.cols, CodeRole::entities).floats_for(slice.entities.rows);
-    if (codes_ || !divides_queries(slice, resources) || floats * 4 > resources.workspace / 4) return;
-    storage_ = Buffer<float>(floats);
-    quantise_table(slice.entities, slice.metric, storage_.get(), resources);
-    codes_ = storage_.get();
-  }
-
-  const float* get() const { return codes_; }
-
-  Plan plan(const Slice& slice, const Resources& resources, int64_t merged_bytes) const {
-    return Plan(slice, {0, slice.num_queries}, kLanes, resources, {merged_bytes},
-                codes_ && divides_queries(slice, resources));
-  }
-
- private:
-  Buffer<float> storage_;
-  const float* codes_;
-};
-
-// An engine for engine/sweep.h whose rows are BoundRows. If `prepared` is null, each task quantises its blocks as it
-// reaches them.
+// An engine for engine/sweep.h whose rows are BoundRows. Unless the table's codes are `prepared`, it makes them: all at
+// once if the tasks share the entities, and otherwise a block at a time in each task.
 template <class Metric> struct CodeEngine {
-  CodeEngine(const Slice& slice, const float* prepared, const Resources& resources)
+  CodeEngine(const Slice& slice, const float* prepared, const Plan& plan, const Resources& resources)
       : slice(slice),
-        table{nullptr, 0, slice.entities, slice.bias, MetricKind::dot, 0},
-        prepared(prepared),
-        scale(prepared ? prepared[CodeLayout::kScale] : shared_scale(slice)),
-        of_queries(slice.entities.cols, slice.metric, CodeRole::queries, scale),
-        of_entities(slice.entities.cols, slice.metric, CodeRole::entities, scale),
-        queries(of_queries.layout.floats_for(slice.num_queries)) {
+        layout(slice.entities.cols),
+        scale(prepared && kKind == ScreenKind::l1_distance ? prepared[CodeLayout::kScale]
+                                                           : shared_scale(slice.entities, slice.metric)),
+        queries(slice.num_queries * layout.query_record),
+        shared(!prepared && plan.shares_entities() ? layout.floats_for(slice.entities.rows) : 0),
+        table(prepared ? prepared : shared.get()) {
     const int64_t width = slice.entities.cols;
     const Matrix rows{const_cast<float*>(slice.queries), Dtype::float32, slice.num_queries, width, width, 1};
-    quantise(rows_to_pack(rows), of_queries, queries.get(), resources);
+    quantise(rows, CodeRole::queries, scale, queries.get(), resources);
+    if (shared.get()) quantise(slice.entities, CodeRole::entities, scale, shared.get(), resources);
   }
 
+  static constexpr ScreenKind kKind = Metric::kTraits.screen_kind;
   static constexpr int kTileRows = kRegisterRows;
   static constexpr int64_t capacity = kMaxBlockEntities;
   const Slice& slice;
-  const Slice table;  // for packing rows and reading their bias, without the metric's norms
-  const float* const prepared;
+  const CodeLayout layout;
   const float scale;
-  const Quantiser of_queries, of_entities;
-  const Buffer<float> queries;
+  const Buffer<float> queries, shared;
+  const float* const table;  // the codes of all the entities, or null
 
   class Scorer {
    public:
-    explicit Scorer(const CodeEngine& engine)
-        : engine_(engine),
-          block_(engine.table, engine.prepared ? 0 : kLanes),
-          block_codes_(engine.prepared ? 0 : engine.of_entities.layout.floats_for(capacity)),
-          in_{{}, {}, engine.of_queries.layout, engine.of_entities.layout} {}
+    explicit Scorer(const CodeEngine& engine) : engine_(engine) {}
 
     void load(const Task& task, Range entities) {
-      const CodeLayout& layout = in_.entity_layout;
-      if (engine_.prepared) {
-        groups_ = engine_.prepared + layout.floats_for(entities.begin);
-        const Matrix stored{const_cast<float*>(engine_.prepared), Dtype::float32, 0, layout.stride, layout.stride, 1};
-        const Range next = next_block(task, entities), groups{next.begin / kLanes, next.end / kLanes};
-        ahead_ =
-            task.rows.size() > kStreamingRows ? Prefetcher(stored, groups, tiles_of(task, entities)) : Prefetcher();
-      } else {
-        groups_ = block_codes_.get();
-        for_each_piece(entities, kLanes, [&](Range lanes) {
-          block_.pack(lanes);
-          engine_.of_entities(block_, &block_codes_[layout.floats_for(lanes.begin - entities.begin)]);
-        });
-        ahead_ = Prefetcher(engine_.slice.entities, next_block(task, entities), tiles_of(task, entities));
-      }
       block_.select(entities);
+      groups_ = engine_.table ? engine_.table + layout_.floats_for(entities.begin) : block_codes_.get();
+      if (!engine_.table) quantiser_(entities, block_codes_.get());
+      if (task.rows.size() <= kStreamingRows) return;  // such tiles do their own prefetching
+      const int64_t group = kLanes * layout_.end, steps = tiles_of(task, entities);
+      const Matrix codes{const_cast<float*>(engine_.table), Dtype::float32, 0, group, group, 1};
+      const Range next = next_block(task, entities);
+      ahead_ = engine_.table ? Prefetcher(codes, {next.begin / kLanes, next.end / kLanes}, steps)
+                             : Prefetcher(engine_.slice.entities, next, steps);
     }
 
     static constexpr int64_t stride() { return kMaxBlockEntities; }
 
     KG_INLINE void compute(Range rows, float* sums) {
-      for (int64_t r = 0; r < rows.size(); ++r) {
-        in_.queries[r] = group_of(rows.begin + r);
-        in_.lanes[r] = (rows.begin + r) % kLanes;
-      }
-      compute_codes<Metric::kTraits.screen_kind>(in_, rows.size(), groups_, block_.entities().size(), sums, ahead_);
+      compute_codes<kKind>(layout_, record_of(rows.begin), rows.size(), groups_, block_.entities().size(), sums,
+                           ahead_);
     }
 
     KG_INLINE BoundRow<Metric> row(int64_t query, const float* sums) const {
-      const float* fields = group_of(query) + static_cast<uint64_t>(query) % kLanes;
-      const Summary<Vec> summary{broadcast(fields[CodeLayout::kNormBound]), broadcast(fields[CodeLayout::kError]),
-                                 broadcast(fields[CodeLayout::kBase])};
-      return {
-          sums,    groups_, block_.bias(),           in_.entity_layout.stride, broadcast(fields[CodeLayout::kScale]),
-          summary, slack_,  block_.entities().begin, block_.entities().size()};
+      const Range block = block_.entities();
+      return {sums, record_of(query), groups_, block_.bias(), layout_.end, slack_, block.begin, block.size()};
     }
 
    private:
-    KG_INLINE const float* group_of(uint64_t query) const {
-      return queries_ + query / kLanes * in_.query_layout.stride;
-    }
+    KG_INLINE const float* record_of(int64_t query) const { return queries_ + query * layout_.query_record; }
 
     const CodeEngine& engine_;
-    const float* queries_ = engine_.queries.get();
+    const CodeLayout layout_ = engine_.layout;
+    const float *queries_ = engine_.queries.get(), *groups_ = nullptr;
     float slack_ = slack_for(engine_.slice.entities.cols);
-    Block block_;
-    Buffer<float> block_codes_;
-    CodeOperands in_;
-    const float* groups_ = nullptr;
+    Block block_{engine_.slice, 0};  // only reads the bias
+    Quantiser quantiser_{engine_.slice.entities, CodeRole::entities, engine_.scale};
+    Buffer<float> block_codes_{engine_.table ? 0 : layout_.floats_for(capacity)};
     Prefetcher ahead_;
   };
 };
@@ -188,13 +130,9 @@ template <class Metric> struct CodeEngine {
 template <class Reduce>
 void sweep_codes(const Slice& slice, const float* prepared, const Plan& plan, const Resources& resources,
                  Reduce reduce) {
-  with_metric(slice.metric, [&](auto metric) {
-    using Metric = decltype(metric);
-    if constexpr (Metric::kTraits.screen_kind == ScreenKind::none) {
-      std::abort();  // can_screen has ruled it out
-    } else {
-      sweep(CodeEngine<Metric>(slice, prepared, resources), plan, resources, reduce);
-    }
+  with_metric(slice.metric, [&]<class Metric>(Metric) {
+    if constexpr (Metric::kTraits.screen_kind != ScreenKind::none)  // can_screen rules out the others
+      sweep(CodeEngine<Metric>(slice, prepared, plan, resources), plan, resources, reduce);
   });
 }
 
@@ -205,12 +143,11 @@ class Rescorer {
 
   Rescorer(const Slice& slice, const float* query_norms) : slice_(slice), query_norms_(query_norms), block_(slice, 0) {}
 
-  // The result holds until the next call.
-  __attribute__((noinline)) ScoreRow operator()(int64_t row, const uint32_t* entities, int64_t count) {
-    with_metric(slice_.metric, [&](auto metric) {
-      block_.compute_one<decltype(metric)>(
-          row, query_norms_, count, [&](int64_t i) { return int64_t{entities[i]}; }, values_);
-    });
+  // `entities` holds the bits of row numbers. The result is valid until the next call.
+  __attribute__((noinline)) ScoreRow operator()(int64_t row, const float* entities, int64_t count) {
+    auto row_of = [&](int64_t i) { return int64_t{read_as<uint32_t>(entities + i)}; };
+    with_metric(slice_.metric,
+                [&]<class Metric>(Metric) { block_.compute_one<Metric>(row, query_norms_, count, row_of, values_); });
     return block_.row(values_);
   }
 
@@ -219,15 +156,6 @@ class Rescorer {
   const float* query_norms_;
   Block block_;
   float values_[kMaxEntities];
-};
-
-// One query's undecided entities, collected until they fill the Rescorer's vectors.
-struct RescoreQueue {
-  int64_t count = 0;
-  uint32_t entities[Rescorer::kMaxEntities];
-
-  // Returns true if the queue is now full.
-  KG_INLINE bool add(int64_t entity) { return entities[count] = entity, ++count == Rescorer::kMaxEntities; }
 };
 
 }  // namespace kgscore::KG_TARGET

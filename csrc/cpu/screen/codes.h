@@ -1,14 +1,14 @@
 // Quantises rows to 8-bit integers, called codes. A row x is approximated by scale * codes, and a Summary
 // (math/bounds.h) bounds the error.
 //
-// Codes are stored in groups of kLanes rows, one row in each lane, so that a tile loads them without shuffling. A group
-// is these vectors, in order:
+// A row's record is these 32-bit values, in order:
 //   - the scale, and the Summary's norm_bound, error and base;
-//   - a 32-bit word of four codes for every four columns;
+//   - a word of four codes for every four columns;
 //   - for queries only, the starting value of each segment's sum. A segment is as many words as can be summed
 //     without overflow.
-// For L1, every two words are interleaved to put a row's eight codes in one 64-bit lane: even rows first, then odd
-// rows.
+// The entities' records are transposed in groups of kLanes, one row in each lane, so that a tile loads them without
+// shuffling. For L1, every two words of a group are interleaved to put a row's eight codes in one 64-bit lane: even
+// rows first, then odd rows.
 #pragma once
 
 #include "../engine/float_engine.h"
@@ -20,22 +20,25 @@ namespace kgscore::KG_TARGET {
 enum class CodeRole { entities, queries };
 
 struct CodeLayout {
-  static constexpr int64_t kScale = 0, kNormBound = kLanes, kError = 2 * kLanes, kBase = 3 * kLanes,
-                           kWords = 4 * kLanes;
-  int64_t words, segment_words, segments, starts, stride;
+  static constexpr int64_t kScale = 0, kNormBound = 1, kError = 2, kBase = 3, kWords = 4;
+  int64_t end;  // of the words, and so the length of an entity's record
+  int64_t segment_words, starts, query_record;
 
-  CodeLayout(int64_t width, CodeRole role)
-      : words(2 * ceil_div(width, 8)),
-        segment_words(cpu::even_piece(words, kSegmentWords, 1)),
-        segments(ceil_div(words, segment_words)),
-        starts(kWords + words * kLanes),
-        stride(starts + (role == CodeRole::queries ? segments * kLanes : 0)) {}
+  explicit CodeLayout(int64_t width)
+      : end(kWords + 2 * ceil_div(width, 8)),
+        segment_words(cpu::even_piece(end - kWords, kSegmentWords, 2)),
+        starts(kWords + round_up(end - kWords, kLanes)),
+        query_record(starts + ceil_div(end - kWords, segment_words)) {}
 
-  Range words_of(int64_t segment) const {
-    return {segment * segment_words, std::min((segment + 1) * segment_words, words)};
-  }
-  int64_t floats_for(int64_t rows) const { return ceil_div(rows, kLanes) * stride; }
+  KG_INLINE int64_t segment_end(int64_t first) const { return std::min(first + segment_words, end); }
+  int64_t floats_for(int64_t entities) const { return round_up(entities, kLanes) * end; }
 };
+
+template <class T> KG_INLINE T read_as(const float* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
 
 constexpr int kDistanceLevels = 127;
 constexpr int64_t kSampledEntities = 128;
@@ -49,18 +52,16 @@ inline Slice sample_of(Slice slice) {
 }
 
 // L1 needs one scale for all rows, which is estimated from a sample. Elements beyond its range are clamped and counted
-// as error, so any positive scale gives correct bounds.
-inline float shared_scale(const Slice& slice) {
-  if (traits_of(slice.metric).screen_kind != ScreenKind::l1_distance) return 0;
-  const Matrix sample = sample_of(slice).entities;
-  const Buffer<float> row(round_up(sample.cols, kLanes));
-  std::vector<float> extents(sample.rows);
+// as error, so any positive scale gives correct bounds. The result is 0 for the other metrics.
+inline float shared_scale(const Matrix& entities, MetricKind metric) {
+  if (traits_of(metric).screen_kind != ScreenKind::l1_distance) return 0;
+  const Matrix sample = sample_of({nullptr, 0, entities, {}, metric, 0}).entities;
+  std::vector<float> row(round_up(sample.cols, kLanes)), extents(sample.rows);
   for (int64_t i = 0; i < sample.rows; ++i) {
-    store(&row[(sample.cols - 1) / kLanes * kLanes], Vec{});
-    read_row(sample, i, {0, sample.cols}, row.get());
+    read_row(sample, i, {0, sample.cols}, row.data());
     Vec extent{};
     for (int64_t k = 0; k < sample.cols; k += kLanes) extent = larger(abs(load(&row[k])), extent);
-    extents[i] = fold(extent, [](float a, float b) { return std::max(a, b); });
+    extents[i] = across_lanes(extent, larger)[0];
   }
   const auto typical = extents.begin() + sample.rows * 9 / 10;
   std::nth_element(extents.begin(), typical, extents.end());
@@ -68,138 +69,180 @@ inline float shared_scale(const Slice& slice) {
   return as_floats(as_bits(std::clamp(*typical / kDistanceLevels, kTiny, 1 / kTiny)) & ~0xffu);
 }
 
-// Quantises the rows of a packed Block, kLanes at a time.
+// Quantises rows of one matrix, for one task. It works along each row, and so transposes only the codes. A sum across a
+// row's lanes is slow for one row, so kLanes rows leave their partial sums in vectors, which are reduced together.
 class Quantiser {
  public:
-  Quantiser(int64_t width, MetricKind metric, CodeRole role, float shared_scale)
-      : layout(width, role),
-        width_(width),
-        screen_kind_(traits_of(metric).screen_kind),
-        role_(role),
-        shared_scale_(shared_scale) {}
+  // `shared_scale` is 0 unless the metric is L1.
+  Quantiser(const Matrix& matrix, CodeRole role, float shared_scale)
+      : matrix_(matrix), for_queries_(role == CodeRole::queries), shared_scale_(shared_scale) {}
 
-  void operator()(const Block& block, float* groups) const {
-    for (int64_t first = 0; first < block.entities().size(); first += kLanes, groups += layout.stride) {
-      if (screen_kind_ == ScreenKind::product) for_products(block.lanes(first), groups);
-      if (screen_kind_ == ScreenKind::l1_distance) for_distances(block.lanes(first), groups);
+  // The floats that the codes of one row take.
+  int64_t row_floats() const { return for_queries_ ? layout_.query_record : layout_.end; }
+
+  __attribute__((noinline)) void operator()(Range rows, float* out) {
+    for (int64_t first = rows.begin; first < rows.end; first += kLanes, out += kLanes * row_floats()) {
+      count_ = std::min<int64_t>(rows.end - first, kLanes), records_ = for_queries_ ? out : scratch_.get();
+      for (int i = 0; i < count_; ++i) rows_[i] = float_row(matrix_, first + i, &staging_[i * width_]);
+      shared_scale_ ? for_distances() : for_products();
+      if (!for_queries_) transpose(out);
     }
   }
-
-  const CodeLayout layout;
 
  private:
   // Adding this constant rounds a small float to an integer, and leaves the integer in the low bits.
   static constexpr float kRounder = 0x1.8p23f;
 
-  // Calls visit(j, column) on each column of a word. Those past the end are zero.
-  template <class Visit> KG_INLINE void for_each_column(const float* columns, int64_t word, Visit visit) const {
-    const float* first = columns + 4 * word * kTileWidth;
-    if (__builtin_expect(4 * word + 4 <= width_, 1)) {
-      KG_UNROLL for (int j = 0; j < 4; ++j) visit(j, load(first + j * kTileWidth));
-    } else {
-      KG_UNROLL for (int j = 0; j < 4; ++j) visit(j, 4 * word + j < width_ ? load(first + j * kTileWidth) : Vec{});
-    }
+  KG_INLINE float* record(int i) const { return records_ + i * layout_.query_record; }
+
+  // Lane i of the result combines the lanes of partials[i].
+  template <class Combine> KG_INLINE static Vec reduce(const Vec* partials, Combine combine) {
+    auto row = [&](int i) KG_LAMBDA { return reinterpret_cast<const float*>(partials + i); };
+    Vec result{};
+    Columns<Dtype::float32, decltype(row)>{row, kLanes, nullptr}.for_each(
+        [&](int64_t, Vec column, int) KG_LAMBDA { result = combine(column, result); });
+    return result;
   }
 
-  void write_summary(float* group, Vec scale, Vec norm, Vec distance, Vec base) const {
+  // The columns past the end of a row read as zeros.
+  KG_INLINE Vec load_padded(const float* row, int64_t k) const {
+    return k + kLanes <= width_ ? load(row + k) : k < width_ ? load_first(row + k, width_ - k) : Vec{};
+  }
+
+  // Writes the words of row i, whose bytes are the codes plus `offset`, modulo 256. `clamp(x)` gives the values to
+  // round, and `measure(j, error)` gets the rounding errors of the j-th of every four vectors.
+  template <class Clamp, class Measure>
+  KG_INLINE void write_words(int i, float scale, float inverse, int offset, Clamp clamp, Measure measure) const {
+    // `low_bytes` needs a set sign bit and an unsigned byte. So the sum is negated, and signed codes are offset by 128
+    // until `flip` takes that off again.
+    const Vec rounder = broadcast(-kRounder - (offset ? offset : 128));
+    const uint32_t flip = offset ? 0 : 0x80808080u;
+    const float *row = rows_[i], *ahead = row + (has_float_rows(matrix_) ? kLanes * matrix_.row_stride : 0);
+    float* words = record(i) + CodeLayout::kWords;
+    auto write = [&](int64_t k, auto read) KG_LAMBDA {
+      Vec rounded[4];
+      KG_UNROLL for (int j = 0; j < 4; ++j) {
+        const Vec x = clamp(read(k + j * kLanes));
+        rounded[j] = fma(x, broadcast(-inverse), rounder);
+        measure(j, fma(rounder - rounded[j], broadcast(-scale), x));
+        if (j * kLanes % 16 == 0) __builtin_prefetch(ahead + k + j * kLanes);
+      }
+      store(words, as_floats(low_bytes(rounded) ^ flip)), words += kLanes;
+    };
+    int64_t k = 0;
+    for (; k + 4 * kLanes <= width_; k += 4 * kLanes) write(k, [&](int64_t at) KG_LAMBDA { return load(row + at); });
+    if (k < width_) write(k, [&](int64_t at) KG_LAMBDA { return load_padded(row, at); });
+  }
+
+  KG_INLINE void write_summaries(Vec scale, Vec norm, Vec distance, Vec base) const {
     const Summary<Vec> summary = summarise(norm, distance, base, slack_for(width_));
-    store(group + CodeLayout::kScale, scale), store(group + CodeLayout::kNormBound, summary.norm_bound);
-    store(group + CodeLayout::kError, summary.error), store(group + CodeLayout::kBase, summary.base);
+    for (int i = 0; i < count_; ++i) {
+      record(i)[CodeLayout::kScale] = scale[i], record(i)[CodeLayout::kNormBound] = summary.norm_bound[i];
+      record(i)[CodeLayout::kError] = summary.error[i], record(i)[CodeLayout::kBase] = base[i];
+    }
   }
 
-  // The byte-product instruction needs one unsigned operand, so the entities' codes are stored with an offset. A
-  // query's starting values cancel that offset.
-  void for_products(const float* columns, float* group) const {
-    Vec scale = broadcast(kTiny), squared_norm{};
-    for (int64_t segment = 0; segment < layout.segments; ++segment) {
-      const Range words = layout.words_of(segment);
-      Vec extents[4] = {}, squares[4] = {};
-      for (int64_t word = words.begin; word < words.end; ++word) {
-        for_each_column(columns, word, [&](int j, Vec x) KG_LAMBDA {
-          extents[j] = larger(abs(x), extents[j]), squares[j] = fma(x, x, squares[j]);
-        });
+  // A row gets the least scale at which its codes, and each segment's sums, are within their ranges. The byte-product
+  // instruction needs one unsigned operand, so the entities' codes are stored with an offset. A query's starting values
+  // cancel that offset.
+  KG_INLINE void for_products() {
+    auto& [extents, largest_halves, squares, errors] = partials_;
+    for (int i = 0; i < count_; ++i) {
+      Vec extent{}, largest_half{}, total{};
+      for (int64_t k = 0; k < width_;) {
+        const int64_t last = std::min(k + 4 * layout_.segment_words, width_);
+        Vec even{}, odd{};
+        auto add = [&](Vec& sum, Vec x) KG_LAMBDA { extent = larger(abs(x), extent), sum = fma(x, x, sum); };
+        for (; k + 2 * kLanes <= last; k += 2 * kLanes)
+          add(even, load(rows_[i] + k)), add(odd, load(rows_[i] + k + kLanes));
+        for (; k < last; k += kLanes) add(even, load_padded(rows_[i], k));
+        // A segment's halves are the first two columns of each word, and the last two.
+        largest_half = larger(across_lanes<(kLanes - 1) & ~2>(even + odd, plus), largest_half), total += even + odd;
       }
-      const Vec low = squares[0] + squares[1], high = squares[2] + squares[3];
-      const Vec extent = larger(larger(extents[0], extents[1]), larger(extents[2], extents[3]));
-      scale = larger(extent * (1.0f / kProductLevels), scale);
-      if constexpr (kMaxHalfNorm > 0) scale = larger(sqrt(larger(low, high)) / kMaxHalfNorm, scale);
-      squared_norm += low + high;
+      extents[i] = extent, largest_halves[i] = largest_half, squares[i] = total;
     }
+    Vec scale = larger(reduce(extents, larger) * (1.0f / kProductLevels), broadcast(kTiny));
+    if constexpr (kMaxHalfNorm > 0) scale = larger(sqrt(reduce(largest_halves, larger)) * (1 / kMaxHalfNorm), scale);
+    const Vec inverse = 1.0f / scale, squared_norm = reduce(squares, plus);
 
-    const Vec inverse = 1.0f / scale,
-              rounder = broadcast(kRounder + (role_ == CodeRole::entities ? kProductLevels : 0));
-    Vec errors[4] = {};
-    for (int64_t word = 0; word < layout.words; ++word) {
-      Bits bytes{};
-      for_each_column(columns, word, [&](int j, Vec x) KG_LAMBDA {
-        const Vec rounded = fma(x, inverse, rounder), error = fma(rounder - rounded, scale, x);
-        errors[j] = fma(error, error, errors[j]), bytes |= as_bits(rounded) << 8 * j & 0xffu << 8 * j;
-      });
-      store(group + CodeLayout::kWords + word * kLanes, as_floats(bytes));
+    for (int i = 0; i < count_; ++i) {
+      Vec sums[4] = {};
+      write_words(
+          i, scale[i], inverse[i], for_queries_ ? 0 : kProductLevels, [](Vec x) KG_LAMBDA { return x; },
+          [&](int j, Vec error) KG_LAMBDA { sums[j] = fma(error, error, sums[j]); });
+      errors[i] = sums[0] + sums[1] + (sums[2] + sums[3]);
+      if (for_queries_) write_starts(record(i));
     }
-    write_summary(group, scale, sqrt(squared_norm), sqrt(errors[0] + errors[1] + errors[2] + errors[3]), squared_norm);
+    write_summaries(scale, sqrt(squared_norm), sqrt(reduce(errors, plus)), squared_norm);
+  }
 
-    if (role_ == CodeRole::entities) return;
-    for (int64_t segment = 0; segment < layout.segments; ++segment) {
-      const Range words = layout.words_of(segment);
+  void write_starts(float* record) const {
+    for (int64_t at = CodeLayout::kWords, start = layout_.starts; at < layout_.end; ++start) {
       Bits sums{};
-      for (int64_t word = words.begin; word < words.end; ++word) {
-        const Bits codes = as_bits(load(group + CodeLayout::kWords + word * kLanes));
-        sums = add_byte_products(sums, Bits{} + kProductLevels * 0x01010101u, codes);
-      }
-      store(group + layout.starts + segment * kLanes, as_floats(negate_byte_products(sums)));
+      for (const int64_t last = layout_.segment_end(at); at < last; ++at)
+        sums = add_byte_products(sums, Bits{} + kProductLevels * 0x01010101u, Bits{} + read_as<uint32_t>(record + at));
+      record[start] = as_floats(negate_byte_products(sums))[0];
     }
   }
 
-  void for_distances(const float* columns, float* group) const {
-    const Vec scale = broadcast(shared_scale_), inverse = 1.0f / scale, most = scale * float{kDistanceLevels};
-    const Vec rounder = broadcast(kRounder + kDistanceLevels);
-    Vec norm{}, inside{}, outside{};
-    for (int64_t word = 0; word < layout.words; word += 2) {
-      Bits bytes[2] = {};
-      KG_UNROLL for (int half = 0; half < 2; ++half) {
-        for_each_column(columns, word + half, [&](int j, Vec x) KG_LAMBDA {
-          const Vec clamped = smaller(larger(x, -most), most), rounded = fma(clamped, inverse, rounder);
-          norm += abs(x), outside += abs(x - clamped), inside += abs(fma(rounder - rounded, scale, clamped));
-          bytes[half] |= as_bits(rounded) << 8 * j & 0xffu << 8 * j;
-        });
-      }
-      const Wide first = (Wide)bytes[0], second = (Wide)bytes[1];
-      store(group + CodeLayout::kWords + word * kLanes, (Vec)((first & 0xffffffffu) | second << 32));
-      store(group + CodeLayout::kWords + (word + 1) * kLanes, (Vec)(first >> 32 | second >> 32 << 32));
+  KG_INLINE void for_distances() {
+    const Vec most = broadcast(shared_scale_ * kDistanceLevels);
+    Vec *norms = partials_[0], *errors = partials_[1], *outsides = partials_[2];
+    for (int i = 0; i < count_; ++i) {
+      Vec norm{}, inside{}, outside{};
+      auto clamp = [&](Vec x) KG_LAMBDA {
+        const Vec clamped = smaller(larger(x, -most), most);
+        norm += abs(x), outside += abs(x - clamped);
+        return clamped;
+      };
+      write_words(i, shared_scale_, 1 / shared_scale_, kDistanceLevels, clamp,
+                  [&](int, Vec error) KG_LAMBDA { inside += abs(error); });
+      // What was clamped off a query adds the same amount to its distance from every code. It is therefore known
+      // exactly (`base`), and does not count as error.
+      norms[i] = norm, errors[i] = for_queries_ ? inside : inside + outside, outsides[i] = outside;
     }
-    // What was clamped off a query adds the same amount to its distance from every code. It is therefore known exactly
-    // (`base`), and does not count as error.
-    write_summary(group, scale, norm, role_ == CodeRole::queries ? inside : inside + outside, outside);
+    write_summaries(broadcast(shared_scale_), reduce(norms, plus), reduce(errors, plus), reduce(outsides, plus));
   }
 
-  int64_t width_;
-  ScreenKind screen_kind_;
-  CodeRole role_;
+  // The lanes past the last row repeat the first.
+  KG_INLINE void transpose(float* group) const {
+    auto row = [&](int i) KG_LAMBDA { return record(i < count_ ? i : 0); };
+    Columns<Dtype::float32, decltype(row)>{row, layout_.end, nullptr}.for_each(
+        [group](int64_t at, Vec column, int) KG_LAMBDA { store(group + at * kLanes, column); });
+    for (int64_t at = CodeLayout::kWords; shared_scale_ && at < layout_.end; at += 2) {
+      const Wide first = (Wide)load(group + at * kLanes), second = (Wide)load(group + (at + 1) * kLanes);
+      store(group + at * kLanes, (Vec)((first & 0xffffffffu) | second << 32));
+      store(group + (at + 1) * kLanes, (Vec)(first >> 32 | second >> 32 << 32));
+    }
+  }
+
+  Matrix matrix_;
+  bool for_queries_;
   float shared_scale_;
+  int64_t width_ = matrix_.cols;
+  CodeLayout layout_{width_};
+  Buffer<float> staging_{kLanes * width_}, scratch_{kLanes * layout_.query_record};
+  // The rows being quantised, where their records go, and up to four partial results for each.
+  int count_;
+  const float* rows_[kLanes];
+  float* records_;
+  Vec partials_[4][kLanes] = {};
 };
 
-// Writes the codes of all the rows of `slice.entities`.
-inline void quantise(const Slice& slice, const Quantiser& quantiser, float* groups, const Resources& resources) {
-  const Range all{0, slice.entities.rows};
-  const int64_t tasks = cpu::threads_for(16.0 * all.size() * slice.entities.cols, resources);
-  auto blocks = scratch_per_task<Block>(tasks, slice, kLanes);
+// Writes the codes of all the rows.
+inline void quantise(const Matrix& matrix, CodeRole role, float shared_scale, float* out, const Resources& resources) {
+  const int64_t tasks = cpu::threads_for(16.0 * matrix.rows * matrix.cols, resources);
+  auto quantisers = scratch_per_task<Quantiser>(tasks, matrix, role, shared_scale);
   resources.parallel(tasks, [&](int64_t index) {
-    for_each_piece(cpu::part_of(all, index, tasks, kLanes), kLanes, [&](Range rows) {
-      if (resources.cancelled()) return;
-      blocks[index].pack(rows);
-      quantiser(blocks[index], groups + quantiser.layout.floats_for(rows.begin));
+    for_each_piece(cpu::part_of({0, matrix.rows}, index, tasks, kLanes), kMaxBlockEntities, [&](Range rows) {
+      if (!resources.cancelled()) quantisers[index](rows, out + rows.begin * quantisers[index].row_floats());
     });
   });
 }
 
-// A slice that only serves to pack these rows.
-inline Slice rows_to_pack(const Matrix& rows) { return {nullptr, 0, rows, {}, MetricKind::dot, 0}; }
-
-inline void quantise_table(const Matrix& entities, MetricKind metric, float* groups, const Resources& resources) {
-  const Quantiser quantiser(entities.cols, metric, CodeRole::entities,
-                            shared_scale({nullptr, 0, entities, {}, metric, 0}));
-  quantise(rows_to_pack(entities), quantiser, groups, resources);
+inline void prepare(const Matrix& entities, MetricKind metric, float* codes, const Resources& resources) {
+  cpu::prefer_huge_pages(codes, CodeLayout(entities.cols).floats_for(entities.rows) * sizeof(float));
+  quantise(entities, CodeRole::entities, shared_scale(entities, metric), codes, resources);
 }
 
 }  // namespace kgscore::KG_TARGET

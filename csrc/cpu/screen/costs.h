@@ -1,4 +1,3 @@
-// Screening bounds the scores in 8 bits, and computes in float32 only the pairs that the bounds leave undecided.
 // A cost model that says whether screening is faster than the exact path. The unit is one float32 multiply-add of the
 // exact tile, and the constants are fitted to measurements. Both paths give the same result, so a wrong estimate costs
 // only time.
@@ -13,6 +12,10 @@ inline bool can_screen(int64_t rows, int64_t width, MetricKind metric) {
          width <= kMaxScreenedWidth;
 }
 
+inline int64_t prepared_size(int64_t rows, int64_t width, MetricKind metric) {
+  return can_screen(rows, width, metric) ? CodeLayout(width).floats_for(rows) : 0;
+}
+
 class Costs {
  public:
   Costs(const Slice& slice, const Screen& screen) : entities_(slice.entities.rows) {
@@ -21,10 +24,10 @@ class Costs {
     const bool expands = formulation == Formulation::expanded;  // L2 adds a norm to each row and a root to each pair
     exact_pair_ = (formulation == Formulation::elementwise ? 1.6 : 1) * width + (expands ? 40 : 20);
     screened_pair_ = width / 4 + (expands ? 40 : 22);
-    rescored_pair_ = 13 * width + 500;
+    rescored_pair_ = (expands ? 13 : 8) * width + 400;
     // Once for each entity: packing its row, or quantising it.
     exact_row_ = (expands ? 30 : 18) * width;
-    screened_row_ = screen.codes ? 5 * width : 32 * width;
+    screened_row_ = screen.codes ? 5 * width : 17 * width + 1100;
     // Quantising a query, and rescoring in vectors that are partly empty.
     query_ = 32 * width + kLanes / 2 * rescored_pair_;
   }
@@ -49,10 +52,9 @@ class Costs {
 // root of the width.
 inline double random_survivors(const Slice& slice, int64_t k) {
   const double entities = slice.entities.rows;
-  const double interval =
-      std::sqrt(slice.entities.cols) *
-      (traits_of(slice.metric).screen_kind == ScreenKind::l1_distance ? 5.5 / kDistanceLevels : 3.8 / kProductLevels);
-  const double threshold = std::max(std::sqrt(2 * std::log(entities / k)) - interval, 0.0);
+  const bool is_l1 = traits_of(slice.metric).screen_kind == ScreenKind::l1_distance;
+  const double error = std::sqrt(slice.entities.cols) * (is_l1 ? 2.8 / kDistanceLevels : 1.9 / kProductLevels);
+  const double threshold = std::max(std::sqrt(2 * std::log(entities / k)) - error, 0.0);
   return entities * std::exp(-threshold * threshold / 2);
 }
 

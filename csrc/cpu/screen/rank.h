@@ -13,20 +13,6 @@
 
 namespace kgscore::KG_TARGET {
 
-struct Decided {
-  uint64_t above = 0, below = 0;
-
-  // Compares the intervals of the EligibleBits::kBits entities from `first` on with the target's score. An entity gets
-  // a bit in `above` or in `below`, or in neither if it is undecided.
-  template <class Row> KG_INLINE Decided(const Row& row, int64_t first, Vec target) {
-    EligibleBits::for_each_vector(first, row.count, [&](int offset) KG_LAMBDA {
-      const Interval<Vec> score = row.vector(first + offset);
-      above |= uint64_t{lanes_above(score.low, target)} << offset;
-      below |= uint64_t{lanes_above(target, score.high)} << offset;
-    });
-  }
-};
-
 // Estimates for each query how many entities of the slice the screen would leave undecided, by screening a sample.
 inline std::vector<double> sample_undecided(const QuerySubset& queries, const Rank& op, const Resources& resources) {
   const Slice sample = sample_of(queries.slice());
@@ -34,12 +20,10 @@ inline std::vector<double> sample_undecided(const QuerySubset& queries, const Ra
   const Plan plan(sample, queries.rows(), kLanes, resources);
   RowParts<int64_t> parts(plan);
   sweep_codes(sample, nullptr, plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
-    const EligibleBits sampled(scores.count);
-    for (int64_t first = 0; first < scores.count; first += EligibleBits::kBits) {
-      const Decided decided(scores, first, broadcast(op.target_scores[queries[row]]));
-      parts.at(task, row) +=
-          __builtin_popcountll(sampled.words[first / EligibleBits::kBits] & ~(decided.above | decided.below));
-    }
+    const float target = op.target_scores[queries[row]];
+    scores.for_each_reaching(target, [&](int64_t, Interval<Vec> score, uint32_t lanes) KG_LAMBDA {
+      parts.at(task, row) += __builtin_popcount(lanes & lanes_not_below(broadcast(target), score.low));
+    });
   });
   std::vector<double> undecided(queries.size());
   for (int64_t row = 0; row < queries.size(); ++row) undecided[row] = weight * parts.total(row);
@@ -74,47 +58,50 @@ inline std::vector<bool> choose_screened(const QuerySubset& queries, const Rank&
   return chosen;
 }
 
+// One query's undecided entities, collected until they fill the Rescorer's vectors.
+struct RescoreQueue {
+  int64_t count = 0;
+  float entities[Rescorer::kMaxEntities + kLanes];  // the bits of row numbers
+};
+
 constexpr int64_t kRankRowBytes = sizeof(RankCounts) + sizeof(RescoreQueue) + Exclusions::kRowBytes;
 
 // Writes the counts of these queries. `stride` is the number of queries in the whole call.
 inline void rank_by_bounds(const QuerySubset& queries, const Rank& op, int64_t stride, const Resources& resources) {
   if (queries.size() == 0) return;
   const Slice& slice = queries.slice();
-  const SharedCodes codes(slice, op.screen, resources);
-  const Plan plan = codes.plan(slice, resources, kRankRowBytes);
-  Exclusions excluded(queries, op.exclude, plan);
+  const Plan plan = plan_screen(slice, op.screen, resources, kRankRowBytes);
+  Exclusions exclusions(queries, op.exclude, plan);
   RowParts<RankCounts> parts(plan);
   RowParts<RescoreQueue> queues(plan);
   const Buffer<float> query_norms = query_norms_for(slice, queries.rows(), resources);
   auto rescorers = scratch_per_task<Rescorer>(plan.tasks(), slice, query_norms.get());
 
-  auto rescore_queue = [&](const Task& task, int64_t row) __attribute__((noinline)) {
+  auto rescore = [&](const Task& task, int64_t row) __attribute__((noinline)) {
     RescoreQueue& queue = queues.at(task, row);
-    const ScoreRow scores = rescorers[task.index](row, queue.entities, std::exchange(queue.count, 0));
+    const int64_t count = std::min(queue.count, Rescorer::kMaxEntities);
+    const ScoreRow scores = rescorers[task.index](row, queue.entities + (queue.count -= count), count);
     parts.at(task, row).count(scores, op.target_scores[queries[row]]);
   };
-  sweep_codes(slice, codes.get(), plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
-    const int64_t query = queries[row], target_column = op.targets[query] - slice.first_id - scores.first;
-    // Start from every candidate of the block, and clear the ones that their interval decides.
-    EligibleBits undecided(excluded, task, row, scores);
-    if (0 <= target_column && target_column < scores.count) undecided.remove(target_column);
-    const Vec target = broadcast(op.target_scores[query]);
+  auto count = [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
+    const float target = op.target_scores[queries[row]];
+    const uint64_t target_column = op.targets[queries[row]] - slice.first_id - scores.first;
+    auto excluded = exclusions.lanes(task, row, scores.first, scores.count);
+    if (target_column < kMaxBlockEntities) excluded[target_column / kLanes] |= 1u << target_column % kLanes;
+    RescoreQueue& queue = queues.at(task, row);
     int64_t above = 0;
-    for (int64_t first = 0; first < scores.count; first += EligibleBits::kBits) {
-      const Decided decided(scores, first, target);
-      uint64_t& word = undecided.words[first / EligibleBits::kBits];
-      above += __builtin_popcountll(word & decided.above);
-      word &= ~(decided.above | decided.below);
-    }
+    scores.for_each_reaching(target, [&](int64_t i, Interval<Vec> score, uint32_t lanes) KG_LAMBDA {
+      lanes &= ~excluded[i / kLanes];
+      const uint32_t undecided = lanes & lanes_not_below(broadcast(target), score.low);
+      above += __builtin_popcount(lanes ^ undecided);
+      store(queue.entities + queue.count, compress(scores.entities(i), undecided));
+      if ((queue.count += __builtin_popcount(undecided)) >= Rescorer::kMaxEntities) rescore(task, row);
+    });
     // Candidates below the target need no count: `all` only serves to find the NaNs, as what the other counts leave.
     parts.at(task, row) += {.above = above, .all = above};
-
-    RescoreQueue& queue = queues.at(task, row);
-    undecided.for_each([&](int64_t i) KG_LAMBDA {
-      if (queue.add(scores.first + i)) rescore_queue(task, row);
-    });
-    if (scores.first + scores.count == task.entities.end && queue.count) rescore_queue(task, row);
-  });
+    if (scores.first + scores.count == task.entities.end && queue.count) rescore(task, row);
+  };
+  sweep_codes(slice, op.screen.codes, plan, resources, count);
   write_counts(parts, queries, op.counts, stride);
   cpu::screened_queries += queries.size();
 }
@@ -124,9 +111,7 @@ inline void rank_by_bounds(const QuerySubset& queries, const Rank& op, int64_t s
 inline bool screened_rank(const Slice& slice, const Rank& op, const Resources& resources) {
   if (!screening_is_faster(slice, op.screen, 2 * kLanes + slice.entities.rows / 200.0)) return false;
   const int64_t row_bytes = 6 * slice.entities.cols + resources.threads * kRankRowBytes;
-  const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 4 / row_bytes, 1);
-  for_each_piece({0, slice.num_queries}, rows_at_once, [&](Range rows) {
-    const QuerySubset queries(slice, rows);
+  for_each_batch(slice, row_bytes, resources, [&](const QuerySubset& queries) {
     const std::vector<bool> chosen = choose_screened(queries, op, resources);
     rank_by_bounds(QuerySubset(queries, [&](int64_t row) { return chosen[row]; }), op, slice.num_queries, resources);
     exact_rank(QuerySubset(queries, [&](int64_t row) { return !chosen[row]; }), op, slice.num_queries, resources);

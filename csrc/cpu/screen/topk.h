@@ -1,7 +1,6 @@
-// `topk` with screening. The sweep gives each entity an interval that contains its score. The k-th best lower end so
-// far is a threshold that the true k-th best score must reach, so only an entity whose upper end reaches it can be in
-// the result. Such entities are kept as candidates. Those that still reach the final threshold, the survivors, are
-// rescored exactly.
+// `topk` with screening. The sweep gives each entity an interval that contains its score. If k lower ends reach a
+// threshold, so does the k-th best score, and only an entity whose upper end reaches the threshold can be in the
+// result. Those candidates are collected, and the best of them are rescored exactly at the end.
 #pragma once
 
 #include "../topk.h"
@@ -10,135 +9,166 @@
 
 namespace kgscore::KG_TARGET {
 
-// One query's candidates, as the keys of their upper ends. When the list is full, it drops the keys below the current
-// threshold. If it is then still over three quarters full, the query is given up, and later takes the exact path.
+// A number that at least `wanted` of the values reach, and as few more as a short bisection can manage, or else -inf.
+// NaN reaches nothing. It overwrites one vector past the end.
+inline float cutoff(float* values, int64_t count, int64_t wanted) {
+  constexpr int kMaxSteps = 16;
+  store(values + count, broadcast(NAN));
+  Vec least = broadcast(kInfinity), most = -least;
+  for (int64_t i = 0; i < count; i += kLanes)
+    least = smaller(load(values + i), least), most = larger(load(values + i), most);
+  float low = across_lanes(least, smaller)[0], high = across_lanes(most, larger)[0], result = -kInfinity;
+  for (int step = 0; step < kMaxSteps && count > wanted; ++step) {
+    const float middle = low / 2 + high / 2;
+    int64_t reached = 0;
+    for (int64_t i = 0; i < count; i += kLanes) reached += __builtin_popcount(lane_bits(load(values + i) >= middle));
+    (reached < wanted ? high : low) = middle;
+    result = reached < wanted ? result : middle;
+    if (wanted <= reached && reached <= wanted + wanted / 16) break;
+  }
+  return result;
+}
+
+// One query's candidates, with their intervals. The list is not sorted: it grows by a vector at a time, and is pruned
+// after a block if it has grown by half, so that no branch depends on a single score.
 class Candidates {
  public:
-  Candidates(uint64_t& size, uint64_t* keys, int64_t capacity) : size_(size), keys_(keys), capacity_(capacity) {}
+  static int64_t floats_for(int64_t capacity) { return 3 * round_up(capacity + kMaxBlockEntities + kLanes, kLanes); }
 
-  void clear() { size_ = 0; }
-  bool given_up() const { return size_ == capacity_; }
-  int64_t size() const { return size_; }
-  uint32_t entity(int64_t i) const { return key_row(keys_[i]); }
+  Candidates() = default;
+  Candidates(float* storage, int64_t capacity, int64_t query, int64_t k)
+      : lows_(storage),
+        highs_(lows_ + floats_for(capacity) / 3),
+        entities_(highs_ + floats_for(capacity) / 3),
+        capacity_(capacity),
+        query_(query),
+        k_(k),
+        prune_at_(2 * k + kLeastGrowth) {}
 
-  KG_INLINE void add(uint64_t key, float threshold) {
-    if (given_up()) return;
-    keys_[size_++] = key;
-    if (size_ < capacity_) return;
-    drop_below(threshold);
-    if (size_ > capacity_ / 4 * 3) size_ = capacity_;
+  // True once the candidates have outgrown the list, as when most scores tie. The query then takes the exact path.
+  bool given_up() const { return given_up_; }
+
+  // Adds the entities of a block that reach the threshold, and are neither excluded nor masked.
+  template <class Row, class Lanes>
+  KG_INLINE void add_block(const Row& scores, const Lanes& excluded, Rescorer& rescorer) {
+    scores.for_each_reaching(threshold_, [&](int64_t i, Interval<Vec> score, uint32_t lanes) KG_LAMBDA {
+      const uint32_t unmasked = lanes_not_below(load(scores.bias + i), broadcast(-FLT_MAX));
+      append(score, scores.entities(i), lanes & unmasked & ~excluded[i / kLanes]);
+    });
+    if (size_ >= prune_at_) make_room(rescorer);
   }
 
-  void drop_below(float threshold) {
-    if (threshold != threshold) return;
-    const uint64_t least = order_key(threshold, ~uint32_t{0});
-    uint64_t kept = 0;
-    for (uint64_t i = 0, size = size_; i < size; ++i) keys_[kept] = keys_[i], kept += keys_[i] >= least;
-    size_ = kept;
+  // Adds the candidates that another task found for the same query.
+  void absorb(const Candidates& other, Rescorer& rescorer) {
+    given_up_ |= other.given_up_, threshold_ = std::max(threshold_, other.threshold_);
+    for_each_piece({0, other.size_}, kMaxBlockEntities, [&](Range part) {
+      append_reaching(other, part);
+      if (size_ >= prune_at_) make_room(rescorer);
+    });
+  }
+
+  // Offers `best` the exact score of every entity that can be in the top k, and returns how many those are.
+  int64_t finish(Shortlist& best, Rescorer& rescorer) {
+    rescore_likeliest(rescorer);
+    rescore(-kInfinity, size_, rescorer);
+    for (int64_t i = 0; i < size_; ++i) best.offer(order_key(lows_[i], as_bits(entities_[i])));
+    return size_;
   }
 
  private:
-  uint64_t &size_, *keys_, capacity_;
-};
+  static constexpr int64_t kLeastGrowth = 32;
 
-// A starting threshold from a task's first block, or NaN if there is none. It keeps the best lower end in each lane of
-// two vectors. Those belong to different entities, so k entities reach the k-th largest of them.
-KG_INLINE float first_threshold(const float* lows, const EligibleBits& eligible, int64_t count, int64_t k) {
-  constexpr int kVectors = 2;
-  if (k > kVectors * kLanes || count < kMaxBlockEntities) return NAN;
-  Vec best[kVectors];
-  Bits lane_bit;
-  KG_UNROLL for (int j = 0; j < kLanes; ++j) lane_bit[j] = 1u << j;
-  KG_UNROLL for (Vec& vector : best) vector = broadcast(-kInfinity);
-  KG_UNROLL for (int64_t i = 0; i < kMaxBlockEntities; i += kLanes) {
-    const uint32_t lanes = eligible.words[i / EligibleBits::kBits] >> i % EligibleBits::kBits;
-    Vec& vector = best[i / kLanes % kVectors];
-    vector = (lane_bit & lanes) != 0 ? larger(load(lows + i), vector) : vector;
+  KG_INLINE void append(Interval<Vec> score, Vec entities, uint32_t lanes) {
+    const int64_t at = std::exchange(size_, size_ + __builtin_popcount(lanes));
+    store(lows_ + at, compress(score.low, lanes)), store(highs_ + at, compress(score.high, lanes));
+    store(entities_ + at, compress(entities, lanes));
   }
-  Mask reached[kVectors] = {};
-  for (int j = 0; j < kVectors * kLanes; ++j) {
-    KG_UNROLL for (int v = 0; v < kVectors; ++v) reached[v] -= best[j / kLanes][j % kLanes] >= best[v];
+
+  // Appends the candidates in a part of `list`, which may be this one, that reach the threshold.
+  KG_INLINE void append_reaching(const Candidates list, Range part) {
+    for (int64_t i = part.begin; i < part.end; i += kLanes) {
+      const Interval<Vec> score{load(list.lows_ + i), load(list.highs_ + i)};
+      const uint32_t reaching = lanes_not_below(score.high, broadcast(threshold_));
+      append(score, load(list.entities_ + i), reaching & lane_bits(first_lanes(part.end - i)));
+    }
   }
-  Vec threshold = broadcast(-kInfinity);
-  KG_UNROLL for (int v = 0; v < kVectors; ++v) threshold =
-      reached[v] >= static_cast<int>(k) ? larger(best[v], threshold) : threshold;
-  return fold(threshold, [](float a, float b) { return std::max(a, b); });
-}
+
+  // Raises the threshold, and drops the candidates below it.
+  __attribute__((noinline)) void prune() {
+    threshold_ = std::max(threshold_, cutoff(lows_, size_, k_));
+    append_reaching(*this, {0, std::exchange(size_, 0)});
+  }
+
+  __attribute__((noinline)) void make_room(Rescorer& rescorer) {
+    prune();
+    if (size_ > capacity_ / 2) rescore_likeliest(rescorer);
+    if (size_ > capacity_ / 4 * 3) given_up_ = true, threshold_ = kInfinity, size_ = 0;
+    prune_at_ = std::min(size_ + size_ / 2 + kLeastGrowth, capacity_);
+  }
+
+  // Rescores a few more than k candidates, those with the highest upper ends, and prunes. Their exact scores give a
+  // threshold half an interval higher than their lower ends did, which spares most of the other candidates.
+  void rescore_likeliest(Rescorer& rescorer) {
+    const int64_t count = round_up(k_ + k_ / 4, 16);
+    rescore(cutoff(highs_, size_, count), count, rescorer);
+    prune();
+  }
+
+  // Narrows to the exact score about `most` of the intervals whose upper end is not below `least`.
+  void rescore(float least, int64_t most, Rescorer& rescorer) {
+    int64_t places[Rescorer::kMaxEntities];
+    float entities[Rescorer::kMaxEntities];
+    for (int64_t i = 0, count; i < size_ && most > 0; most -= count) {
+      for (count = 0; i < size_ && count < Rescorer::kMaxEntities; ++i) {
+        places[count] = i, entities[count] = entities_[i];
+        count += !(highs_[i] < least) & (lows_[i] != highs_[i]);
+      }
+      const ScoreRow scores = rescorer(query_, entities, count);
+      for (int64_t j = 0; j < count; ++j) lows_[places[j]] = highs_[places[j]] = scores[j];
+    }
+  }
+
+  float *lows_, *highs_, *entities_;  // `entities_` holds the bits of row numbers
+  int64_t capacity_, query_, k_, prune_at_, size_ = 0;
+  float threshold_ = -kInfinity;
+  bool given_up_ = false;
+};
 
 constexpr int64_t kGivenUp = std::numeric_limits<int64_t>::max();
 
-// Writes the top k of each query that is not given up. Returns how many entities each query rescored, or kGivenUp.
+// Writes the top k of each query that is not given up. Returns each query's number of survivors, the candidates that
+// reach its last threshold, or kGivenUp.
 inline std::vector<int64_t> topk_by_bounds(const QuerySubset& queries, const TopK& op, int64_t k, int64_t capacity,
                                            const Resources& resources) {
   const Slice& slice = queries.slice();
-  const SharedCodes codes(slice, op.screen, resources);
-  const Plan plan = codes.plan(slice, resources, (Shortlist::slots(k) + capacity) * kKeyBytes);
+  const int64_t list_floats = Candidates::floats_for(capacity);
+  const Plan plan = plan_screen(slice, op.screen, resources, 4 * list_floats);
   Exclusions excluded(queries, op.exclude, plan);
-  const Shortlists lists(plan, k);
-  const Buffer<uint64_t> sizes(plan.parts_per_row() * queries.size()),
-      keys(plan.parts_per_row() * queries.size() * capacity);
-  auto candidates_of = [&](int64_t part, int64_t row) {
-    const int64_t list = part * queries.size() + row;
-    return Candidates(sizes[list], &keys[list * capacity], capacity);
-  };
-
-  sweep_codes(slice, codes.get(), plan, resources, [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
-    Shortlist best = lists.at(task.part, row);
-    Candidates candidates = candidates_of(task.part, row);
-    const bool first_block = scores.first == task.entities.begin;
-    if (first_block) best.clear(), candidates.clear();
-    EligibleBits eligible(excluded, task, row, scores);
-    alignas(cpu::kCacheLine) float lows[kMaxBlockEntities], highs[kMaxBlockEntities];
-    float threshold = best.threshold();
-    if (first_block) {
-      for (int64_t i = 0; i < scores.count; i += kLanes) store(lows + i, scores.vector(i).low);
-      threshold = first_threshold(lows, eligible, scores.count, k);
-    }
-    for (int64_t first = 0; first < scores.count; first += EligibleBits::kBits) {
-      uint64_t below = 0;
-      EligibleBits::for_each_vector(first, scores.count, [&](int offset) KG_LAMBDA {
-        const Interval<Vec> score = scores.vector(first + offset);
-        store(lows + first + offset, score.low), store(highs + first + offset, score.high);
-        below |= uint64_t{lanes_above(broadcast(threshold), score.high)} << offset;
-      });
-      eligible.words[first / EligibleBits::kBits] &= ~below;
-    }
-    if (candidates.given_up()) return;
-    eligible.for_each([&](int64_t i) KG_LAMBDA {
-      candidates.add(order_key(highs[i], scores.first + i), threshold);
-      if (lows[i] == lows[i]) best.offer(order_key(lows[i], scores.first + i));
-    });
-  });
-
+  RowParts<Candidates> lists(plan);
+  const Buffer<float> storage(plan.parts_per_row() * queries.size() * list_floats);
   const Buffer<float> query_norms = query_norms_for(slice, queries.rows(), resources);
   auto rescorers = scratch_per_task<Rescorer>(plan.tasks(), slice, query_norms.get());
+
+  auto collect = [&](const Task& task, int64_t row, const auto& scores) KG_LAMBDA {
+    Candidates& list = lists.at(task, row);
+    if (scores.first == task.entities.begin)
+      list = Candidates(&storage[(task.part * queries.size() + row) * list_floats], capacity, row, k);
+    if (list.given_up()) return;
+    list.add_block(scores, excluded.lanes(task, row, scores.first, scores.count), rescorers[task.index]);
+  };
+  sweep_codes(slice, op.screen.codes, plan, resources, collect);
+
+  const int64_t slots = round_up(Shortlist::slots(k), 2 * cpu::kCacheLine / kKeyBytes);  // tasks share no line
+  const Buffer<uint64_t> keys(plan.tasks() * slots);
   std::vector<int64_t> survivors(queries.size(), kGivenUp);
   for_each_row(plan, resources, [&](int64_t index, int64_t row) {
-    for (int64_t part = 0; part < plan.parts_per_row(); ++part) {
-      if (candidates_of(part, row).given_up()) return;
-    }
-    survivors[row] = 0;
-    Shortlist best = lists.merge(row);
-    best.tighten();
-    const float threshold = best.threshold();
-    best.clear();
-    RescoreQueue queue;
-    auto rescore_queue = [&] {
-      const ScoreRow scores = rescorers[index](row, queue.entities, std::exchange(queue.count, 0));
-      for (int64_t i = 0; i < scores.count; ++i) {
-        if (!scores.is_masked(i)) best.offer(order_key(scores[i], queue.entities[i]));
-      }
-    };
-    for (int64_t part = 0; part < plan.parts_per_row(); ++part) {
-      Candidates candidates = candidates_of(part, row);
-      candidates.drop_below(threshold);
-      survivors[row] += candidates.size();
-      for (int64_t i = 0; i < candidates.size() && !resources.cancelled(); ++i) {
-        if (queue.add(candidates.entity(i))) rescore_queue();
-      }
-    }
-    if (queue.count) rescore_queue();
-    best.write(op.scores + queries[row] * op.k, op.ids + queries[row] * op.k, op.k, slice.first_id, resources);
+    Candidates list = lists.at(plan.task(0), row);
+    for (int64_t part = 1; part < plan.parts_per_row(); ++part)
+      list.absorb(lists.at(plan.task(part), row), rescorers[index]);
+    if (list.given_up()) return;
+    Shortlist best(&keys[index * slots], k);
+    survivors[row] = list.finish(best, rescorers[index]);
+    best.write(op, queries[row], slice.first_id, resources);
   });
   return survivors;
 }
@@ -148,7 +178,7 @@ inline std::vector<int64_t> topk_by_bounds(const QuerySubset& queries, const Top
 inline bool screening_topk_is_faster(const Slice& slice, const TopK& op, int64_t k, int64_t capacity,
                                      const Resources& resources) {
   constexpr int64_t kTrialQueries = 7;
-  auto is_faster = [&](double survivors) {  // tracking the k best lower ends costs about k more rescored pairs
+  auto is_faster = [&](double survivors) {  // collecting the candidates costs about k more rescored pairs
     return screening_is_faster(slice, op.screen, survivors < capacity / 2 ? survivors + k : slice.entities.rows);
   };
   if (!is_faster(1.5 * k)) return false;
@@ -165,11 +195,8 @@ inline bool screening_topk_is_faster(const Slice& slice, const TopK& op, int64_t
 inline bool screened_topk(const Slice& slice, const TopK& op, int64_t k, const Resources& resources) {
   const int64_t capacity = 8 * k + std::clamp<int64_t>(slice.entities.rows / 24, kMaxBlockEntities, 4096);
   if (!screening_topk_is_faster(slice, op, k, capacity, resources)) return false;
-  const int64_t slots = Shortlist::slots(k) + capacity;
-  const int64_t row_bytes = 6 * slice.entities.cols + resources.threads * slots * kKeyBytes;
-  const int64_t rows_at_once = cpu::even_piece(slice.num_queries, resources.workspace / 4 / row_bytes, 1);
-  for_each_piece({0, slice.num_queries}, rows_at_once, [&](Range rows) {
-    const QuerySubset queries(slice, rows);
+  const int64_t row_bytes = 6 * slice.entities.cols + resources.threads * 4 * Candidates::floats_for(capacity);
+  for_each_batch(slice, row_bytes, resources, [&](const QuerySubset& queries) {
     const std::vector<int64_t> survivors = topk_by_bounds(queries, op, k, capacity, resources);
     cpu::screened_queries += queries.size() - std::count(survivors.begin(), survivors.end(), kGivenUp);
     exact_topk(QuerySubset(queries, [&](int64_t row) { return survivors[row] == kGivenUp; }), op, k, resources);

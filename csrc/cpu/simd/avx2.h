@@ -17,8 +17,6 @@ KG_INLINE uint32_t lane_bits(Mask mask) { return _mm256_movemask_ps((Vec)mask); 
 // 2 * sign(x) takes one integer instruction, since the bits of -2.0f are the integer negation of those of 2.0f.
 KG_INLINE Vec twice_sign(Vec x) { return (Vec)_mm256_sign_epi32((__m256i)broadcast(2.0f), (__m256i)x); }
 
-KG_INLINE Vec zip_low(Vec a, Vec b) { return _mm256_unpacklo_ps(a, b); }
-KG_INLINE Vec zip_high(Vec a, Vec b) { return _mm256_unpackhi_ps(a, b); }
 template <class Quad> KG_INLINE Vec load_quads(Quad quad) {
   return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps((const float*)quad(0))),
                               _mm_loadu_ps((const float*)quad(1)), 1);
@@ -70,12 +68,31 @@ KG_INLINE Bits add_byte_products(Bits sums, Bits unsigned_bytes, Bits signed_byt
 KG_INLINE Bits negate_byte_products(Bits sums) { return (Bits)_mm256_sub_epi16(__m256i{}, (__m256i)sums); }
 KG_INLINE Mask total_byte_products(Bits sums) { return (Mask)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
+// The low byte of each lane of four vectors, in order. Bits 8 to 15 of a lane must be clear, and its sign bit set: the
+// first saturating pack then turns the upper 16 bits into 0.
+KG_INLINE Bits low_bytes(const Vec (&x)[4]) {
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi16((__m256i)x[0], (__m256i)x[1]),
+                                            _mm256_packus_epi16((__m256i)x[2], (__m256i)x[3]));
+  return (Bits)_mm256_permutevar8x32_epi32(bytes, (__m256i)Bits{0, 4, 1, 5, 2, 6, 3, 7});
+}
+
 // The L1 distance between the eight unsigned bytes of each 64-bit lane.
 KG_INLINE Wide byte_distances(Wide a, Wide b) { return (Wide)_mm256_sad_epu8((__m256i)a, (__m256i)b); }
-KG_INLINE uint32_t lanes_above(Vec a, Vec b) { return lane_bits(a > b); }
+
+// Moves the lanes whose bit is set to the front, in order. The other lanes of the result are unspecified.
+KG_INLINE Vec compress(Vec x, uint32_t lanes) {
+  static constexpr auto kSources = [] {
+    std::array<uint64_t, 256> sources{};  // a byte for each lane of the result
+    for (unsigned bits = 1; bits < 256; ++bits) sources[bits] = sources[bits & (bits - 1)] << 8 | __builtin_ctz(bits);
+    return sources;
+  }();
+  return _mm256_permutevar8x32_ps(x, _mm256_cvtepu8_epi32(_mm_loadu_si64(&kSources[lanes])));
+}
 
 // Both give b where either is NaN.
 KG_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 KG_INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+// A bit for each lane where a >= b or either is NaN.
+KG_INLINE uint32_t lanes_not_below(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLT_UQ)); }
 
 }  // namespace kgscore::KG_TARGET

@@ -19,8 +19,6 @@ KG_INLINE Vec twice_sign(Vec x) {
   return (Vec)_mm512_maskz_mov_epi32(_mm512_test_epi32_mask((__m512i)x, (__m512i)x), (__m512i)signed_two);
 }
 
-KG_INLINE Vec zip_low(Vec a, Vec b) { return _mm512_unpacklo_ps(a, b); }
-KG_INLINE Vec zip_high(Vec a, Vec b) { return _mm512_unpackhi_ps(a, b); }
 template <class Quad> KG_INLINE Vec load_quads(Quad quad) {
   Vec quads = _mm512_castps128_ps512(_mm_loadu_ps((const float*)quad(0)));
   quads = _mm512_insertf32x4(quads, _mm_loadu_ps((const float*)quad(1)), 1);
@@ -79,9 +77,16 @@ KG_INLINE Bits add_byte_products(Bits sums, Bits unsigned_bytes, Bits signed_byt
 KG_INLINE Bits negate_byte_products(Bits sums) { return -sums; }
 KG_INLINE Mask total_byte_products(Bits sums) { return (Mask)sums; }
 
+KG_INLINE Bits low_bytes(const Vec (&x)[4]) {
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi16((__m512i)x[0], (__m512i)x[1]),
+                                            _mm512_packus_epi16((__m512i)x[2], (__m512i)x[3]));
+  return (Bits)_mm512_permutexvar_epi32((__m512i)Bits{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, bytes);
+}
+
 KG_INLINE Wide byte_distances(Wide a, Wide b) { return (Wide)_mm512_sad_epu8((__m512i)a, (__m512i)b); }
-KG_INLINE uint32_t lanes_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+KG_INLINE Vec compress(Vec x, uint32_t lanes) { return _mm512_mask_compress_ps(x, lanes, x); }
 KG_INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 KG_INLINE Vec smaller(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+KG_INLINE uint32_t lanes_not_below(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ); }
 
 }  // namespace kgscore::KG_TARGET

@@ -16,8 +16,6 @@ KG_INLINE uint32_t lane_bits(Mask mask) { return vaddvq_u32((uint32x4_t)(mask & 
 
 KG_INLINE Vec twice_sign(Vec x) { return (Vec)((((Bits)x & 0x80000000u) | 0x40000000u) & (Bits)((Bits)x != 0)); }
 
-KG_INLINE Vec zip_low(Vec a, Vec b) { return vzip1q_f32(a, b); }
-KG_INLINE Vec zip_high(Vec a, Vec b) { return vzip2q_f32(a, b); }
 template <class Quad> KG_INLINE Vec load_quads(Quad quad) { return (Vec)vld1q_u8((const uint8_t*)quad(0)); }
 
 KG_INLINE Vec load_first(const float* from, int64_t count) {

@@ -36,20 +36,6 @@ KG_INLINE uint32_t lane_bits(Mask mask) {
 // 2 * sign(x), for any x but -0.
 KG_INLINE Vec twice_sign(Vec x) { return (Vec)((((Bits)x & 0x80000000u) | 0x40000000u) & (Bits)(x != 0.0f)); }
 
-// One lane of a zip. GCC 12 miscompiles the shorter (lane % 2 ? b : a)[from] under its undefined-behaviour sanitizer.
-KG_INLINE float zipped(Vec a, Vec b, int lane, int first) {
-  const int from = lane / 4 * 4 + lane % 4 / 2 + first;
-  return lane % 2 ? b[from] : a[from];
-}
-
-// Within each group of four lanes: (a0, b0, a1, b1) and (a2, b2, a3, b3).
-KG_INLINE Vec zip_low(Vec a, Vec b) {
-  return from_lanes([&](int i) { return zipped(a, b, i, 0); });
-}
-KG_INLINE Vec zip_high(Vec a, Vec b) {
-  return from_lanes([&](int i) { return zipped(a, b, i, 2); });
-}
-
 // Group g of four lanes comes from the address quad(g), which need not be aligned.
 template <class Quad> KG_INLINE Vec load_quads(Quad quad) {
   Vec quads;

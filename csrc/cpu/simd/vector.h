@@ -35,18 +35,33 @@ KG_INLINE Vec twice_inverse_root(Vec x) {
   return inverse * fma(-(x * inverse), inverse, broadcast(3));
 }
 
-// Exchanges lanes 0 and 1, 2 and 3, and so on.
-template <int... kLane> KG_INLINE Vec swap_pairs(Vec x, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(x, x, (kLane ^ 1)...);
+// Lane i of the result is lane kSource(i) of a and b laid end to end.
+template <int (*kSource)(int), class V> KG_INLINE V shuffle(V a, V b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) KG_LAMBDA {
+    return __builtin_shufflevector(a, b, kSource(kLane)...);
+  }(std::make_integer_sequence<int, kLanes>());
 }
-KG_INLINE Vec swap_pairs(Vec x) { return swap_pairs(x, std::make_integer_sequence<int, kLanes>()); }
+template <int kKept, int kFlipped> constexpr int flipped(int lane) { return (lane & kKept) ^ kFlipped; }
+template <int kFirst> constexpr int zipped(int lane) { return (lane & ~3) + kFirst + lane % 4 / 2 + lane % 2 * kLanes; }
 
-// Each pair's first real, or its second, in both of its lanes.
-template <int kWhich, int... kLane> KG_INLINE Vec repeat_in_pairs(Vec x, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(x, x, (kLane / 2 * 2 + kWhich)...);
+// Within each group of four lanes: (a0, b0, a1, b1) and (a2, b2, a3, b3).
+KG_INLINE Vec zip_low(Vec a, Vec b) { return shuffle<zipped<0>>(a, b); }
+KG_INLINE Vec zip_high(Vec a, Vec b) { return shuffle<zipped<2>>(a, b); }
+
+// Gives each lane the combination of all the lanes whose indices differ from its index only in kBits. They are combined
+// pairwise, in a fixed order.
+template <int kBits = kLanes - 1, class V, class Combine> KG_INLINE V across_lanes(V x, Combine combine) {
+  constexpr int kBit = kBits & -kBits;
+  if constexpr (kBit != 0) x = across_lanes<kBits - kBit>(combine(x, shuffle<flipped<~0, kBit>>(x, x)), combine);
+  return x;
 }
-KG_INLINE Vec firsts(Vec x) { return repeat_in_pairs<0>(x, std::make_integer_sequence<int, kLanes>()); }
-KG_INLINE Vec seconds(Vec x) { return repeat_in_pairs<1>(x, std::make_integer_sequence<int, kLanes>()); }
+constexpr auto plus = [](auto a, auto b) KG_LAMBDA { return a + b; };
+template <class V> KG_INLINE auto sum_lanes(V x) { return across_lanes(x, plus)[0]; }
+
+// These turn each pair of lanes (a, b) into (b, a), (a, a), (b, b) and (-a, b).
+KG_INLINE Vec swap_pairs(Vec x) { return shuffle<flipped<~0, 1>>(x, x); }
+KG_INLINE Vec firsts(Vec x) { return shuffle<flipped<~1, 0>>(x, x); }
+KG_INLINE Vec seconds(Vec x) { return shuffle<flipped<~1, 1>>(x, x); }
 KG_INLINE Vec negate_firsts(Vec x) { return (Vec)((Wide)x ^ 0x80000000u); }
 
 KG_INLINE Vec keep_equal(Vec a, Vec b, Vec x) { return (Vec)((a == b) & (Mask)x); }
@@ -60,22 +75,12 @@ KG_INLINE void join_pairs(Vec& a, Vec& b) {
 }
 KG_INLINE void split_pairs(Vec& a, Vec& b) { join_pairs(a, b), join_pairs(a, b); }
 
-// Folds the lanes pairwise, in a fixed order.
-template <int kCount = kLanes, int kFirst = 0, class V, class Combine> KG_INLINE auto fold(V x, Combine combine) {
-  if constexpr (kCount == 1) {
-    return x[kFirst];
-  } else {
-    return combine(fold<kCount / 2, kFirst>(x, combine), fold<kCount / 2, kFirst + kCount / 2>(x, combine));
-  }
-}
-
-template <class V> KG_INLINE auto sum_lanes(V x) { return fold(x, std::plus<>()); }
-
-KG_INLINE Mask first_lanes(int64_t count) {
+KG_INLINE Mask lane_indices() {
   Mask lane{};
   KG_UNROLL for (int j = 0; j < kLanes; ++j) lane[j] = j;
-  return lane < static_cast<int32_t>(count);
+  return lane;
 }
+KG_INLINE Mask first_lanes(int64_t count) { return lane_indices() < static_cast<int32_t>(count); }
 
 // Calls visit(i, valid) for i = 0, kLanes, ... below count. Only the last vector pays for its mask.
 template <class Visit> KG_INLINE void for_each_vector(int64_t count, Visit visit) {

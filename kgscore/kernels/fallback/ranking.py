@@ -4,33 +4,40 @@ A pair's true score is that of `ordered_scores`. A tile's fast scores lie within
 nearly every comparison. The remaining pairs are scored again.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from ...arguments import RankingCall
 from ...formulas import ranking
-from ...formulas.piecewise import floats_per_piece, spans
+from ...formulas.piecewise import floats_per_piece
 from ...formulas.scoring import with_bias
 from ...formulas.tiles import id_mask, with_checked_ids
 from ..buffers import product_error
-from .tiles import PAIR_BYTES, Tile, Tiles, ordered_scores
+from .tiles import PAIR_BYTES, Chunk, Tile, Tiles, ordered_scores
 
-# Top-k rescores this number of entities beyond the k best, or k again if that is more.
-_LEAST_SPARE = 8
+# Top-k rescores this number of entities beyond the k best, or half of k if that is more.
+_LEAST_SPARE = 5
 
 
 def prepare(entities: Tensor, metric: str) -> None:
     """The fallback has no codes."""
 
 
+def _pieces(items: Tensor, floats_each: int) -> tuple[Tensor, ...]:
+    return items.split(max(floats_per_piece(torch.float32, items.device) // max(floats_each, 1), 1))
+
+
+def _all_scores(queries: Tensor, entities: Tensor, metric: str) -> Tensor:
+    """The true scores, less the bias, of queries [B, 1, d] against all the entities."""
+    return torch.cat([ordered_scores(queries, piece, metric) for piece in _pieces(entities, queries.numel())], 1)
+
+
 def _pair_scores(call: RankingCall, rows: Tensor, columns: Tensor) -> Tensor:
     """The true scores of the queries `rows` against the entities `columns`, which are lists of one length."""
-    at_once = max(floats_per_piece(torch.float32, rows.device) // max(call.queries.shape[1], 1), 1)
+    queries, entities, width = call.queries, call.entities, call.queries.shape[1]
     parts = [
-        ordered_scores(call.queries[rows[span]].float(), call.entities[columns[span]].float(), call.metric)
-        for span in spans(len(rows), at_once)
+        ordered_scores(queries.index_select(0, i).float(), entities.index_select(0, j).float(), call.metric)
+        for i, j in zip(_pieces(rows, width), _pieces(columns, width), strict=True)
     ]
     return with_bias(torch.cat(parts), None if call.bias is None else call.bias[columns])
 
@@ -52,19 +59,13 @@ def _error_bound(tile: Tile) -> Tensor:
         bound = (query + entity) * (8 * (rounding + product_error(query.device)))
     else:
         bound = (query + entity) * (width**0.5 * rounding)
-    return (
-        bound
-        if chunk.bias is None
-        else bound + 2**-22 * size(chunk.bias.nan_to_num(torch.nan, torch.inf, 0).abs().max())
-    )
+    if chunk.bias is not None:
+        bound += 2**-22 * size(chunk.bias.nan_to_num(torch.nan, torch.inf, 0).abs().max())
+    return bound
 
 
 def target_scores(call: RankingCall, scores: Tensor) -> None:
-    assert call.target is not None
-    columns = with_checked_ids(replace(call, starts=None, ids=call.target), "target").ids
-    assert columns is not None
-    (rows,) = ((columns >= call.first_id) & (columns < call.first_id + len(call.entities))).nonzero(as_tuple=True)
-    scores[rows] = _pair_scores(call, rows, columns[rows] - call.first_id)
+    scores.copy_(ranking.target_scores(call, ordered_scores))
 
 
 def rank(call: RankingCall, scores: Tensor, counts: Tensor) -> None:
@@ -92,13 +93,27 @@ def rank(call: RankingCall, scores: Tensor, counts: Tensor) -> None:
 def topk(call: RankingCall, scores: Tensor, ids: Tensor) -> None:
     call, k = with_checked_ids(call, "exclude"), call.k
     tiles = Tiles(call, PAIR_BYTES // 4)
-    listed = k + max(k, _LEAST_SPARE) * (8 if product_error(scores.device) else 1)
+    listed = k + max(k // 2, _LEAST_SPARE) * (8 if product_error(scores.device) else 1)
     for batch in tiles.batches if k else ():
         rows = torch.arange(len(scores), device=scores.device)[batch]
         if 8 * listed <= min(tiles.columns, len(call.entities)):
             rows = _from_shortlists(call, tiles, batch, rows, listed, scores, ids)
         if len(rows):
-            scores[rows], ids[rows] = _from_true_scores(call.for_queries(rows))
+            scores[rows], ids[rows] = ranking.best_entities(call.for_queries(rows), _all_scores)
+
+
+def _largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """An unsorted `topk`. On the CPU that reads a score at a time, and `amax` a vector. So a long row is dealt into
+    groups, and only the groups with the largest maxima are searched, with the columns that are left over."""
+    columns = scores.shape[1]
+    if not scores.is_cpu or (size := int((columns / count) ** 0.5) // 2) < 8:
+        return scores.topk(count, sorted=False)
+    dealt = columns - columns % size
+    groups = scores[:, :dealt].unflatten(1, (size, -1)).amax(1).topk(count, sorted=False).indices
+    places = (groups[:, :, None] + torch.arange(0, dealt, dealt // size)).flatten(1)
+    places = torch.cat([places, torch.arange(dealt, columns).expand(len(scores), -1)], 1)
+    found, order = scores.gather(1, places).topk(count, sorted=False)
+    return found, places.gather(1, order)
 
 
 def _from_shortlists(
@@ -106,40 +121,24 @@ def _from_shortlists(
 ) -> Tensor:
     """Fills the batch's results from each query's `listed` best fast scores. Returns the queries for which an entity
     outside that shortlist might belong in the result, because of ties or scores that are not finite."""
-    best = columns = bound = None
-    for chunk in tiles.chunks():
+
+    def shortlist(chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
         tile = tiles.tile(batch, chunk)
         fast = tile.scores()
         if call.ids is not None:
             fast.masked_fill_(id_mask(call, batch, chunk.first_id, fast.shape[1]), -torch.inf)
-        found, places = fast.topk(min(listed, fast.shape[1]))
-        if best is None or columns is None or bound is None:
-            best, columns, bound = found, places, _error_bound(tile)
-        else:
-            best, order = torch.cat([best, found], 1).topk(listed)
-            columns = torch.cat([columns, places + chunk.span.start], 1).gather(1, order)
-            bound = torch.maximum(bound, _error_bound(tile))
-    assert best is not None and columns is not None and bound is not None
-    is_complete = best[:, -1] < best[:, call.k - 1] - 2 * bound[:, 0]
+        found, places = _largest(fast, min(listed, fast.shape[1]))
+        return found, places + chunk.span.start, _error_bound(tile)[:, 0]
+
+    shortlists = map(shortlist, tiles.chunks())
+    best, columns, bound = next(shortlists)
+    for more, more_columns, more_bound in shortlists:
+        best, order = torch.cat([best, more], 1).topk(listed, sorted=False)
+        columns, bound = torch.cat([columns, more_columns], 1).gather(1, order), torch.maximum(bound, more_bound)
     columns, order = columns.sort()  # so that a tie goes to the lower id
     true_scores = _pair_scores(call, rows.repeat_interleave(listed), columns.view(-1)).view_as(columns)
     # A complete list has k entities that are neither excluded nor masked, so those that are can simply sort last.
-    true_scores, order = true_scores.masked_fill_(best.gather(1, order) == -torch.inf, -torch.inf).sort(
-        descending=True, stable=True
-    )
+    true_scores.masked_fill_(best.gather(1, order) == -torch.inf, -torch.inf)
+    true_scores, order = true_scores.sort(descending=True, stable=True)
     scores[batch], ids[batch] = true_scores[:, : call.k], columns.gather(1, order[:, : call.k]) + call.first_id
-    return rows[~is_complete]
-
-
-def _from_true_scores(call: RankingCall) -> tuple[Tensor, Tensor]:
-    tiles, results = Tiles(call, 2 * PAIR_BYTES), []
-    for batch in tiles.batches:
-        scores = tiles.queries.new_empty(len(tiles.queries[batch]), 0)
-        ids = scores.long()
-        for chunk in tiles.chunks():
-            true_scores = tiles.tile(batch, chunk).scores(ordered=True)
-            is_excluded = id_mask(call, batch, chunk.first_id, true_scores.shape[1])
-            more, more_ids = ranking.listable(true_scores, is_excluded, chunk.bias, chunk.first_id)
-            scores, ids = ranking.best_first(torch.cat([scores, more], 1), torch.cat([ids, more_ids], 1), call.k)
-        results.append((scores, ids))
-    return ranking.padded(results, call.k)
+    return rows[~(best.amin(1) + bound < true_scores[:, call.k - 1])]

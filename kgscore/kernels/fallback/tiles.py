@@ -109,17 +109,17 @@ class Tile:
         self.batch, self.queries, self.chunk, self.buffer = batch, queries, chunk, buffer
         self.metric, self.piece = METRICS[chunk.metric], floats_per_piece(torch.float32, queries.device)
 
-    def scores(self, for_backward: bool = False, ordered: bool = False) -> Tensor:
-        """The scores, bias included, which the caller may overwrite. `ordered` ones are those of `ordered_scores`."""
+    def scores(self, for_backward: bool = False) -> Tensor:
+        """The scores, bias included, which the caller may overwrite."""
         queries, entities, scores = self.queries, self.chunk.entities, self.buffer
         if self.chunk.rounded is not None:
             amx.multiply(scores, queries.bfloat16(), self.chunk.rounded.t(), isinstance(self.chunk.call, LossCall))
-        elif self.metric.is_product and not ordered:
+        elif self.metric.is_product:
             torch.mm(queries, entities.t(), out=scores)
-        elif self.metric.expands and not ordered:
+        elif self.metric.expands:
             self._fill_distances()
             scores = scores.neg() if for_backward else scores.neg_()
-        elif self.chunk.metric == "l1" and queries.is_cpu and not ordered and queries.numel():
+        elif self.chunk.metric == "l1" and queries.is_cpu and queries.numel():
             torch.neg(torch.cdist(queries, entities, p=1), out=scores)
         else:
             for span in self._broadcast_spans():
