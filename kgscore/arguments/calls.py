@@ -188,7 +188,7 @@ class RankingCall(SliceWithIds):
 class QueryCall(Call):
     """``queries[i] = message(entities[anchors[i]], relations[relation_ids[i]])``: a QueryMap of csrc/views.h."""
 
-    INPUTS, IDS = ("entities", "relations"), ("anchors", "relation_ids")  # the tables, and the ids of their rows
+    INPUTS = ("entities", "relations")
 
     entities: Tensor
     relations: Tensor
@@ -202,12 +202,19 @@ class QueryCall(Call):
     relation_layout: str = "plain"
     query_layout: str = "plain"
 
+    def lookups(self) -> list[tuple[str, Tensor, Tensor]]:
+        """For each of the `INPUTS`: the name of its ids, the table, and the ids."""
+        return [("anchors", self.entities, self.anchors), ("relation_ids", self.relations, self.relation_ids)]
+
 
 @dataclass
 class N3Call(Call):
-    INPUTS, IDS = ("table",), ("ids",)
+    INPUTS = ("table",)
 
     table: Tensor
     ids: Tensor
     complex: str | None
     sparse_grad: bool
+
+    def lookups(self) -> list[tuple[str, Tensor, Tensor]]:
+        return [("ids", self.table, self.ids)]

@@ -13,11 +13,9 @@ from ..runtime.rows import gather_rows
 
 def looked_up(call: QueryCall | N3Call) -> Iterator[Tensor]:
     """Each ``table[ids]`` in the call's precision, in which a dense gradient's repeated rows are also added up."""
-    for table_name, name in zip(call.INPUTS, call.IDS, strict=True):
-        table = getattr(call, table_name)
+    for name, table, ids in call.lookups():
         table = table.to(call.precision) if table.requires_grad and not call.sparse_grad else table
-        ids = ids_in_range(name, getattr(call, name), table.shape[0])
-        yield gather_rows(table, ids, call.sparse_grad).to(call.precision)
+        yield gather_rows(table, ids_in_range(name, ids, table.shape[0]), call.sparse_grad).to(call.precision)
 
 
 def _as_pairs(rows: Tensor, layout: str) -> Tensor:

@@ -69,25 +69,20 @@ def _table_gradient(call: QueryCall | N3Call, table: Tensor, ids: Tensor, rows: 
     return gradient
 
 
-def _wanted_lookups(call: QueryCall | N3Call) -> list[tuple[Tensor, Tensor]]:
-    names = compress(zip(call.INPUTS, call.IDS, strict=True), call.wanted or ())
-    return [(getattr(call, table), getattr(call, ids)) for table, ids in names]
-
-
 def _lookup_op(name: str, record: type[C], kernel: Any, gradient_kernel: Any, of_rows: Any) -> NativeOp[C]:
     """An op whose formula is `of_rows`. Its `gradient_kernel` fills each table's rows of gradient, unless None."""
 
-    def row_gradients(kernels: Kernels, call: C) -> list[Tensor]:
-        rows = [_empty_rows(call, *lookup) for lookup in _wanted_lookups(call)]
-        gradient_kernel(kernels, call, *placed(rows, call.wanted))
+    def row_gradients(kernels: Kernels, call: Any) -> list[Tensor]:
+        rows = [_empty_rows(call, table, ids) for _, table, ids in compress(call.lookups(), call.wanted)]
+        gradient_kernel(kernels, call, *(rows if all(call.wanted) else placed(rows, call.wanted)))
         return rows
 
     def row_gradients_formula(call: Any) -> list[Tensor]:
         return gradients_of(partial(of_rows, call), list(looked_up(call)), call.wanted, call.upstream)
 
-    def backward(call: C) -> list[Tensor]:
-        gradients = zip(_wanted_lookups(call), backward_op(call), strict=True)
-        return [_table_gradient(call, *lookup, rows) for lookup, rows in gradients]
+    def backward(call: Any) -> list[Tensor]:
+        rows, lookups = iter(backward_op(call)), compress(call.lookups(), call.wanted)
+        return [_table_gradient(call, table, ids, next(rows)) for _, table, ids in lookups]
 
     backward_op = NativeOp(f"{name}_backward", record, "Tensor[]", kernel=row_gradients, formula=row_gradients_formula)
     return NativeOp(name, record, kernel=kernel, formula=lambda c: of_rows(c, *looked_up(c)), backward=backward)
