@@ -186,7 +186,7 @@ def test_a_large_batch_is_screened_by_default_without_being_prepared(backend, me
             assert screened() - before >= 500 if share else screened() == before
 
 
-@pytest.mark.parametrize("kind", ["ascending", "crowded", "masked_at_first"])
+@pytest.mark.parametrize("kind", ["ascending", "crowded", "clustered", "masked_at_first"])
 @pytest.mark.parametrize("num_threads", [1, 3])
 @on_cpu
 def test_topk_stays_screened_where_many_entities_are_candidates(backend, metric, kind, num_threads):
@@ -195,10 +195,13 @@ def test_topk_stays_screened_where_many_entities_are_candidates(backend, metric,
     bias = {
         "ascending": order,  # each entity beats all the earlier ones
         "crowded": -1e3 * (order % 3 > 0),
+        "clustered": -1e3 * (order >= 500),
         "masked_at_first": torch.zeros(9000).masked_fill(order < 8000, -torch.inf),
     }[kind]
     if kind == "crowded":  # hundreds of intervals overlap the tenth best's
         entities[::3] = entities[0] + 0.15 * entities[::3]
+    if kind == "clustered":  # more of them than a list holds, which only their exact scores tell apart
+        entities[:500] = entities[0] + 1e-3 * entities[:500]
     with threads(num_threads):
         assert_unchanged(queries, entities, metric, bias=bias)
         before = torch.ops.kgscore_cpu.screened_queries()

@@ -45,7 +45,7 @@ class Candidates {
         k_(k),
         prune_at_(2 * k + kLeastGrowth) {}
 
-  // True once the candidates have outgrown the list, as when most scores tie. The query then takes the exact path.
+  // True once too many scores tie or too many pairs have been rescored. The query then takes the exact path.
   bool given_up() const { return given_up_; }
 
   // Adds the entities of a block that reach the threshold, and are neither excluded nor masked.
@@ -55,24 +55,26 @@ class Candidates {
       const uint32_t unmasked = lanes_not_below(load(scores.bias + i), broadcast(-FLT_MAX));
       append(score, scores.entities(i), lanes & unmasked & ~excluded[i / kLanes]);
     });
+    seen_ += scores.count;
     if (size_ >= prune_at_) make_room(rescorer);
   }
 
   // Adds the candidates that another task found for the same query.
   void absorb(const Candidates& other, Rescorer& rescorer) {
     given_up_ |= other.given_up_, threshold_ = std::max(threshold_, other.threshold_);
+    seen_ += other.seen_, rescored_ += other.rescored_;
     for_each_piece({0, other.size_}, kMaxBlockEntities, [&](Range part) {
       append_reaching(other, part);
       if (size_ >= prune_at_) make_room(rescorer);
     });
   }
 
-  // Offers `best` the exact score of every entity that can be in the top k, and returns how many those are.
+  // Offers `best` the exact score of every entity that can be in the top k, and returns the pairs rescored in all.
   int64_t finish(Shortlist& best, Rescorer& rescorer) {
     rescore_likeliest(rescorer);
     rescore(-kInfinity, size_, rescorer);
     for (int64_t i = 0; i < size_; ++i) best.offer(order_key(lows_[i], as_bits(entities_[i])));
-    return size_;
+    return rescored_;
   }
 
  private:
@@ -102,7 +104,9 @@ class Candidates {
   __attribute__((noinline)) void make_room(Rescorer& rescorer) {
     prune();
     if (size_ > capacity_ / 2) rescore_likeliest(rescorer);
-    if (size_ > capacity_ / 4 * 3) given_up_ = true, threshold_ = kInfinity, size_ = 0;
+    if (size_ > capacity_ / 4 * 3) rescore(-kInfinity, size_, rescorer), prune();
+    given_up_ |= size_ > capacity_ / 4 * 3 || rescored_ > 2 * capacity_ + seen_ / 16;
+    if (given_up_) threshold_ = kInfinity, size_ = 0;
     prune_at_ = std::min(size_ + size_ / 2 + kLeastGrowth, capacity_);
   }
 
@@ -118,7 +122,7 @@ class Candidates {
   void rescore(float least, int64_t most, Rescorer& rescorer) {
     int64_t places[Rescorer::kMaxEntities];
     float entities[Rescorer::kMaxEntities];
-    for (int64_t i = 0, count; i < size_ && most > 0; most -= count) {
+    for (int64_t i = 0, count; i < size_ && most > 0; most -= count, rescored_ += count) {
       for (count = 0; i < size_ && count < Rescorer::kMaxEntities; ++i) {
         places[count] = i, entities[count] = entities_[i];
         count += !(highs_[i] < least) & (lows_[i] != highs_[i]);
@@ -129,15 +133,14 @@ class Candidates {
   }
 
   float *lows_, *highs_, *entities_;  // `entities_` holds the bits of row numbers
-  int64_t capacity_, query_, k_, prune_at_, size_ = 0;
+  int64_t capacity_, query_, k_, prune_at_, size_ = 0, seen_ = 0, rescored_ = 0;
   float threshold_ = -kInfinity;
   bool given_up_ = false;
 };
 
 constexpr int64_t kGivenUp = std::numeric_limits<int64_t>::max();
 
-// Writes the top k of each query that is not given up. Returns each query's number of survivors, the candidates that
-// reach its last threshold, or kGivenUp.
+// Writes the top k of each query that is not given up. Returns each query's number of rescored pairs, or kGivenUp.
 inline std::vector<int64_t> topk_by_bounds(const QuerySubset& queries, const TopK& op, int64_t k, int64_t capacity,
                                            const Resources& resources) {
   const Slice& slice = queries.slice();
@@ -160,17 +163,17 @@ inline std::vector<int64_t> topk_by_bounds(const QuerySubset& queries, const Top
 
   const int64_t slots = round_up(Shortlist::slots(k), 2 * cpu::kCacheLine / kKeyBytes);  // tasks share no line
   const Buffer<uint64_t> keys(plan.tasks() * slots);
-  std::vector<int64_t> survivors(queries.size(), kGivenUp);
+  std::vector<int64_t> rescored(queries.size(), kGivenUp);
   for_each_row(plan, resources, [&](int64_t index, int64_t row) {
     Candidates list = lists.at(plan.task(0), row);
     for (int64_t part = 1; part < plan.parts_per_row(); ++part)
       list.absorb(lists.at(plan.task(part), row), rescorers[index]);
     if (list.given_up()) return;
     Shortlist best(&keys[index * slots], k);
-    survivors[row] = list.finish(best, rescorers[index]);
+    rescored[row] = list.finish(best, rescorers[index]);
     best.write(op, queries[row], slice.first_id, resources);
   });
-  return survivors;
+  return rescored;
 }
 
 // Wide rows leave many survivors if they are random, and few if they are trained. If the choice of path depends on
@@ -178,28 +181,28 @@ inline std::vector<int64_t> topk_by_bounds(const QuerySubset& queries, const Top
 inline bool screening_topk_is_faster(const Slice& slice, const TopK& op, int64_t k, int64_t capacity,
                                      const Resources& resources) {
   constexpr int64_t kTrialQueries = 7;
-  auto is_faster = [&](double survivors) {  // collecting the candidates costs about k more rescored pairs
-    return screening_is_faster(slice, op.screen, survivors < capacity / 2 ? survivors + k : slice.entities.rows);
-  };
+  // Collecting the candidates costs about k more rescored pairs.
+  auto is_faster = [&](double rescored) { return screening_is_faster(slice, op.screen, rescored + k); };
   if (!is_faster(1.5 * k)) return false;
-  if (is_faster(random_survivors(slice, k))) return true;
+  // A list that fills up is rescored before its threshold is final, which takes about three times as many pairs.
+  if (const double pairs = random_survivors(slice, k); is_faster(pairs < capacity ? pairs : 3 * pairs)) return true;
   const Costs costs(slice, op.screen);
   if (costs.screened(kTrialQueries, 0) > 0.1 * costs.exact(slice.num_queries)) return false;
   const QuerySubset trial(slice, {0, std::min(kTrialQueries, slice.num_queries)});
-  std::vector<int64_t> survivors = topk_by_bounds(trial, op, k, capacity, resources);
-  std::sort(survivors.begin(), survivors.end());
-  return is_faster(survivors[survivors.size() / 2]);
+  std::vector<int64_t> rescored = topk_by_bounds(trial, op, k, capacity, resources);
+  std::sort(rescored.begin(), rescored.end());
+  return is_faster(rescored[rescored.size() / 2]);
 }
 
 // Returns false if the exact path is faster for the whole call. The exact path then overwrites any output of the trial.
 inline bool screened_topk(const Slice& slice, const TopK& op, int64_t k, const Resources& resources) {
-  const int64_t capacity = 8 * k + std::clamp<int64_t>(slice.entities.rows / 24, kMaxBlockEntities, 4096);
+  const int64_t capacity = 8 * k + kMaxBlockEntities;  // longer lists cost more in page faults than they save
   if (!screening_topk_is_faster(slice, op, k, capacity, resources)) return false;
   const int64_t row_bytes = 6 * slice.entities.cols + resources.threads * 4 * Candidates::floats_for(capacity);
   for_each_batch(slice, row_bytes, resources, [&](const QuerySubset& queries) {
-    const std::vector<int64_t> survivors = topk_by_bounds(queries, op, k, capacity, resources);
-    cpu::screened_queries += queries.size() - std::count(survivors.begin(), survivors.end(), kGivenUp);
-    exact_topk(QuerySubset(queries, [&](int64_t row) { return survivors[row] == kGivenUp; }), op, k, resources);
+    const std::vector<int64_t> rescored = topk_by_bounds(queries, op, k, capacity, resources);
+    cpu::screened_queries += queries.size() - std::count(rescored.begin(), rescored.end(), kGivenUp);
+    exact_topk(QuerySubset(queries, [&](int64_t row) { return rescored[row] == kGivenUp; }), op, k, resources);
   });
   return true;
 }
