@@ -35,6 +35,8 @@ plugins:
 
 nav:
   - Overview: index.md
+  - tutorial.md
+  - concepts.md
   - Guides:
       - porting.md
       - command-line.md
@@ -46,6 +48,7 @@ nav:
       - pyg.md
       - graph4nlp.md
       - building.md
+      - troubleshooting.md
   - API reference:
       - api.md
       - reference/ops.md

@@ -25,7 +25,7 @@ from .runtime.backends import available_backends, backend, use_backend
 from .runtime.workspace import set_workspace_limit, workspace_limit
 from .workflow import load_model, load_triples
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GCN",

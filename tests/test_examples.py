@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import subprocess
@@ -5,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 
@@ -57,8 +59,24 @@ def test_sharded_training_resumes_on_another_number_of_processes(umls, tmp_path)
     assert mrr(3, 5) > 0.5 and len(list(tmp_path.iterdir())) == 5
 
 
-def test_the_readme_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[:1]
-    names = {}
-    exec(code, names)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readme_example_gives_the_loss_of_torch():
+    exec(blocks("README.md", "python")[0], names := {})
+    expected = torch.nn.functional.cross_entropy(names["queries"] @ names["entities"].T, names["targets"])
+    torch.testing.assert_close(names["loss"], expected)
     assert names["entities"].grad.any()
+
+
+def test_the_tutorial_finds_the_hidden_links(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    commands = f'python() {{ "{sys.executable}" "$@"; }}; kgscore() {{ python -m kgscore "$@"; }}\n'
+    script = commands + "".join(blocks("docs/tutorial.md", "sh"))
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=600, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout.split()[-1]) >= 90
+    exec(*blocks("docs/tutorial.md", "python"), names := {})
+    assert len(capsys.readouterr().out.splitlines()) == 3 and len(names["entities"]) == 135

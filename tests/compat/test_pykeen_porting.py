@@ -17,6 +17,10 @@ def test_the_code_runs():
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     (names["loss"] + names["sampled_loss"]).backward()
     assert names["bias"].grad.any() and names["entities"].weight.grad.isfinite().all()
+    logits, target = names["states"] @ names["items"].weight.T, names["history"][:, 1:]
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten(), ignore_index=0)
+    torch.testing.assert_close(names["next_item_loss"], expected)
+    assert not (names["recommended"][:, :, None] == names["history"][:, None]).any() and names["recommended"].all()
     assert len(names["ranks"]) == 2 * len(names["test"])
 
 
