@@ -41,6 +41,7 @@ struct Bfloat16Engine {
   int64_t depth() const { return ceil_div(slice.entities.cols, 2); }
 
   static constexpr int kTileRows = kRegisterRows;
+  static constexpr int64_t kChunkRows = 2 * FloatEngine::kChunkRows;  // the same depth, since queries come in pairs
   const Slice& slice;
   const int64_t first_row;
   Slice packed;  // the plan's queries in bf16x2, and the shape that the table has in bf16x2
@@ -90,7 +91,8 @@ class Bfloat16Engine::Backward {
         entities_(engine.capacity / 2, width_),
         entity_gradient_(engine.capacity, width_),
         staged_(2 * width_),
-        packed_weights_(kMaxChunkRows * kChunkStride) {}
+        by_entity_pairs_(kChunkRows * kHalfStride),
+        by_query_pairs_(kChunkRows / 2 * kChunkStride) {}
 
   bool needs_values() const { return false; }
 
@@ -111,37 +113,38 @@ class Bfloat16Engine::Backward {
                 second < entities.end ? row_for_gradient(slice_, second, staged_.get() + width_) : nullptr);
     }
     entity_gradient_.clear(entities.size());
-    ahead_ = gradient_prefetcher(out_.entities, entities, rows_.size());
   }
 
-  void take_row(int64_t, float*, const float*) {}
+  // G is rounded a row at a time, while the row is in L1, so only two rows of it are ever float32.
+  float* weights(int64_t place) { return rows_of_weights_[place & 1]; }
 
   // Every chunk but a task's last has an even number of rows, so the queries pair up here as they did in `begin`.
-  __attribute__((noinline)) void add_chunk(Range rows, const float* weights) {
-    const int64_t first = rows.begin - rows_.begin, count = block_.size();
-    float* packed = packed_weights_.get();
+  void take_row(int64_t row, int64_t place, const float*) {
+    const int64_t count = block_.size();
+    const float* from = weights(place);
+    float* to = by_entity_pairs_.get() + place * kHalfStride;
+    for (int64_t i = 0; out_.queries && i < count; i += 2 * kLanes) {
+      // Lanes past the block hold anything, NaN included, and would meet the table's padding.
+      const Vec second = zero_unless(first_lanes(count - i - kLanes), load(from + i + kLanes));
+      store(to + i / 2, round_to_bf16x2(load(from + i), second));
+    }
+    const bool is_second = place & 1;
+    if (!out_.entities.data || !(is_second || row + 1 == rows_.end)) return;
+    to = by_query_pairs_.get() + place / 2 * kChunkStride;
+    for (int64_t i = 0; i < count; i += kLanes) {
+      store(to + i, round_to_bf16x2(load(weights(0) + i), is_second ? load(from + i) : Vec{}));
+    }
+  }
+
+  void add_chunk(Range rows, BackwardPrefetcher& ahead) {
+    const int64_t first = rows.begin - rows_.begin;
     if (out_.queries) {
-      for (int64_t row = 0; row < rows.size(); ++row) {
-        // Lanes past the block hold anything, NaN included, and would meet the table's padding.
-        const float* from = weights + row * kChunkStride;
-        for (int64_t i = 0; i < count; i += 2 * kLanes) {
-          const Vec second = zero_unless(first_lanes(count - i - kLanes), load(from + i + kLanes));
-          store(packed + row * kChunkStride + i / 2, round_to_bf16x2(load(from + i), second));
-        }
-      }
-      add_product<Bf16x2Dot>({query_gradient_, first}, rows.size(), {packed, kChunkStride, 1}, {entities_, 0},
-                             packed_entities(), ahead_);
+      add_product<Bf16x2Dot>({query_gradient_, first}, rows.size(), {by_entity_pairs_.get(), kHalfStride, 1},
+                             {entities_, 0}, packed_entities(), ahead);
     }
     if (!out_.entities.data) return;
-    for (int64_t row = 0; row < rows.size(); row += 2) {
-      const float* from = weights + row * kChunkStride;
-      for (int64_t i = 0; i < count; i += kLanes) {
-        const Vec second = row + 1 < rows.size() ? load(from + kChunkStride + i) : Vec{};
-        store(packed + row / 2 * kChunkStride + i, round_to_bf16x2(load(from + i), second));
-      }
-    }
-    add_product<Bf16x2Dot>({entity_gradient_, 0}, count, {packed, 1, kChunkStride}, {queries_, first / 2},
-                           ceil_div(rows.size(), 2), ahead_);
+    add_product<Bf16x2Dot>({entity_gradient_, 0}, block_.size(), {by_query_pairs_.get(), 1, kChunkStride},
+                           {queries_, first / 2}, ceil_div(rows.size(), 2), ahead);
   }
 
   void end_block() {
@@ -168,14 +171,16 @@ class Bfloat16Engine::Backward {
     }
   }
 
+  static constexpr int64_t kHalfStride = kChunkStride - kMaxBlockEntities / 2;
+
   const Slice& slice_;
   int64_t width_;
   bool accumulate_ = false;
   Range rows_{0, 0}, block_{0, 0};
   Gradients out_;
   PackedMatrix queries_, query_gradient_, entities_, entity_gradient_;
-  Buffer<float> staged_, packed_weights_;
-  Prefetcher ahead_;
+  Buffer<float> staged_, by_entity_pairs_, by_query_pairs_;  // the last two are G in bf16x2, for dQ and for dE
+  alignas(cpu::kCacheLine) float rows_of_weights_[2][kChunkStride];
 };
 
 #else

@@ -40,6 +40,8 @@ struct FloatEngine {
       : slice(slice), capacity(block_capacity(slice)), query_norms(query_norms_for(slice, plan.rows(), resources)) {}
 
   static constexpr int kTileRows = kRegisterRows;
+  // Queries per chunk: deep enough to hide the tile's loads and stores of dE, while G takes at most 100 KB of L2.
+  static constexpr int64_t kChunkRows = 96;
   const Slice& slice;
   const int64_t capacity;
   const Buffer<float> query_norms;
@@ -105,11 +107,6 @@ class FloatEngine::Scorer : public BlockScorer {
   bool single_ = false;
 };
 
-// Prefetches the rows that a block's gradient will be written to, spread over the backward tiles of `queries` queries.
-inline Prefetcher gradient_prefetcher(const Matrix& gradient, Range block, int64_t queries) {
-  return Prefetcher(gradient, block, ceil_div(queries, kRegisterRows) * ceil_div(gradient.cols + 1, kTileWidth));
-}
-
 // Holds packed copies of a task's queries and of one block of entities, with their gradients.
 class FloatEngine::Backward {
  public:
@@ -124,7 +121,8 @@ class FloatEngine::Backward {
         query_gradient_(max_rows, width_),
         entities_(few_ ? 0 : engine.capacity, width_),
         entity_gradient_(few_ ? kFewQueries : engine.capacity, width_),
-        row_(few_ ? engine.capacity * round_up(width_, kLanes) : width_) {}
+        row_(few_ ? engine.capacity * round_up(width_, kLanes) : width_),
+        weights_(kChunkRows * kChunkStride) {}
 
   bool needs_values() const { return expands_; }
 
@@ -143,22 +141,23 @@ class FloatEngine::Backward {
     if (splits_) entities_.rearrange_pairs<true>(entities.size());
     entity_gradient_.clear(entities.size());
     std::fill_n(column_sums_, engine_.capacity, 0.0f);
-    ahead_ = gradient_prefetcher(out_.entities, entities, rows_.size());
   }
 
-  void take_row(int64_t row, float* weights, const float* values) {
+  float* weights(int64_t place) const { return weights_.get() + place * kChunkStride; }
+
+  void take_row(int64_t row, int64_t place, const float* values) {
     if (!expands_) return;
-    if (few_) return divide_by_distances(weights, values, block_.size());
-    prepare_l2_row(chunk({row, row + 1}, weights), 0, values, engine_.query_norms[row], column_sums_);
+    if (few_) return divide_by_distances(weights(place), values, block_.size());
+    prepare_l2_row(chunk({row, row + 1}, weights(place)), 0, values, engine_.query_norms[row], column_sums_);
   }
 
-  void add_chunk(Range rows, float* weights) {
-    if (few_) return add_chunk_of_few_queries(chunk(rows, weights));
+  void add_chunk(Range rows, BackwardPrefetcher& ahead) {
+    if (few_) return add_chunk_of_few_queries(chunk(rows, weights(0)));
     with_metric(engine_.slice.metric, [&](auto metric) {
       if constexpr (decltype(metric)::kTraits.formulation == Formulation::elementwise) {
-        add_elementwise_gradients<decltype(metric)>(chunk(rows, weights), ahead_);
+        add_elementwise_gradients<decltype(metric)>(chunk(rows, weights(0)), ahead);
       } else {
-        add_product_gradients(chunk(rows, weights), ahead_);
+        add_product_gradients(chunk(rows, weights(0)), ahead);
       }
     });
   }
@@ -226,8 +225,7 @@ class FloatEngine::Backward {
   Range rows_{0, 0}, block_{0, 0};
   Gradients out_;
   PackedMatrix queries_, query_gradient_, entities_, entity_gradient_;
-  Buffer<float> row_;
-  Prefetcher ahead_;
+  Buffer<float> row_, weights_;
   float column_sums_[kMaxBlockEntities];
 };
 

@@ -11,18 +11,16 @@
 // The engine also has a Backward for each task:
 //   begin(task, out, accumulate), end()  come before and after all of a task's work
 //   begin_block(entities), end_block()   the second writes the block's rows of the table's gradient
-//   take_row(query, weights, values)     sees each row of G once it is filled; `values` only if it needs_values()
-//   add_chunk(rows, weights)             adds a chunk of G, with kChunkStride between rows, to both gradients
+//   weights(place)                       the memory for the row of G at this place in a chunk
+//   take_row(query, place, values)       sees each row of G once it is filled; `values` only if it needs_values()
+//   add_chunk(rows, prefetcher)          adds a chunk of G, of at most kChunkRows rows, to both gradients
 //   query_gradient(query, to, add)       gives the task's sum for one query
 #pragma once
 
+#include "packed_matrix.h"
 #include "sweep.h"
-#include "tile.h"
 
 namespace kgscore::KG_TARGET {
-
-// Queries per chunk: deep enough to hide the tile's loads and stores of dE, while G takes at most 100 KB of L2.
-constexpr int64_t kMaxChunkRows = 96;
 
 // The row stride of G. It is not a multiple of 64, so that a column of G spreads over the cache sets.
 constexpr int64_t kChunkStride = kMaxBlockEntities + 16;
@@ -37,16 +35,14 @@ struct GradientOptions {
 };
 
 template <class Engine> class GradientTask {
-  static_assert(kMaxChunkRows % Engine::kTileRows == 0);
-
  public:
   GradientTask(const Engine& engine, const Plan& plan, const GradientOptions& options)
       : capacity_(engine.capacity),
+        panels_(ceil_div(engine.slice.entities.cols + 1, kTileWidth)),
         options_(options),
         scorer_(engine),
         backward_(engine, ceil_div(plan.rows().size(), plan.tasks() / plan.parts_per_row())),
-        computes_scores_(!options.kept && (options.reads_scores || backward_.needs_values())),
-        weights_(kMaxChunkRows * kChunkStride) {
+        computes_scores_(!options.kept && (options.reads_scores || backward_.needs_values())) {
     if (!plan.shares_entities()) return;
     const int64_t count = engine.slice.entities.rows, width = engine.slice.entities.cols;
     private_ = Buffer<float>(count * (width + 1));
@@ -62,16 +58,21 @@ template <class Engine> class GradientTask {
     const FlushSubnormals flush;
     const Gradients& out = outputs();
     backward_.begin(task, out, options_.accumulate);
-    const int64_t chunk_rows = cpu::even_piece(task.rows.size(), kMaxChunkRows, Engine::kTileRows);
+    const int64_t chunk_rows = cpu::even_piece(task.rows.size(), Engine::kChunkRows, Engine::kTileRows);
+    // How many tiles add to the gradient of these queries. The prefetches are spread over them.
+    auto tiles = [&](Range rows) { return ceil_div(rows.size(), kRegisterRows) * panels_; };
+    BackwardPrefetcher ahead;
     for_each_piece(task.entities, capacity_, [&](Range entities) {
       if (resources.cancelled()) return;
       computes_scores_ ? scorer_.load(task, entities) : scorer_.select(task, entities);
       backward_.begin_block(entities);
+      ahead.gradient = Prefetcher(out.entities, entities, tiles(task.rows));
       std::fill_n(bias_gradient_, capacity_, 0.0);
       for_each_piece(task.rows, chunk_rows, [&](Range rows) {
         if (resources.cancelled()) return;
         fill(task, rows, entities, source);
-        if (out.queries || out.entities.data) backward_.add_chunk(rows, weights_.get());
+        if (options_.kept) ahead.scores = options_.kept->prefetcher(rows, entities, 2 * tiles(rows));
+        if (out.queries || out.entities.data) backward_.add_chunk(rows, ahead);
       });
       backward_.end_block();
       for (int64_t i = 0, entity = entities.begin; out.bias && entity < entities.end; ++i, ++entity) {
@@ -90,23 +91,22 @@ template <class Engine> class GradientTask {
       computes_scores_ ? scorer_.compute(rows, tile) : scorer_.skip();
       float* values = options_.kept ? options_.kept->at(rows.begin, entities) : tile;
       for (int64_t row = rows.begin; row < rows.end; ++row, values += stride) {
-        float* weights = weights_.get() + (row - chunk.begin) * kChunkStride;
+        float* weights = backward_.weights(row - chunk.begin);
         source(task, row, scorer_.row(row, values), weights);
         scorer_.zero_masked(weights);
         if (outputs().bias) {
           for (int64_t i = 0; i < entities.size(); ++i) bias_gradient_[i] += weights[i];
         }
-        backward_.take_row(row, weights, values);
+        backward_.take_row(row, row - chunk.begin, values);
       }
     });
   }
 
-  int64_t capacity_;
+  int64_t capacity_, panels_;
   GradientOptions options_;
   typename Engine::Scorer scorer_;
   typename Engine::Backward backward_;
   bool computes_scores_;
-  Buffer<float> weights_;
   Buffer<float> private_;  // where tasks share the entities: this task's part of their gradient, then of the bias's
   double bias_gradient_[kMaxBlockEntities];
 };

@@ -7,7 +7,6 @@
 
 #include "block.h"
 #include "gradient_sweep.h"
-#include "packed_matrix.h"
 
 namespace kgscore::KG_TARGET {
 
@@ -22,7 +21,7 @@ struct GradientChunk {
   ChunkOperand queries, entities;
 };
 
-inline void add_product_gradients(const GradientChunk& chunk, Prefetcher& ahead) {
+inline void add_product_gradients(const GradientChunk& chunk, BackwardPrefetcher& ahead) {
   const ChunkOperand &q = chunk.queries, &e = chunk.entities;
   if (q.wanted) add_product(q.gradient, q.count, {chunk.weights, kChunkStride, 1}, e.values, e.count, ahead);
   if (e.wanted) add_product(e.gradient, e.count, {chunk.weights, 1, kChunkStride}, q.values, q.count, ahead);
@@ -89,7 +88,7 @@ KG_INLINE void gradient_tile(const GradientChunk& chunk, int64_t row, int64_t co
 }
 
 template <class Metric>
-__attribute__((noinline)) void add_elementwise_gradients(const GradientChunk& chunk, Prefetcher& ahead) {
+__attribute__((noinline)) void add_elementwise_gradients(const GradientChunk& chunk, BackwardPrefetcher& ahead) {
   constexpr int kRows = 4;  // beside the sums, a tile holds one entity and its gradient in registers
   const int64_t width = chunk.queries.values.matrix.width();
   for (int64_t row = 0; PairGradient<Metric>::kWeight != 1 && row < chunk.queries.count; ++row) {

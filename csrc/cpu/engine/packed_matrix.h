@@ -82,22 +82,36 @@ struct StridedWeights {
   int64_t row_stride, k_stride;
 };
 
+// What the backward tiles prefetch: the rows that a block's gradient will be written to, and the next chunk's cached
+// scores.
+struct BackwardPrefetcher {
+  Prefetcher gradient, scores;
+  KG_INLINE void step() { gradient.step(), scores.step(); }
+};
+
 // sums[i] += sum over k of weights[i, k] * terms[k], for i below `rows` and k below `depth`.
 template <class Inner = Dot>
 __attribute__((noinline)) void add_product(PackedRows sums, int64_t rows, StridedWeights weights, PackedRows terms,
-                                           int64_t depth, Prefetcher& ahead) {
-  const int64_t width = sums.matrix.width();
-  for (int64_t row = 0; row < rows; row += kRegisterRows) {
-    for (int64_t col = 0; col < width; col += kTileWidth) {
+                                           int64_t depth, BackwardPrefetcher& ahead) {
+  // The rows are the inner loop, so that a panel of `terms` stays in L1.
+  for (int64_t col = 0, width = sums.matrix.width(); col < width; col += kTileWidth) {
+    for (int64_t row = 0; row < rows; row += kRegisterRows) {
       ahead.step();
       float* out = sums.at(row, col);
       const TileOperands in{weights.data + row * weights.row_stride, weights.row_stride, weights.k_stride,
                             terms.at(0, col), depth};
-      with_tile(rows - row, width - col, [&](auto tile_rows, auto vectors) KG_LAMBDA {
+      auto add_tile = [&](auto tile_rows, auto vectors) KG_LAMBDA {
         for (int i = 0; i < tile_rows * kTileWidth; i += 16) __builtin_prefetch(out + i, 1);
         Tile<Inner, tile_rows, vectors>(in).for_each([&](int r, int lane, Vec sum)
                                                          KG_LAMBDA { add_to(out + r * kTileWidth + lane, sum); });
-      });
+      };
+      // In a panel of one vector, six sums are too few to hide the latency of a multiply-add.
+      if (width - col <= kLanes && rows - row >= 2 * kRegisterRows) {
+        add_tile(std::integral_constant<int, 2 * kRegisterRows>(), std::integral_constant<int, 1>());
+        row += kRegisterRows;
+      } else {
+        with_tile(rows - row, width - col, add_tile);
+      }
     }
   }
 }

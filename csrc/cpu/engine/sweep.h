@@ -19,7 +19,8 @@ constexpr int64_t kMaxBlockEntities = 256;
 // The metric values of all the plan's rows, kept between two sweeps in the order in which both visit them.
 class ScoreCache {
  public:
-  ScoreCache(int64_t max_rows, int64_t num_entities) : values_(max_rows * round_up(num_entities, kLanes)) {}
+  ScoreCache(int64_t max_rows, int64_t num_entities)
+      : size_(max_rows * round_up(num_entities, kLanes)), values_(size_) {}
 
   void hold(Range rows) { rows_ = rows; }
 
@@ -28,8 +29,16 @@ class ScoreCache {
     return values_.get() + block.begin * rows_.size() + (row - rows_.begin) * stride(block);
   }
 
+  // Prefetches the values that follow these rows' in the cache, and as many.
+  Prefetcher prefetcher(Range rows, Range block, int64_t steps) const {
+    float* next = at(rows.end, block);
+    const int64_t count = std::min(rows.size() * stride(block), values_.get() + size_ - next);
+    return Prefetcher({next, Dtype::float32, 1, count, count, 1}, {0, count > 0}, steps);
+  }
+
  private:
   Range rows_{0, 0};
+  int64_t size_;
   Buffer<float> values_;
 };
 
