@@ -31,7 +31,8 @@ def plain_loss(run, batch):
     scores, ids = scores + (0 if bias is None else bias), torch.arange(len(entities)) if among is None else among
     if options.loss == "ce":
         assert torch.equal(ids[truth], batch[:, 2])
-        loss = cross_entropy(scores, truth)
+        ends = decoder.score_triples(entities[batch[:, :1]], kinds[:, None], entities[batch[:, [2, 0]]])
+        loss = cross_entropy(scores, truth) - options.anchor_weight * ends.log_softmax(1)[:, 0].mean()
     else:
         labels = run.answers.tails(batch[:, 0], batch[:, 1]).to_dense(len(entities))
         assert labels[:, ids].sum() == labels.sum()
@@ -48,7 +49,8 @@ def plain_loss(run, batch):
     ("model", "encoder"), [*itertools.product(MODELS, ["none"]), ("complex", "gcn"), ("distmult", "compgcn")]
 )
 def test_steps_equal_autograd_and_torchs_adagrad(model, encoder, loss, negatives):
-    options = Recipe.of(model, encoder=encoder, loss=loss, negatives=negatives, dim=6, batch_size=16, n3=0.1)
+    terms = {"n3": 0.1, "anchor_weight": 0.0 if negatives == "all" else 0.5}
+    options = Recipe.of(model, encoder=encoder, loss=loss, negatives=negatives, dim=6, batch_size=16, **terms)
     data = random_graph(50)
     weights = {name: torch.randn(shape) / 2 for name, shape in options.weight_shapes(data).items()}
     ours, plain = (Trainer(data, options, "cpu", {k: v.clone() for k, v in weights.items()}) for _ in range(2))

@@ -161,6 +161,8 @@ def plain_loss(run, batch):
     scores, smoothing, half = scores + (0 if bias is None else bias), options.label_smoothing, len(batch) // 2
     if options.loss == "ce":
         losses = cross_entropy(scores, truth, label_smoothing=smoothing, reduction="none")
+        ends = decoder.score_triples(entities[heads, None], relations[kinds, None], entities[batch[:, [2, 0]]])
+        losses = losses - options.anchor_weight * ends.log_softmax(1)[:, 0]
         loss, tails = (losses * table[heads, kinds, batch[:, 2]]).mean(), batch[:half, 2]
     else:
         pairs = table[heads, kinds][:, ids]
@@ -186,7 +188,8 @@ def weighted_graph():
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize(("model", "encoder"), [*((model, "none") for model in MODELS), ("distmult", "compgcn")])
 def test_a_step_has_the_loss_and_the_gradients_of_plain_pytorch(monkeypatch, model, encoder, loss, negatives):
-    options = {"encoder": encoder, "loss": loss, "negatives": negatives, "label_smoothing": 0.1, "relation_weight": 2}
+    options = {"encoder": encoder, "loss": loss, "negatives": negatives, "label_smoothing": 0.1}
+    options |= {"relation_weight": 2, "anchor_weight": 0.5}
     recipe, data = Recipe.of(model, **options, dim=6, batch_size=8, n3=0, p=2), weighted_graph()
     run = Trainer(data, recipe, "cpu", {k: torch.randn(shape) / 2 for k, shape in recipe.weight_shapes(data).items()})
     run.epoch, parameters = 1, list(run.model.parameters())

@@ -39,7 +39,7 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {"transe": {"n3": 0.0}, "rotate": {
 _LIMITS = {
     "dim": MOST_COLUMNS + 1,
     **dict.fromkeys(("epochs", "patience", "batch_size"), 1e100),  # `weights_only` refuses a very long integer
-    **dict.fromkeys(("lr", "n3", "relation_weight"), torch.finfo(torch.float32).max),
+    **dict.fromkeys(("lr", "n3", "relation_weight", "anchor_weight"), torch.finfo(torch.float32).max),
     **dict.fromkeys(("label_smoothing", "average"), 1),
     **dict.fromkeys(("seed", "negatives"), 2**63),
     "holdout": 0.5,
@@ -51,7 +51,7 @@ _LEAST_COUNTS = {"dim": 1, "epochs": 1, "patience": 1, "batch_size": 1, "negativ
 # A saved recipe that lacks an option takes this value, which gives the behaviour from before the option existed.
 # Every new option needs an entry here, and the model file then needs no new version.
 OPTIONS_ADDED_LATER: dict[str, Any] = {"precision": "float32", "negatives": "all", "holdout": "auto"}  # in 0.2.0
-OPTIONS_ADDED_LATER |= {"relation_weight": 0.0, "average": 0.0}
+OPTIONS_ADDED_LATER |= {"relation_weight": 0.0, "anchor_weight": 0.0, "average": 0.0}
 
 
 class ModelOptions(TypedDict, total=False):
@@ -72,6 +72,7 @@ class ModelOptions(TypedDict, total=False):
     negatives: Negatives
     holdout: Holdout
     relation_weight: float
+    anchor_weight: float
     average: float
 
 
@@ -103,6 +104,7 @@ class Recipe:
         holdout: The share held out for validation, and again for test; "auto" is a tenth, at most 20,000.
         relation_weight: The weight of predicting the relation of (head, ?, tail); 0 turns it off.
         average: The memory of the weights' moving average, as a share of the steps so far; 0 turns it off.
+        anchor_weight: Under cross-entropy, the weight of ranking each answer above the query's own entity.
     """
 
     model: Model = "complex"
@@ -122,6 +124,7 @@ class Recipe:
     holdout: Holdout = "auto"
     relation_weight: float = 0.0
     average: float = 0.0
+    anchor_weight: float = 0.0
 
     @staticmethod
     def of(model: Model = "complex", **options: Unpack[ModelOptions]) -> "Recipe":

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, embedding
+from torch.nn.functional import binary_cross_entropy_with_logits, embedding, softplus
 
 from ...answer_index import AnswerIndex
 from ...answers import Answers
 from ...arguments import METRICS
+from ...formulas.scoring import pair_scores
 from ...models import ComplEx, Metrics, RotatE, SharedNegatives
 from ...models.decoders import ComplexDecoder
 from ...ops import bce_loss, cross_entropy, n3
@@ -193,6 +194,12 @@ class Trainer:
             if self.recipe.relation_weight and self.epoch > 0:
                 relation_loss = self._relation_loss(entities, relations, columns, sparse)
                 loss = loss.add(relation_loss, alpha=self.recipe.relation_weight)
+        if self.recipe.anchor_weight and self.recipe.loss == "ce":
+            # A query's anchor is its hardest wrong answer under a nearly symmetric relation, and is seldom sampled.
+            tail, anchor = (embedding(ends, entities, sparse=sparse) for ends in (columns[2], heads))
+            terms = softplus(pair_scores(queries, anchor, decoder.metric) - pair_scores(queries, tail, decoder.metric))
+            terms = terms if self.loss_weights is None else terms * self.loss_weights[columns[3]]
+            loss = loss.add(terms.mean(), alpha=self.recipe.anchor_weight)
         if self.loss_weights is not None and isinstance(truth, Answers):
             # The kernel gave each answer's term a weight of 1, so the rest of its weight is added here.
             rows, tails = (answers := self.answers.tails(heads, kinds)).pairs()
