@@ -78,6 +78,12 @@ def test_the_search_climbs_to_a_peak(umls, monkeypatch, peak):
     assert chosen == replace(chosen, **{"relation_weight": 0.0} | peak)
 
 
+@pytest.mark.parametrize(("negatives", "loss", "chosen"), [(20, "ce", 0.3), ("all", "ce", 0), (20, "bce", 0)])
+def test_the_anchor_term_is_tried_only_under_a_sampled_softmax(umls, monkeypatch, negatives, loss, chosen):
+    monkeypatch.setattr(trials, "_validation_curve", lambda trainer, recipe, *_: [0.5 + recipe.anchor_weight])
+    assert new_trainer(umls, negatives=negatives, loss=loss).recipe.anchor_weight == chosen
+
+
 def test_a_hopeless_or_diverging_trial_is_dropped_early(umls):
     trainer = new_trainer(umls, dim=8, epochs=6, batch_size=2000, defer_trials=True)
     assert len(trials._validation_curve(trainer, trainer.recipe, [0.0] * 3, iter)) == 3
@@ -91,7 +97,7 @@ def test_the_rules_alone_choose_without_validation_or_effort(umls, options):
     assert list(run_trials(trainer)) == [] and trainer.run_epoch() > 0
 
 
-@pytest.mark.parametrize("options", [(), ("--model", "rotate", "--p", 2, "--seed", 3)], ids=str)
+@pytest.mark.parametrize("options", [("--negatives", 20), ("--model", "rotate", "--p", 2, "--seed", 3)], ids=str)
 def test_the_printed_command_repeats_the_model_without_trials(run, umls, tmp_path, options):
     data = tmp_path / "it's a graph.txt"
     data.write_text((umls / "train.txt").read_text().replace("\t", "\x1f"))
