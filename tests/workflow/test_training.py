@@ -32,7 +32,7 @@ def plain_loss(run, batch):
     if options.loss == "ce":
         assert torch.equal(ids[truth], batch[:, 2])
         ends = decoder.score_triples(entities[batch[:, :1]], kinds[:, None], entities[batch[:, [2, 0]]])
-        loss = cross_entropy(scores, truth) - options.anchor_weight * ends.log_softmax(1)[:, 0].mean()
+        loss = cross_entropy(scores, truth) - (run.epoch > 0) * options.anchor_weight * ends.log_softmax(1)[:, 0].mean()
     else:
         labels = run.answers.tails(batch[:, 0], batch[:, 1]).to_dense(len(entities))
         assert labels[:, ids].sum() == labels.sum()
@@ -62,6 +62,7 @@ def test_steps_equal_autograd_and_torchs_adagrad(model, encoder, loss, negatives
     for state in ours.optimizer.state.values():
         state["sum"].fill_(0.01)
     for seed, batch in enumerate(ours.batches()[:3]):
+        ours.epoch = plain.epoch = seed
         torch.manual_seed(seed)
         actual = ours.step(batch)
         torch.manual_seed(seed)

@@ -194,8 +194,9 @@ class Trainer:
             if self.recipe.relation_weight and self.epoch > 0:
                 relation_loss = self._relation_loss(entities, relations, columns, sparse)
                 loss = loss.add(relation_loss, alpha=self.recipe.relation_weight)
-        if self.recipe.anchor_weight and self.recipe.loss == "ce":
+        if self.recipe.anchor_weight and self.recipe.loss == "ce" and self.epoch > 0:
             # A query's anchor is its hardest wrong answer under a nearly symmetric relation, and is seldom sampled.
+            # Like relation prediction, the term would slow the first epoch.
             tail, anchor = (embedding(ends, entities, sparse=sparse) for ends in (columns[2], heads))
             terms = softplus(pair_scores(queries, anchor, decoder.metric) - pair_scores(queries, tail, decoder.metric))
             terms = terms if self.loss_weights is None else terms * self.loss_weights[columns[3]]
