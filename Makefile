@@ -68,7 +68,7 @@ build-cuda-host: $(VENV)/.linked
 # The sanitizers make the emulator many times slower, so they get the tests that reach every kernel's edges.
 test-cuda-host: export KGSCORE_BACKEND = cuda-host
 test-cuda-host: build-cuda-host
-	KGSCORE_SHUFFLE=1 tests/on_library.sh none build/host/libkgscore_cuda_host.so $(ARGS)
+	KGSCORE_SHUFFLE=1 tests/on_library.sh none build/host/libkgscore_cuda_host.so $(or $(ARGS),-p tests.cuda.every_kernel)
 	KGSCORE_SHUFFLE=4 KGSCORE_TENSOR_CORES=1 tests/on_library.sh none build/host/libkgscore_cuda_host.so \
 		-k "autocast or masks or slices or test_bce_loss or test_cross_entropy or test_autograd"
 	KGSCORE_SHUFFLE=2 tests/on_library.sh address build/host-address/libkgscore_cuda_host.so -m edges

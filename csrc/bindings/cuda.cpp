@@ -1,7 +1,7 @@
 // The CUDA launchers as torch.ops.kgscore_cuda.*, on torch's stable ABI. kgscore/kernels/cuda is their only caller.
 //
 // Python passes torch's current stream as an integer, so this file needs nothing from a CUDA build of torch. Each
-// launcher returns a cudaError_t.
+// launcher's op returns a cudaError_t.
 #include "../cuda/kernels.h"
 #include "arguments.h"
 
@@ -21,7 +21,14 @@ LossChunk loss_chunk(Arguments& in) {
 const std::string kCodes = "Tensor? query_codes, Tensor? entity_codes, Tensor(t!)? exact_tiles, ";
 Codes codes(Arguments& in) { return {in.data_or_none<float>(), in.data_or_none<float>(), in.data_or_none<bool>()}; }
 
-// Tensor? near_weights, Tensor? flags, Tensor? query_sums, Tensor? entity_sums
+const std::string kShortlists =
+    "int k, int capacity, Tensor(k!) keys, Tensor(s!) sizes, Tensor(f!) thresholds, Tensor(b!) best, ";
+Shortlists shortlists(Arguments& in) {
+  return {in.integer(), in.integer(), in.data<uint64_t>(), in.data<int64_t>(), in.data<uint64_t>(), in.data<int64_t>()};
+}
+
+const std::string kNearPairs =
+    "Tensor(w!)? near_weights, Tensor(f!)? flags, Tensor(r!)? query_sums, Tensor(c!)? entity_sums, ";
 NearPairs near_pairs(Arguments& in) {
   return {in.matrix_or_none(), in.data_or_none<bool>(), in.data_or_none<float>(), in.data_or_none<float>()};
 }
@@ -37,8 +44,8 @@ PartialsJob job(Arguments& in) {
   const Arguments::Tensor *out = in.tensor_or_none(), *parts = in.tensor_or_none();
   const bool add = in.flag();
   const int64_t count = out ? out->numel() : 0;
-  if (count == 0) return {};
-  return {out->data_ptr(), parts->data_ptr(), in.dtype_of(out), in.dtype_of(parts), count, parts->numel() / count, add};
+  auto flat = [&](auto* x) { return Matrix{x->data_ptr(), in.dtype_of(x), x->numel() / count, count, count}; };
+  return count ? PartialsJob{flat(out), flat(parts), add} : PartialsJob{};
 }
 
 const std::string kFusedShape = "int format, int warps, int step, int blocks, int workspace, int max_terms, ";
@@ -85,12 +92,14 @@ template <class Op> void list_ops(Op op) {
     op(schema_of(name, "int device, int stream, " + arguments), [](Arguments& in) -> int64_t {
       const int device = in.integer();
       const auto stream = reinterpret_cast<Stream>(in.integer());
-      auto call = [&](auto launch, const auto&... views) {
+      try {
         // The runtime is linked statically, so it must be told the device even though torch's copy knows it.
-        const int error = use_device(device);
-        return error ? error : launch(views..., stream);
-      };
-      return std::apply(call, Read()(in));
+        std::apply([&](auto launch, const auto&... views) { use_device(device), launch(views..., stream); },
+                   Read()(in));
+        return 0;
+      } catch (const Failure& failure) {
+        return failure.error;
+      }
     });
   };
   launcher("check_ids", kIdSets + "int rows",
@@ -115,14 +124,11 @@ template <class Op> void list_ops(Op op) {
              return tuple{&split_product,
                           SplitProduct{in.matrix(), split_rows(in), in.flag(), in.matrix(), in.integer(), in.flag()}};
            });
-  launcher("split_near_pairs",
-           "Tensor queries, Tensor(g!) gradient, Tensor(w!)? near_weights, Tensor(f!)? flags, Tensor(q!)? query_sums, "
-           "Tensor(e!)? entity_sums",
+  launcher("split_near_pairs", "Tensor queries, Tensor(g!) gradient, " + kNearPairs,
            [](Arguments& in) { return tuple{&split_near_pairs, in.matrix(), in.matrix(), near_pairs(in)}; });
   launcher("distance_backward",
-           "int metric, Tensor queries, Tensor entities, Tensor weights, Tensor? near_weights, Tensor? flags, "
-           "Tensor? query_sums, Tensor? entity_sums, Tensor(q!)? d_queries, bool add_queries, Tensor(e!)? d_entities, "
-           "bool add_entities",
+           "int metric, Tensor queries, Tensor entities, Tensor weights, " + kNearPairs +
+               "Tensor(q!)? d_queries, bool add_queries, Tensor(e!)? d_entities, bool add_entities",
            [](Arguments& in) {
              return tuple{&distance_backward,
                           DistanceBackward{MetricKind(in.integer()), in.matrix(), in.matrix(), in.matrix(),
@@ -144,19 +150,9 @@ template <class Op> void list_ops(Op op) {
            [](Arguments& in) { return tuple{&prepare, in.matrix(), in.data<float>()}; });
   launcher("rank", kSlice + kCodes + kRank,
            [](Arguments& in) { return tuple{&rank, in.slice(), codes(in), in.rank()}; });
-  launcher("topk_append",
-           kSlice + kCodes + kIdSets + "int first_row, int k, int capacity, Tensor(k!) keys, Tensor(s!) sizes, " +
-               "Tensor(f!) thresholds, Tensor(b!) best",
-           [](Arguments& in) {
-             const Slice slice = in.slice();
-             return tuple{&topk_append,
-                          slice,
-                          codes(in),
-                          in.id_sets(),
-                          in.integer(),
-                          Shortlists{slice.num_queries, in.integer(), in.integer(), in.data<uint64_t>(),
-                                     in.data<int64_t>(), in.data<uint64_t>(), in.data<int64_t>()}};
-           });
+  launcher("topk_append", kSlice + kCodes + kIdSets + "int first_row, " + kShortlists, [](Arguments& in) {
+    return tuple{&topk_append, in.slice(), codes(in), in.id_sets(), in.integer(), shortlists(in)};
+  });
   launcher("topk_decode", "Tensor best, int first_id, Tensor(s!) scores, Tensor(i!) ids", [](Arguments& in) {
     const Arguments::Tensor* best = in.tensor();
     return tuple{&topk_decode, in.data_of<int64_t>(best), best->numel(),

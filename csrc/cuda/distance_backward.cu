@@ -31,7 +31,6 @@ __global__ void split_near_pairs_kernel(Rows queries, Rows gradient, Rows values
       norm = fma(queries.read(row, k), queries.read(row, k), norm);
     norm = warp_sum(norm);
     bool any_near = false;
-#pragma unroll
     for (int i = 0; i < 4; ++i) {
       // A pair at distance 0 has no gradient, and nor has a column past the end, which reads as 0.
       const float weight = value.at[i] == 0 ? 0 : quick_divide(far.at[i], -value.at[i]);
@@ -48,7 +47,6 @@ __global__ void split_near_pairs_kernel(Rows queries, Rows gradient, Rows values
     }
     if (flagged) values.write_quad(row, col, close);
   }
-#pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (col + i < values.cols) near.entity_sums[down * values.cols + col + i] = entity_sums.at[i];
   }
@@ -65,27 +63,15 @@ struct BackwardMemory {
   float other[kDepth][kBackwardColumns];
 };
 
+// One side's gradient.
 struct BackwardOperands {
-  Rows self, other, partials;
-  int64_t splits, depth_per_split;
-  bool add;
+  Rows self, other;
+  Partials out;
   const float* far_sums;  // for L2, the patches' sums of W: [num_far_sums, self.rows]
   int64_t num_far_sums;
-
-  BackwardOperands(const Matrix& self, const Matrix& other, const Partials& out, const float* far_sums,
-                   int64_t num_far_sums)
-      : self(self),
-        other(other),
-        partials(float_rows(out.data, out.splits * self.rows, self.cols)),
-        splits(out.splits),
-        depth_per_split(ceil_div(ceil_div(other.rows, std::max<int64_t>(splits, 1)), kDepth) * kDepth),
-        add(out.add),
-        far_sums(far_sums),
-        num_far_sums(num_far_sums) {}
-
-  __host__ KG_INLINE int64_t blocks() const {
-    return ceil_div(self.cols, kBackwardColumns) * ceil_div(self.rows, kBackwardRows) * splits;
-  }
+  Rows partials = float_rows(out.data, (out.splits * self.rows), self.cols);
+  int64_t depth_per_split = ceil_div(ceil_div(other.rows, std::max<int64_t>(out.splits, 1)), kDepth) * kDepth;
+  int64_t blocks = ceil_div(self.cols, kBackwardColumns) * ceil_div(self.rows, kBackwardRows) * out.splits;
 };
 
 // G, as [queries, entities]. For L2 it is the near pairs' W, and only the flagged patches are read.
@@ -117,7 +103,6 @@ KG_INLINE void stage(const BackwardOperands& side, const ScoreGradient& weights,
       // Two lanes read one 32-byte sector of a row, and the padding puts their stores on different banks.
       const int i = thread / 2, j = part * 8 + thread % 2 * 4;
       const Quad quad = weights.read(first_self + i, first_other + j);
-#pragma unroll
       for (int step = 0; step < 4; ++step) memory.weights[j + step][i] = quad.at[step];
     } else {
       const int j = part * kWarps + thread / kWarp, i = lane_index() * 4;
@@ -153,7 +138,6 @@ KG_INLINE void side_gradient(const BackwardOperands& side, const ScoreGradient<M
 #pragma unroll 8
     for (int j = 0; j < kDepth; ++j) {
       const Quad weight = load_quad(&memory.weights[j][row]), other = load_quad(&memory.other[j][col]);
-#pragma unroll
       for (int r = 0; r < 4; ++r) add_gradient_quad<Metric>(sums[r], weight.at[r], self[r], other);
     }
   }
@@ -164,17 +148,11 @@ KG_INLINE void side_gradient(const BackwardOperands& side, const ScoreGradient<M
     if constexpr (kExpands<Metric>) {
       // The patches' sums are divided among the splits, and among the eight threads that have this row.
       float far = 0;
-      for (int64_t i = 8 * split + col / 4; exists && i < side.num_far_sums; i += 8 * side.splits)
+      for (int64_t i = 8 * split + col / 4; exists && i < side.num_far_sums; i += 8 * side.out.splits)
         far += side.far_sums[i * side.self.rows + out_row];
-      far = warp_sum(far, 8);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) sums[r].at[c] = fma(-far, self[r].at[c], sums[r].at[c]);
+      sums[r] = fma(-warp_sum(far, 8), self[r], sums[r]);
     }
-    if (exists && side.add && split == 0) {
-      const Quad before = side.partials.read_quad(out_row, first_col + col);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) sums[r].at[c] += before.at[c];
-    }
+    if (exists && side.out.add && split == 0) sums[r] = sums[r] + side.partials.read_quad(out_row, first_col + col);
     if (exists) side.partials.write_quad(split * side.self.rows + out_row, first_col + col, sums[r]);
   }
 }
@@ -182,31 +160,26 @@ KG_INLINE void side_gradient(const BackwardOperands& side, const ScoreGradient<M
 template <class Metric>
 __global__ void __launch_bounds__(kThreads, 2)
     distance_backward_kernel(BackwardOperands queries, BackwardOperands entities, ScoreGradient<Metric> weights) {
-  if (blockIdx.x < queries.blocks()) return side_gradient<Metric, true>(queries, weights, blockIdx.x);
-  side_gradient<Metric, false>(entities, weights, blockIdx.x - queries.blocks());
+  if (blockIdx.x < queries.blocks) return side_gradient<Metric, true>(queries, weights, blockIdx.x);
+  side_gradient<Metric, false>(entities, weights, blockIdx.x - queries.blocks);
 }
 
 }  // namespace
 
-int split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPairs& near, Stream stream) {
+void split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPairs& near, Stream stream) {
   const int64_t patches = query_patches(gradient) * entity_patches(gradient);
-  return launch(split_near_pairs_kernel, ceil_div(patches, kWarps), 0, stream, Rows(queries), Rows(gradient),
-                Rows(near.weights), near);
+  launch(split_near_pairs_kernel, ceil_div(patches, kWarps), 0, stream, Rows(queries), Rows(gradient),
+         Rows(near.weights), near);
 }
 
-int distance_backward(const DistanceBackward& op, Stream stream) {
-  const BackwardOperands queries(op.queries, op.entities, op.d_queries, op.near.query_sums, entity_patches(op.weights));
-  const BackwardOperands entities(op.entities, op.queries, op.d_entities, op.near.entity_sums,
-                                  query_patches(op.weights));
-  return with_metric(op.metric, [&](auto metric) -> int {
-    using Metric = decltype(metric);
-    if constexpr (Metric::kTraits.formulation == Formulation::product) {
-      return cudaErrorInvalidValue;  // cuBLAS computes the dot product's gradients
-    } else {
-      const ScoreGradient<Metric> weights{Rows(kExpands<Metric> ? op.near.weights : op.weights), op.near.flags};
-      return launch(distance_backward_kernel<Metric>, queries.blocks() + entities.blocks(), sizeof(BackwardMemory),
-                    stream, queries, entities, weights);
-    }
+void distance_backward(const DistanceBackward& op, Stream stream) {
+  const Rows left(op.queries), right(op.entities);
+  const BackwardOperands queries{left, right, op.d_queries, op.near.query_sums, entity_patches(op.weights)};
+  const BackwardOperands entities{right, left, op.d_entities, op.near.entity_sums, query_patches(op.weights)};
+  with_distance(op.metric, [&]<class Metric>(Metric) {
+    const ScoreGradient<Metric> weights{Rows(kExpands<Metric> ? op.near.weights : op.weights), op.near.flags};
+    launch(distance_backward_kernel<Metric>, queries.blocks + entities.blocks, sizeof(BackwardMemory), stream, queries,
+           entities, weights);
   });
 }
 

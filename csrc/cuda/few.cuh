@@ -47,7 +47,6 @@ __global__ void __launch_bounds__(kThreads, 2) few_kernel(Pairs pairs, IdSets ex
 #pragma unroll 2
     for (int k = 0; k < kFewDepth; k += 4) {
       const Quad entity = load_quad(&memory.entities[thread][k]);
-#pragma unroll
       for (int query = 0; query < kFewQueries; ++query) {
         if (query < queries.rows) sums[query].add(load_quad(&memory.queries[query][k]), entity);
       }

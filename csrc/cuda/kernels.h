@@ -1,4 +1,4 @@
-// The CUDA kernels' launchers. They only enqueue work: no allocation, no synchronisation. Each returns a cudaError_t.
+// The CUDA kernels' launchers. They only enqueue work: no allocation, no synchronisation.
 // kgscore/kernels/cuda joins them, with torch's matrix products, into the ops.
 #pragma once
 
@@ -7,6 +7,11 @@
 namespace kgscore::cuda {
 
 using Stream = void*;
+
+// What a launcher throws when the runtime returns a cudaError_t.
+struct Failure {
+  int error;
+};
 
 // The bindings export these, because Python sizes buffers by them.
 constexpr int kSegmentScores = 512;                        // the scores of one row that a warp holds at a time
@@ -117,12 +122,10 @@ struct SplitProduct {
   bool add;
 };
 
-// out = (add ? out : 0) + factor * the sum of the parts, over `count` contiguous elements of any dtypes.
+// out = (add ? out : 0) + factor * the sum of the rows of `parts`.
 struct PartialsJob {
-  void *out, *parts;  // null for nothing to do. They may be the same.
-  Dtype out_dtype, parts_dtype;
-  int64_t count, num_parts;
-  bool add;
+  Matrix out, parts;  // `out` has one row. They may be the same.
+  bool add = false;
 };
 
 struct ReducePartials {
@@ -133,11 +136,11 @@ struct ReducePartials {
 
 // Top-k's state between chunks of entities. Keys are those of math/order.h.
 struct Shortlists {
-  int64_t rows, k, capacity;
-  uint64_t* keys;            // [rows, capacity]: the best so far, then the chunk's keys that beat the threshold
-  int64_t* sizes;            // [rows]
-  uint64_t* threshold_keys;  // [rows]
-  int64_t* best;             // [rows, k], in no order, as signed integers that sort like the keys
+  int64_t k, capacity;
+  uint64_t* keys;            // [B, capacity]: the best so far, then the chunk's keys that beat the threshold
+  int64_t* sizes;            // [B]
+  uint64_t* threshold_keys;  // [B]
+  int64_t* best;             // [B, k], in no order, as signed integers that sort like the keys
 };
 
 // A batch's answers followed by its sampled negatives, as one list of candidates.
@@ -151,48 +154,48 @@ struct Candidates {
   float* bias;      // each candidate's correction, or -inf if its id came earlier in the list
 };
 
-int use_device(int device);
+void use_device(int device);
 const char* error_text(int error);
 
-int check_ids(const IdSets& sets, int64_t rows, Stream);
+void check_ids(const IdSets& sets, int64_t rows, Stream);
 
-int score(const Slice&, const Score&, Stream);
-int finish_scores(const ScoreChunk&, const Score&, Stream);  // here the values need no alignment
+void score(const Slice&, const Score&, Stream);               // for distances only
+void finish_scores(const ScoreChunk&, const Score&, Stream);  // here the values need no alignment
 
-int bce_loss(const LossChunk&, Stream);
-int cross_entropy(const LossChunk&, Stream);
+void bce_loss(const LossChunk&, Stream);
+void cross_entropy(const LossChunk&, Stream);
 
 // The most shared memory that a block may have, or 0 if the code for this GPU has no tensor-core instructions. The
 // screen and the five functions below need those instructions.
 int64_t tensor_core_bytes(int device);
-int round_rows(const Matrix& rows, const Floats& bias, Format, const RoundedRows& out, Stream);
-int split_product(const SplitProduct&, Stream);
+void round_rows(const Matrix& rows, const Floats& bias, Format, const RoundedRows& out, Stream);
+void split_product(const SplitProduct&, Stream);
 int64_t fused_shared_bytes(int64_t width, const FusedShape&);  // 0 if there is no such kernel
 int64_t fused_scratch_bytes(const Matrix& entities, int64_t num_queries, const FusedShape&);
-int fused_loss(const FusedLoss&, Stream);
+void fused_loss(FusedLoss, Stream);
 
 // Turns the float32 `gradient` of the scores into W = gradient / distance, with the near pairs moved to `near`.
-int split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPairs& near, Stream);
-int distance_backward(const DistanceBackward&, Stream);
-int reduce_partials(const ReducePartials&, Stream);
+void split_near_pairs(const Matrix& queries, const Matrix& gradient, const NearPairs& near, Stream);
+void distance_backward(const DistanceBackward&, Stream);
+void reduce_partials(const ReducePartials&, Stream);
 
-int target_scores(const Slice&, const TargetScores&, Stream);  // also checks the targets
+void target_scores(const Slice&, const TargetScores&, Stream);  // also checks the targets
 int64_t record_words(int64_t width, MetricKind);  // the length of a row's record in Codes; 0 if it is never screened
-int prepare(const Matrix& rows, float* codes, Stream);
-int rank(const Slice&, const Codes&, const Rank&, Stream);  // adds to the counts
+void prepare(const Matrix& rows, float* codes, Stream);
+void rank(const Slice&, const Codes&, const Rank&, Stream);  // adds to the counts
 
-// Top-k: `offer` adds a chunk of entities to the shortlists, and `decode` turns the final keys into scores and ids.
-// `first_row` is the chunk's first row in the slice that the keys refer to.
-int topk_append(const Slice&, const Codes&, const IdSets& exclude, int64_t first_row, const Shortlists&, Stream);
-int topk_decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids, Stream);
+// Top-k: `topk_append` adds a chunk of entities to the shortlists, and `topk_decode` turns the final keys into scores
+// and ids. `first_row` is the chunk's first row in the slice that the keys refer to.
+void topk_append(const Slice&, const Codes&, const IdSets& exclude, int64_t first_row, const Shortlists&, Stream);
+void topk_decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids, Stream);
 
-// `partials` is [items, edges / kSegmentEdges, width rounded up to 4]. The items of `out` follow one another.
-int aggregate(const Adjacency&, const Aggregate&, float* partials, Stream);
-int edge_scores(const Adjacency&, const EdgeScores&, Stream);
+// `partials` is [items, edges / kSegmentEdges, width rounded up to 4].
+void aggregate(const Adjacency&, const Aggregate&, float* partials, Stream);
+void edge_scores(const Adjacency&, const EdgeScores&, Stream);
 
-int query_map(const QueryMap&, Stream);
-int n3(const N3&, Stream);
-int update_rows(const RowUpdate&, Stream);
-int join_candidates(const Candidates&, Stream);
+void query_map(const QueryMap&, Stream);
+void n3(const N3&, Stream);
+void update_rows(const RowUpdate&, Stream);
+void join_candidates(const Candidates&, Stream);
 
 }  // namespace kgscore::cuda

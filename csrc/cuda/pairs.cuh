@@ -9,8 +9,6 @@
 
 #include "rows.cuh"
 
-#include "../math/id_sets.h"
-
 namespace kgscore::cuda {
 
 struct Pairs {
@@ -62,16 +60,25 @@ template <class Metric> struct PairAccumulators {
   }
 };
 
+// The metric's sums for row i of `left` and row j of `right`, over four columns at every `step` from `first` on.
+template <class Metric>
+KG_INLINE PairAccumulators<Metric> pair_sums(const Rows& left, int64_t i, const Rows& right, int64_t j, int first = 0,
+                                             int step = 4) {
+  PairAccumulators<Metric> sums;
+  const char *left_row = left.row_at(i), *right_row = right.row_at(j);
+  auto add_columns = [&](const Rows& a, const Rows& b) {
+#pragma unroll 4
+    for (int col = first; col < static_cast<int>(a.cols); col += step)
+      sums.add(a.load(left_row, col), b.load(right_row, col));
+  };
+  with_plain_case(add_columns, left, right);
+  return sums;
+}
+
 // One pair's score, computed by one thread straight from global memory. It is for a few scattered pairs.
 template <class Metric> KG_INLINE float pair_score(const Pairs& pairs, int64_t query, int64_t entity) {
-  const Rows queries = pairs.float_queries();
-  const void *query_row = queries.row_at(query), *entity_row = pairs.entities.row_at(entity);
-  PairAccumulators<Metric> sums;
-#pragma unroll 4
-  for (int k = 0; k < queries.cols; k += 4) {
-    sums.add(queries.convert(queries.fetch(query_row, k)), pairs.entities.convert(pairs.entities.fetch(entity_row, k)));
-  }
-  return add_bias(sums.value(), value_or(pairs.bias, entity, 0));
+  const float value = pair_sums<Metric>(pairs.float_queries(), query, pairs.entities, entity).value();
+  return add_bias(value, value_or(pairs.bias, entity, 0));
 }
 
 }  // namespace kgscore::cuda

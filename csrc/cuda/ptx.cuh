@@ -1,16 +1,8 @@
-// All the inline PTX, with what stands in for it in the host build.
+// All the inline PTX. The tests' host build takes tests/cuda/emulator/ptx.h in place of this file.
 #pragma once
-
-#include <cuda_runtime.h>
 
 namespace kgscore::cuda {
 
-#if defined(KG_CUDA_ON_HOST)
-KG_INLINE float quick_sqrt(float x) { return sqrtf(x); }
-KG_INLINE float quick_inverse_root(float x) { return 1 / sqrtf(x); }
-KG_INLINE float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
-KG_INLINE int fresh_thread_index() { return threadIdx.x; }
-#else
 // One instruction, where an exactly rounded root takes eight and a branch. It is exact for 0 and for infinity.
 KG_INLINE float quick_sqrt(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -35,25 +27,25 @@ KG_INLINE int fresh_thread_index() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
-#endif
+
+// The opposite: a pointer to global memory that stays in registers, where nvcc would compute it anew for each access.
+template <class T> KG_INLINE T* pinned(T* global) {
+  size_t address = __cvta_generic_to_global(global);
+  asm volatile("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+// One 16- or 8-byte store. nvcc splits a plain assignment into words where a nearby branch stores single elements.
+KG_INLINE void store_global(void* to, uint4 x) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+
+KG_INLINE void store_global(void* to, uint2 x) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(x.x), "r"(x.y) : "memory");
+}
 
 // The functions below need sm_80. They compile to nothing for older GPUs, where `tensor_core_bytes` keeps their kernels
 // from being launched.
-
-// Two floats, rounded to nearest, with `low` in the low half.
-template <bool kBfloat> KG_INLINE uint32_t round_pair(float low, float high) {
-  uint32_t pair = 0;
-#if defined(KG_CUDA_ON_HOST)
-  pair = emulator::cvt_pair(kBfloat, high, low);
-#elif __CUDA_ARCH__ >= 800
-  if constexpr (kBfloat) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-#endif
-  return pair;
-}
 
 // One tensor-core product of 16-bit fragments, summed in float32: sums [16 x 8] += left [16 x 16] * right [16 x 8].
 // Each register is two neighbours along the sum. Lane 4g + t has
@@ -61,19 +53,14 @@ template <bool kBfloat> KG_INLINE uint32_t round_pair(float low, float high) {
 //   right   x: column g, from 2t on    y: from 2t + 8 on
 //   sums    (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
 template <bool kBfloat> KG_INLINE void mma(float (&sums)[4], uint4 left, uint2 right) {
-#if defined(KG_CUDA_ON_HOST)
-  emulator::mma_m16n8k16(kBfloat, sums, left, right);
-#elif __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800
 #define KG_MMA(type)                                                                  \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
                : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y))
-  if constexpr (kBfloat) {
-    KG_MMA("bf16");
-  } else {
-    KG_MMA("f16");
-  }
+  if constexpr (kBfloat) KG_MMA("bf16");
+  if constexpr (!kBfloat) KG_MMA("f16");
 #undef KG_MMA
 #endif
 }
@@ -82,30 +69,23 @@ template <bool kBfloat> KG_INLINE void mma(float (&sums)[4], uint4 left, uint2 r
 // Lane 4g + t gets, of each matrix, columns 2t and 2t + 1 of row g or, transposed, rows 2t and 2t + 1 of column g.
 template <bool kTransposed> KG_INLINE uint4 load_matrices(const void* row) {
   uint4 x = {};
-#if defined(KG_CUDA_ON_HOST)
-  x = emulator::ldmatrix_x4(kTransposed, *static_cast<const uint4*>(row));
-#elif __CUDA_ARCH__ >= 800
-  const uint32_t address = __cvta_generic_to_shared(row);
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                 : "r"(address)
-                 : "memory");
-  }
+#if __CUDA_ARCH__ >= 800
+#define KG_LDMATRIX(layout)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)                                 \
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))                  \
+               : "memory")
+  if constexpr (kTransposed) KG_LDMATRIX(".trans");
+  if constexpr (!kTransposed) KG_LDMATRIX("");
+#undef KG_LDMATRIX
 #endif
   return x;
 }
 
-// Starts to copy 16 aligned bytes to shared memory, past the registers. Without `present` it writes zeros.
+// Starts to copy 16 aligned bytes to shared memory, past the registers. Without `present` it writes zeros, and
+// `global` may point anywhere.
 KG_INLINE void start_copy_16(void* shared, const void* global, bool present) {
-#if defined(KG_CUDA_ON_HOST)
-  emulator::cp_async(shared, global, present ? 16 : 0);
-#elif __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800
   const uint32_t address = __cvta_generic_to_shared(shared);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
@@ -116,9 +96,7 @@ KG_INLINE void start_copy_16(void* shared, const void* global, bool present) {
 
 // Waits for this thread's copies. Other threads see them after a barrier.
 KG_INLINE void finish_copies() {
-#if defined(KG_CUDA_ON_HOST)
-  emulator::cp_async_wait_all();
-#elif __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }

@@ -5,24 +5,7 @@
 
 namespace kgscore::cuda {
 
-template <class Column> KG_INLINE Quad from_columns(Column column) {
-  return {{column(0), column(1), column(2), column(3)}};
-}
-
-template <> KG_INLINE Quad splat<Quad>(float x) { return {{x, x, x, x}}; }
-KG_INLINE Quad operator+(Quad a, Quad b) {
-  return from_columns([&](int i) { return a.at[i] + b.at[i]; });
-}
-KG_INLINE Quad operator*(Quad a, Quad b) {
-  return from_columns([&](int i) { return a.at[i] * b.at[i]; });
-}
-KG_INLINE Quad operator-(Quad x) {
-  return from_columns([&](int i) { return -x.at[i]; });
-}
-KG_INLINE Quad fma(Quad a, Quad b, Quad c) {
-  return from_columns([&](int i) { return fma(a.at[i], b.at[i], c.at[i]); });
-}
-
+KG_INLINE Quad operator-(Quad x) { return {{-x.at[0], -x.at[1], -x.at[2], -x.at[3]}}; }
 KG_INLINE Quad swap_pairs(Quad x) { return {{x.at[1], x.at[0], x.at[3], x.at[2]}}; }
 KG_INLINE Quad firsts(Quad x) { return {{x.at[0], x.at[0], x.at[2], x.at[2]}}; }
 KG_INLINE Quad seconds(Quad x) { return {{x.at[1], x.at[1], x.at[3], x.at[3]}}; }

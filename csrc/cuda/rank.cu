@@ -1,6 +1,5 @@
 // Counts, for each query, the candidates that score above its target, tie with it, or compare as NaN. No score is
 // stored. The counts are integers, so adding them with atomics is exact and reproducible.
-#include "ids.cuh"
 #include "screen.cuh"
 
 namespace kgscore::cuda {
@@ -42,7 +41,6 @@ struct RankCounter {
     const int64_t target_entity = op.targets[row.query] - first_id;
     // The three counts, each at most 128, share one sum across the warp.
     int packed = 0;
-#pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const int which = kind(row.scores[i], target);
       packed += row.live[i] && row.entity(i) != target_entity && which >= 0 ? 1 << 8 * which : 0;
@@ -55,15 +53,15 @@ struct RankCounter {
 
 }  // namespace
 
-int target_scores(const Slice& slice, const TargetScores& op, Stream stream) {
-  return with_metric(slice.metric, [&](auto metric) {
-    return launch(target_scores_kernel<decltype(metric)>, ceil_div(slice.num_queries, kThreads), 0, stream,
-                  Pairs(slice), op.targets, op.scores);
+void target_scores(const Slice& slice, const TargetScores& op, Stream stream) {
+  with_metric(slice.metric, [&](auto metric) {
+    launch(target_scores_kernel<decltype(metric)>, ceil_div(slice.num_queries, kThreads), 0, stream, Pairs(slice),
+           op.targets, op.scores);
   });
 }
 
-int rank(const Slice& slice, const Codes& codes, const Rank& op, Stream stream) {
-  return screened_sweep(slice, codes, op.exclude, RankCounter{op, slice.num_queries, slice.first_id}, stream);
+void rank(const Slice& slice, const Codes& codes, const Rank& op, Stream stream) {
+  screened_sweep(slice, codes, op.exclude, RankCounter{op, slice.num_queries, slice.first_id}, stream);
 }
 
 }  // namespace kgscore::cuda

@@ -23,38 +23,34 @@ struct ScoreWriter {
   }
 };
 
+constexpr int kLaneValues = 8;
+
 // A warp per segment of a row. The output may be the input, so all of a lane's loads come before its stores.
-__global__ void finish_scores_kernel(ScoreChunk chunk, ScoreWriter out) {
-  constexpr int kBatch = 8;
-  const int64_t segments = ceil_div(out.scores.cols, kSegmentScores), row = global_warp() / segments;
-  if (row >= out.scores.rows) return;
-  const float* values = static_cast<const float*>(chunk.values.data) + row * chunk.values.row_stride;
-  const int64_t begin = global_warp() % segments * kSegmentScores,
-                end = smaller(begin + kSegmentScores, out.scores.cols);
-  for (int64_t first = begin + lane_index(); first < end; first += kBatch * kWarp) {
-    float scores[kBatch];
+__global__ void finish_scores_kernel(ScoreChunk chunk, ScoreWriter out, Divisor segments) {
+  const auto [query, segment] = segments.divide(global_warp());
+  if (query >= out.scores.rows) return;
+  const float* values = static_cast<const float*>(chunk.values.data) + query * chunk.values.row_stride;
+  WarpScores<kLaneValues> row{query, segment * kLaneValues * kWarp, {}, {}};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int64_t col = first + i * kWarp;
-      scores[i] = col < end ? add_bias(values[col], value_or(chunk.bias, col, 0)) : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kWarp < end) out.pair(row, first + i * kWarp, scores[i]);
-    }
+  for (int i = 0; i < kLaneValues; ++i) {
+    row.live[i] = row.entity(i) < out.scores.cols;
+    if (row.live[i]) row.scores[i] = add_bias(values[row.entity(i)], value_or(chunk.bias, row.entity(i), 0));
   }
+  out(row);
 }
 
 }  // namespace
 
-int score(const Slice& slice, const Score& op, Stream stream) {
-  return sweep(slice, IdSets{}, ScoreWriter{op.activation, Rows(op.scores)}, stream);
+void score(const Slice& slice, const Score& op, Stream stream) {
+  with_distance(slice.metric, [&]<class Metric>(Metric) {
+    sweep<Metric>(slice, IdSets{}, ScoreWriter{op.activation, Rows(op.scores)}, stream);
+  });
 }
 
-int finish_scores(const ScoreChunk& chunk, const Score& op, Stream stream) {
-  const int64_t warps = op.scores.rows * ceil_div(op.scores.cols, kSegmentScores);
-  return launch(finish_scores_kernel, ceil_div(warps, kWarps), 0, stream, chunk,
-                ScoreWriter{op.activation, Rows(op.scores)});
+void finish_scores(const ScoreChunk& chunk, const Score& op, Stream stream) {
+  const int64_t segments = ceil_div(op.scores.cols, kLaneValues * kWarp);
+  launch(finish_scores_kernel, ceil_div(op.scores.rows * segments, kWarps), 0, stream, chunk,
+         ScoreWriter{op.activation, Rows(op.scores)}, segments);
 }
 
 }  // namespace kgscore::cuda

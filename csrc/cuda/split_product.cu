@@ -38,18 +38,22 @@ __global__ void __launch_bounds__(kThreads, 1) split_product_kernel(SplitProduct
   auto staged = [&](int step) {
     return Staged{&shared_as<char>() + step % 2 * stage_bytes<kTransposed>(), kTransposed ? kStep : kMaxFusedWidth};
   };
+  auto terms_of = [&](int step) -> int { return smaller<int64_t>(op.left.cols - int64_t{step} * kStep, kStep); };
 
   WarpTile<kStep> next;
   auto fetch = [&](int step) {
     const int64_t first = int64_t{step} * kStep;
     if (kTransposed) {
-      staged(step).start_copy(op.right, first_col, ceil_div(width, kGroupColumns) * kGroupColumns, first);
+      staged(step).template start_copy<kStep>(op.right, first_col, ceil_div(width, kGroupColumns) * kGroupColumns,
+                                              first);
     } else {
       staged(step).start_copy(op.right, first, kStep, first_col);
     }
     next.for_each([&](float& weight, int half, int k) {
-      const int64_t row = smaller(first_row + next.row_of(half), rows - 1), at = smaller(first + k, op.left.cols - 1);
-      weight = static_cast<const float*>(op.left.data)[row * op.left.row_stride + at * op.left.col_stride];
+      const int64_t row = smaller(first_row + next.row_of(half), rows - 1);
+      const float* left =
+          static_cast<const float*>(op.left.data) + row * op.left.row_stride + first * op.left.col_stride;
+      weight = k < terms_of(step) ? left[k * op.left.col_stride] : 0;
     });
   };
   WeightedSums<Format::split> sums;
@@ -58,8 +62,7 @@ __global__ void __launch_bounds__(kThreads, 1) split_product_kernel(SplitProduct
   for (int step = begin; step < end; ++step) {
     WarpTile<kStep> weights = next;
     weights.for_each([&](float& weight, int, int k) {
-      const int64_t at = int64_t{step} * kStep + k;
-      weight = at >= op.left.cols ? 0 : kTransposed ? weight : weight * op.right.row_scales[at];
+      if (!kTransposed && k < terms_of(step)) weight *= op.right.row_scales[int64_t{step} * kStep + k];
     });
     finish_copies();
     __syncthreads();  // this step's rows are there, and no warp still reads the stage that the next one overwrites
@@ -71,18 +74,17 @@ __global__ void __launch_bounds__(kThreads, 1) split_product_kernel(SplitProduct
     });
   }
 
-  const int64_t row = first_row + next.row_of(sums.output_half()), out_row = part * rows + row;
+  const int64_t row = first_row + next.row_of(sums.output_half());
+  char* out_row = out.row_at(part * rows + row);
   bool unordered = false;
-  sums.for_each_quad(width, [&](int col, Quad quad) {
-    if (row >= rows) return;
-    const Quad before = op.add ? out.read_quad(out_row, first_col + col) : Quad{};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (kTransposed) quad.at[i] *= op.right.row_scales[smaller(first_col + col + i, out.cols - 1)];
-      unordered |= quad.at[i] != quad.at[i];
-      quad.at[i] += before.at[i];
+  sums.for_each_quad(width, row < rows, [&](int col, Quad quad) {
+    if constexpr (kTransposed) {
+      quad = quad * from_columns([&](int i) { return col + i < width ? op.right.row_scales[first_col + col + i] : 0; });
+      for (const float sum : quad.at) unordered |= sum != sum;
+    } else if (op.add) {
+      quad = quad + out.load(out_row, first_col + col);
     }
-    out.write_quad(out_row, first_col + col, quad);
+    out.store(out_row, first_col + col, quad);
   });
   for (int col = 0; kTransposed && unordered && col < width; ++col) {
     const bool is_this_lanes = col % 8 / 4 == lane_index() % 4 / 2;
@@ -94,11 +96,11 @@ __global__ void __launch_bounds__(kThreads, 1) split_product_kernel(SplitProduct
 
 }  // namespace
 
-int split_product(const SplitProduct& op, Stream stream) {
-  if (op.transposed && (op.add || op.parts != 1)) return cudaErrorInvalidValue;
+void split_product(const SplitProduct& op, Stream stream) {
+  if (op.transposed && (op.add || op.parts != 1)) throw Failure{cudaErrorInvalidValue};
   const int64_t blocks = ceil_div(op.left.rows, kSplitRows) * ceil_div(op.out.cols, kMaxFusedWidth) * op.parts;
-  return launch(op.transposed ? split_product_kernel<true> : split_product_kernel<false>, blocks,
-                2 * (op.transposed ? stage_bytes<true>() : stage_bytes<false>()), stream, op, Rows(op.out));
+  launch(op.transposed ? split_product_kernel<true> : split_product_kernel<false>, blocks,
+         2 * (op.transposed ? stage_bytes<true>() : stage_bytes<false>()), stream, op, Rows(op.out));
 }
 
 }  // namespace kgscore::cuda

@@ -39,14 +39,11 @@ template <int kCount> KG_INLINE int tile_index(int thread, int i) {
 }
 
 template <int kCount> KG_INLINE void read_operands(const float* row, int thread, float (&out)[kCount]) {
-#pragma unroll
   for (int i = 0; i < kCount; i += 4) {
     if constexpr (kCount < 4) {
-#pragma unroll
       for (int j = 0; j < kCount; ++j) out[j] = row[tile_index<kCount>(thread, j)];
     } else {
       const Quad quad = load_quad(row + tile_index<kCount>(thread, i));
-#pragma unroll
       for (int j = 0; j < 4; ++j) out[i + j] = quad.at[j];
     }
   }
@@ -60,8 +57,8 @@ KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_e
   const int thread = threadIdx.x, load_row = thread / 2, load_k = thread % 2 * 4;
   // Rows past the end repeat the last one, and no reduction looks at their results.
   const Rows queries = pairs.float_queries();
-  const void* query = queries.row_at(smaller(first_query + load_row, queries.rows - 1));
-  const void* entity = pairs.entities.row_at(smaller(first_entity + load_row, pairs.entities.rows - 1));
+  const char* query = queries.row_at(smaller(first_query + load_row, queries.rows - 1));
+  const char* entity = pairs.entities.row_at(smaller(first_entity + load_row, pairs.entities.rows - 1));
   uint4 query_bits = queries.fetch(query, load_k), entity_bits = pairs.entities.fetch(entity, load_k);
   float norm = 0;
 
@@ -73,7 +70,6 @@ KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_e
   for (int first_k = 0; first_k < pairs.entities.cols; first_k += kTileDepth, stage ^= 1) {
     auto& operands = memory.operands[stage];
     const Quad query_quad = queries.convert(query_bits), entity_quad = pairs.entities.convert(entity_bits);
-#pragma unroll
     for (int i = 0; i < 4; ++i) {
       operands[0][load_k + i][load_row] = query_quad.at[i];
       operands[1][load_k + i][load_row] = entity_quad.at[i];
@@ -85,7 +81,6 @@ KG_INLINE void sum_tile(const Pairs& pairs, int64_t first_query, int64_t first_e
 #pragma unroll kUnrolledSteps
     for (int k = 0; k < kTileDepth; k += kStep) {
       float left[kStep][kRows], right[kStep][8];
-#pragma unroll
       for (int i = 0; i < kStep; ++i) {
         read_operands(operands[0][k + i], thread / 16, left[i]);
         read_operands(operands[1][k + i], thread % 16, right[i]);
@@ -119,14 +114,15 @@ KG_INLINE TileOrigin tile_origin(const Pairs& pairs, int tile_queries) {
 // Sets a bit for each of the tile's entities that is excluded for the query, or where either is past the end.
 KG_INLINE void mark_excluded(const Pairs& pairs, const IdSets& exclude, int64_t query, int64_t first_entity,
                              uint32_t* words) {
-  const int64_t present = query < pairs.queries.rows ? pairs.entities.rows - first_entity : 0;
+  const int present =
+      query < pairs.queries.rows ? smaller<int64_t>(pairs.entities.rows - first_entity, kTileEntities) : 0;
   for (int i = 0; i < kLaneScores; ++i) {
-    const int64_t lanes = present - i * kWarp;
+    const int lanes = present - i * kWarp;
     words[i] = lanes >= kWarp ? 0 : lanes <= 0 ? ~0u : ~0u << lanes;
   }
   if (!present) return;
   for_each_id(exclude, query, pairs.first_id + first_entity, kTileEntities,
-              [&](int64_t i) { words[i / kWarp] |= 1u << i % kWarp; });
+              [&](unsigned i) { words[i / kWarp] |= 1u << i % kWarp; });
 }
 
 // Runs `Inner` over the tile and reduces its rows. finish(tile row, i, sum, value) sets a pair's value from its sum,
@@ -143,9 +139,7 @@ KG_INLINE void run_tile(const Pairs& pairs, Finish finish, const Reduce& reduce)
 #pragma unroll
   for (int first_r = 0; first_r < kRows; first_r += kRun) {
     __syncthreads();  // the staging area is the operands' memory, and then the previous rows'
-#pragma unroll
     for (int r = 0; r < kRun; ++r) {
-#pragma unroll
       for (int c = 0; c < 8; c += 4) {
         const float* run = &sums[first_r + r][c];
         store_quad(&memory.sums[tile_index<kRows>(thread / 16, r)][tile_index<8>(thread % 16, c)],
@@ -224,23 +218,21 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // Hands every pair that is not excluded to the reduction, by the kernel that suits the number of queries. `tiles`, if
 // given, picks among the tiles of kMaxTileQueries.
-template <class Reduce>
-int sweep(const Slice& slice, const IdSets& exclude, const Reduce& reduce, Stream stream, const bool* tiles = nullptr) {
+template <class Metric, class Reduce>
+void sweep(const Slice& slice, const IdSets& exclude, const Reduce& reduce, Stream stream,
+           const bool* tiles = nullptr) {
   const int64_t queries = slice.num_queries, entities = slice.entities.rows;
-  return with_metric(slice.metric, [&](auto metric) {
-    using Metric = decltype(metric);
-    if (0 < queries && queries <= kFewQueries && !tiles) {
-      return launch(few_kernel<Metric, Reduce>, ceil_div(entities, kThreads), sizeof(FewMemory), stream, Pairs(slice),
-                    exclude, reduce);
-    }
-    // A step of two reals has twice the operands in registers, so it gets half the sums.
-    constexpr int kRows = kMaxTileQueries / 16 / kReals<Metric>;
-    static_assert(16 * kRows == kMaxTileQueries || Metric::kTraits.screen_kind == ScreenKind::none);
-    const bool small = queries <= 64 && !tiles;
-    const int64_t blocks = ceil_div(queries, small ? 32 : 16 * kRows) * ceil_div(entities, kTileEntities);
-    const auto kernel = small ? sweep_kernel<Metric, 2, Reduce> : sweep_kernel<Metric, kRows, Reduce>;
-    return launch(kernel, blocks, sizeof(TileMemory), stream, Pairs(slice), exclude, reduce, tiles);
-  });
+  if (0 < queries && queries <= kFewQueries && !tiles) {
+    return launch(few_kernel<Metric, Reduce>, ceil_div(entities, kThreads), sizeof(FewMemory), stream, Pairs(slice),
+                  exclude, reduce);
+  }
+  // A step of two reals has twice the operands in registers, so it gets half the sums.
+  constexpr int kRows = kMaxTileQueries / 16 / kReals<Metric>;
+  static_assert(16 * kRows == kMaxTileQueries || Metric::kTraits.screen_kind == ScreenKind::none);
+  const bool small = queries <= 64 && !tiles;
+  const int64_t blocks = ceil_div(queries, small ? 32 : 16 * kRows) * ceil_div(entities, kTileEntities);
+  const auto kernel = small ? sweep_kernel<Metric, 2, Reduce> : sweep_kernel<Metric, kRows, Reduce>;
+  launch(kernel, blocks, sizeof(TileMemory), stream, Pairs(slice), exclude, reduce, tiles);
 }
 
 }  // namespace kgscore::cuda

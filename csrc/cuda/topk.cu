@@ -90,13 +90,8 @@ __global__ void cut_kernel(Shortlists lists) {
     if (keys[i] >= cut) best[atomicAdd(&memory.taken, 1u)] = keys[i] ^ kSignBit;
   }
   __syncthreads();  // every key has been read before any is overwritten
-  for (int64_t i = threadIdx.x; i < lists.k; i += kThreads) {
-    if (i < kept) {
-      keys[i] = best[i] ^ kSignBit;
-    } else {
-      best[i] = kNoKey ^ kSignBit;
-    }
-  }
+  for (int64_t i = threadIdx.x; i < kept; i += kThreads) keys[i] = best[i] ^ kSignBit;
+  for (int64_t i = kept + threadIdx.x; i < lists.k; i += kThreads) best[i] = kNoKey ^ kSignBit;
   if (threadIdx.x == 0) {
     lists.sizes[row] = kept;
     if (cut > lists.threshold_keys[row]) lists.threshold_keys[row] = cut - 1;
@@ -113,16 +108,15 @@ __global__ void decode_kernel(const int64_t* best, int64_t count, int64_t first_
 
 }  // namespace
 
-int topk_append(const Slice& slice, const Codes& codes, const IdSets& exclude, int64_t first_row,
-                const Shortlists& lists, Stream stream) {
-  if (const int error = screened_sweep(slice, codes, exclude, TopKAppender{lists, first_row, slice.bias}, stream))
-    return error;
-  return launch(cut_kernel, lists.rows, sizeof(CutMemory), stream, lists);
+void topk_append(const Slice& slice, const Codes& codes, const IdSets& exclude, int64_t first_row,
+                 const Shortlists& lists, Stream stream) {
+  screened_sweep(slice, codes, exclude, TopKAppender{lists, first_row, slice.bias}, stream);
+  launch(cut_kernel, slice.num_queries, sizeof(CutMemory), stream, lists);
 }
 
-int topk_decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids,
-                Stream stream) {
-  return launch(decode_kernel, ceil_div(count, kThreads), 0, stream, sorted_best, count, first_id, scores, ids);
+void topk_decode(const int64_t* sorted_best, int64_t count, int64_t first_id, float* scores, int64_t* ids,
+                 Stream stream) {
+  launch(decode_kernel, ceil_div(count, kThreads), 0, stream, sorted_best, count, first_id, scores, ids);
 }
 
 }  // namespace kgscore::cuda

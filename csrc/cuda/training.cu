@@ -3,7 +3,6 @@
 //   query_map        queries[i] = message(entities[anchor i], relations[relation i]), or its two gradients
 //   n3               each looked-up row's sum of |z|^3, or its gradient
 //   update_rows      sums a row's repeated gradients in their given order, and applies an optimiser's rule in place
-#include "ids.cuh"
 #include "quads.cuh"
 
 #include "../math/training.h"
@@ -91,7 +90,7 @@ __global__ void __launch_bounds__(kThreads) n3_kernel(N3 op, LookupRows rows) {
     const Quad slopes =
         x * from_columns([&](int c) { return op.is_complex ? modulus_of(x.at[c], other.at[c]) : abs(x.at[c]); });
     sum = accumulate_quad<Dot>(sum, slopes, x);  // a complex number's two columns add up to |z| (x^2 + y^2)
-    if (rows.gradient.data) rows.gradient.write_plain(i, col, splat<Quad>(3 * *op.upstream) * slopes);
+    if (rows.gradient.data) rows.gradient.write_plain(i, col, 3 * *op.upstream * slopes);
   }
   sum = warp_sum(sum);
   if (op.sums && lane_index() == 0) op.sums[i] = sum;
@@ -99,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) n3_kernel(N3 op, LookupRows rows) {
 
 // A thread takes four columns of one sorted id. Only the first of an id's repeats goes on, and it adds up the others.
 template <class Rule>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     update_rows_kernel(RowUpdate op, Rows table, Rows gradients, Rows squares, Rows means) {
   const int64_t quads = ceil_div(table.cols, 4), first = global_thread() / quads, col = global_thread() % quads * 4;
   if (first >= gradients.rows) return;
@@ -110,7 +109,6 @@ __global__ void __launch_bounds__(kThreads)
     gradient = gradient + gradients.read_quad(op.order[i], col);
   Quad weight = table.read_quad(id, col), square = squares.read_quad(id, col);
   Quad mean = Rule::kHasMeans ? means.read_quad(id, col) : Quad{};
-#pragma unroll
   for (int c = 0; c < 4; ++c) weight.at[c] -= Rule::update(op, op.sign * gradient.at[c], square.at[c], mean.at[c]);
   table.write_quad(id, col, weight), squares.write_quad(id, col, square);
   if (Rule::kHasMeans) means.write_quad(id, col, mean);
@@ -137,25 +135,25 @@ int64_t blocks_for_quads(const Matrix& rows) { return ceil_div(rows.rows * ceil_
 
 }  // namespace
 
-int query_map(const QueryMap& op, Stream stream) {
-  return launch(query_map_kernel, blocks_for_quads(op.queries), 0, stream, op, LookupRows(op.entities),
-                LookupRows(op.relations), LaidOutRows(op.queries, op.layout));
+void query_map(const QueryMap& op, Stream stream) {
+  launch(query_map_kernel, blocks_for_quads(op.queries), 0, stream, op, LookupRows(op.entities),
+         LookupRows(op.relations), LaidOutRows(op.queries, op.layout));
 }
 
-int n3(const N3& op, Stream stream) {
-  return launch(n3_kernel, ceil_div(op.rows.count, kWarps), 0, stream, op, LookupRows(op.rows));
+void n3(const N3& op, Stream stream) {
+  launch(n3_kernel, ceil_div(op.rows.count, kWarps), 0, stream, op, LookupRows(op.rows));
 }
 
-int update_rows(const RowUpdate& op, Stream stream) {
+void update_rows(const RowUpdate& op, Stream stream) {
   auto like_table = [&](float* data) { return float_rows(data, op.table.rows, op.table.cols); };
-  return with_rule(op.optimizer, [&]<class Rule>(Rule) {
-    return launch(update_rows_kernel<Rule>, blocks_for_quads(op.gradient), 0, stream, op, Rows(op.table),
-                  Rows(op.gradient), like_table(op.squares), like_table(op.means));
+  with_rule(op.optimizer, [&]<class Rule>(Rule) {
+    launch(update_rows_kernel<Rule>, blocks_for_quads(op.gradient), 0, stream, op, Rows(op.table), Rows(op.gradient),
+           like_table(op.squares), like_table(op.means));
   });
 }
 
-int join_candidates(const Candidates& op, Stream stream) {
-  return launch(join_candidates_kernel, ceil_div(op.num_answers + op.num_drawn, kWarps), 0, stream, op);
+void join_candidates(const Candidates& op, Stream stream) {
+  launch(join_candidates_kernel, ceil_div(op.num_answers + op.num_drawn, kWarps), 0, stream, op);
 }
 
 }  // namespace kgscore::cuda

@@ -52,11 +52,18 @@ KG_INLINE Interval<T> bounds(L1, T approximate, const Summary<T>& query, const S
 }
 
 template <class T>
-KG_INLINE Interval<T> bounds(L2, T approximate, const Summary<T>& query, const Summary<T>& entity, float slack) {
+KG_INLINE Interval<T> squared_distance_bounds(T approximate, const Summary<T>& query, const Summary<T>& entity,
+                                              float slack) {
   const T radius = product_radius(query, entity), norms = query.base + entity.base,
           squared = L2::expand(approximate, norms);
   const T wider = fma(splat<T>(slack), norms, radius + radius), least = squared - wider;
-  return {L2::finish(squared + wider), L2::finish(least < 0.0f ? splat<T>(0.0f) : least)};
+  return {least < 0.0f ? splat<T>(0.0f) : least, squared + wider};
+}
+
+template <class T>
+KG_INLINE Interval<T> bounds(L2, T approximate, const Summary<T>& query, const Summary<T>& entity, float slack) {
+  const Interval<T> squared = squared_distance_bounds(approximate, query, entity, slack);
+  return {L2::finish(squared.high), L2::finish(squared.low)};
 }
 
 }  // namespace kgscore::KG_TARGET

@@ -85,7 +85,9 @@ struct SoftmaxGradient {
       : max_score(sums.max_score), scale(static_cast<float>(sums.mass) / static_cast<float>(sums.sum)) {}
 
   template <class T, class Exp = ExactExp> KG_INLINE T operator()(T score, T label, Exp exp = {}) const {
-    return is_masked(score) ? T{} : fma(exp(score - max_score), splat<T>(scale), -label);
+    // Computed before the test, so that nvcc selects and does not branch.
+    const T gradient = fma(exp(score - max_score), splat<T>(scale), -label);
+    return is_masked(score) ? T{} : gradient;
   }
 };
 

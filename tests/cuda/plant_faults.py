@@ -42,14 +42,14 @@ FAULTS = {
     "cp.async without its barrier": Fault(
         "fused_pass.cuh", "__syncthreads();  // this", "// this", FUSED, "thread", "data race"
     ),
-    "cp.async without its zeros": Fault("tensor_tile.cuh", ": 0), col < present);", ": 0), true);"),
+    "cp.async without its zeros": Fault("tensor_tile.cuh", "row < rows && i < present", "row < rows"),
     "ldmatrix without its transposition": Fault("tensor_tile.cuh", "load_matrices<true>", "load_matrices<false>"),
     "ldmatrix on the wrong rows": Fault(
         "tensor_tile.cuh", "lane / 16 * 8, col + lane / 8 % 2", "lane / 8 % 2 * 8, col + lane / 16"
     ),
     "mma in the wrong format": Fault("tensor_tile.cuh", "mma<!kScaled>(", "mma<false>("),
     "mma without a low part": Fault("tensor_tile.cuh", "mma<false>(part, left_low, right), ", ""),
-    "cvt with its halves swapped": Fault("tensor_tile.cuh", "<!kScaled>(a[0], a[1])", "<!kScaled>(a[1], a[0])"),
+    "cvt with its halves swapped": Fault("tensor_tile.cuh", "first{{a[0], a[1],", "first{{a[1], a[0],"),
     "ex2 taken for exp": Fault("fused_pass.cuh", "x * 1.44269504f", "x"),
 }
 

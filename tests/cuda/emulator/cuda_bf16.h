@@ -3,9 +3,7 @@
 
 #include "../../../csrc/cpu/half.h"
 
-struct __nv_bfloat16 {
-  uint16_t bits;
-};
-
-inline uint16_t __bfloat16_as_ushort(__nv_bfloat16 x) { return x.bits; }
-inline __nv_bfloat16 __float2bfloat16_rn(float x) { return {kgscore::cpu::narrow_bfloat16(x)}; }
+// The real function returns a struct of these 32 bits.
+inline uint32_t __floats2bfloat162_rn(float low, float high) {
+  return uint32_t{kgscore::cpu::narrow_bfloat16(high)} << 16 | kgscore::cpu::narrow_bfloat16(low);
+}

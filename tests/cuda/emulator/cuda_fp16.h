@@ -8,6 +8,9 @@ struct __half {
 };
 
 inline __half __ushort_as_half(uint16_t bits) { return {bits}; }
-inline uint16_t __half_as_ushort(__half x) { return x.bits; }
 inline float __half2float(__half x) { return kgscore::cpu::widen_float16(x.bits); }
-inline __half __float2half_rn(float x) { return {kgscore::cpu::narrow_float16(x)}; }
+
+// The real function returns a struct of these 32 bits.
+inline uint32_t __floats2half2_rn(float low, float high) {
+  return uint32_t{kgscore::cpu::narrow_float16(high)} << 16 | kgscore::cpu::narrow_float16(low);
+}

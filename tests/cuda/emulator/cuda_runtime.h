@@ -31,9 +31,6 @@ struct __attribute__((aligned(16), may_alias)) uint4 {
 struct __attribute__((aligned(8), may_alias)) uint2 {
   unsigned x, y;
 };
-inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
-inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
-inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 
 enum cudaError_t {
   cudaSuccess = 0,
@@ -63,8 +60,6 @@ unsigned ballot(unsigned mask, bool predicate);
 void mma_m16n8k16(bool bfloat, float (&sums)[4], uint4 a, uint2 b);
 // ldmatrix.sync.aligned.m8n8.x4, given the row at this lane's address.
 uint4 ldmatrix_x4(bool transposed, uint4 row);
-// cvt.rn.f16x2.f32 and cvt.rn.bf16x2.f32, whose first operand goes to the upper half.
-unsigned cvt_pair(bool bfloat, float upper, float lower);
 
 // A thread's cp.async copies that it has not waited for.
 struct Copy {

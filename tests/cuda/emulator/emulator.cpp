@@ -12,6 +12,7 @@
 #include <mutex>
 #include <numeric>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "../../../csrc/cpu/half.h"
@@ -35,6 +36,12 @@ dim3 blockDim;
 extern "C" {
 __attribute__((visibility("default"))) int64_t kgscore_launches = 0;
 __attribute__((visibility("default"))) bool kgscore_skips_launches = false;
+}
+
+// For tests/cuda/every_kernel.py.
+static std::set<const void*> kernels_run;
+extern "C" __attribute__((visibility("default"))) bool kgscore_has_run(const void* kernel) {
+  return kernels_run.contains(kernel);
 }
 
 namespace kgscore::cuda {
@@ -235,11 +242,6 @@ uint4 ldmatrix_x4(bool transposed, uint4 row) {
   return {of_matrix(0), of_matrix(1), of_matrix(2), of_matrix(3)};
 }
 
-unsigned cvt_pair(bool bfloat, float upper, float lower) {
-  const auto narrow = bfloat ? kgscore::cpu::narrow_bfloat16 : kgscore::cpu::narrow_float16;
-  return unsigned{narrow(upper)} << 16 | narrow(lower);
-}
-
 void push_copy(Copy copy) {
   Fiber& fiber = fibers[thread];
   if (fiber.num_copies == kMostCopies) std::abort();
@@ -262,6 +264,7 @@ cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, const std:
   }
   ++kgscore_launches;
   if (kgscore_skips_launches) return cudaSuccess;
+  kernels_run.insert(kernel);
   blockDim = config.blockDim;
   for (unsigned i = 0; i < threads; ++i) {
     if (!fibers[i].stack) create(fibers[i]);
