@@ -28,7 +28,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import kgscore
 from kgscore.kernels.cuda import products
-from kgscore.runtime import backends, library, modes
+from kgscore.runtime import backends, checks, library, modes
 
 from .harness.job import autocast_for
 from .harness.markdown import markdown
@@ -206,8 +206,14 @@ def count(call: Callable[[], Any]) -> Cost:
         torch.addmm(out, a, b, out_dtype=torch.float32, beta=beta, alpha=alpha, out=out)
 
     launches = _emulator("launches", ctypes.c_int64)
-    # Seen by kgscore, the counter would send each op the way of a traced call.
-    with _without_kernels(as_on_a_gpu), patch.object(modes, "_dispatch_modes", lambda: 0), Counter() as counter:
+    with (
+        _without_kernels(as_on_a_gpu),
+        # Seen by kgscore, the counter would send each op the way of a traced call.
+        patch.object(modes, "_dispatch_modes", lambda: 0),
+        # Only CPU tensors have their ids read by the host.
+        patch("kgscore.ops.score_candidates.check_range", checks.ids_in_range),
+        Counter() as counter,
+    ):
         before = launches.value
         call()
     counter.cost.launches += launches.value - before
