@@ -60,7 +60,7 @@ __attribute__((noinline)) void sum_nodes(const Adjacency graph, const Aggregate&
   const bool adjusts = op.bias || op.relu, direct = !Reader::narrow && op.out.dtype == Dtype::float32;
   const Vec least = broadcast(op.relu ? 0 : -kInfinity);  // a value below it becomes 0
   // A non-temporal store is slow unless the rest of its cache line follows soon.
-  const int64_t unit = width == out_stride ? sizeof(FourFloats) : cpu::kCacheLine;
+  const int64_t unit = width == out_stride ? sizeof(Vec) : cpu::kCacheLine;
   float *const outputs = static_cast<float*>(op.out.data), staged[kColumns] = {};
   const bool aligned = (reinterpret_cast<uintptr_t>(outputs) | 4 * out_stride | 4 * width) % unit == 0;
   const bool streams = direct && aligned && 4 * op.out.rows * out_stride >= kCachedBytes;
@@ -131,12 +131,9 @@ __attribute__((noinline)) void sum_nodes(const Adjacency graph, const Aggregate&
       });
     }
     float* out = direct ? outputs + node * out_stride + first : staged;
-    if (streams) {  // four floats at a time, so that rows need not be whole vectors, and no column is written twice
+    if (streams) {
       return each_vector([&](int v, int64_t col) KG_LAMBDA {
-        KG_UNROLL for (int i = 0; i < kLanes; i += 4) {
-          const FourFloats four{sums[v][i], sums[v][i + 1], sums[v][i + 2], sums[v][i + 3]};
-          if (col + i >= std::max<int64_t>(start - first, v * kLanes)) stream(out + col + i, four);
-        }
+        if (first + col >= start) stream(out + col, sums[v]);
       });
     }
     prefetch(reinterpret_cast<uintptr_t>(out) + 4 * kAhead * out_stride, 4 * kColumns);

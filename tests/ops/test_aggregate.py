@@ -108,7 +108,7 @@ def test_a_hub_repeats_bit_for_bit():
 
 
 @only_if(lambda backend: not backend.startswith("cuda"))
-@pytest.mark.parametrize("width", [100, 260, 272, 261])
+@pytest.mark.parametrize("width", [96, 264, 272, 261])
 def test_an_output_too_large_for_the_cache(native, width):
     """The CPU writes it with non-temporal stores, in rows of one slab or several, unless they are not aligned."""
     x = torch.randn(2**21 // width + 1, width)

@@ -33,7 +33,7 @@ KG_INLINE void store_first(float* to, int64_t count, Vec x) {
   if (count & 1) _mm_store_ss(to, rest);
 }
 
-KG_INLINE void stream(float* to, FourFloats x) { _mm_stream_ps(to, x); }
+KG_INLINE void stream(float* to, Vec x) { _mm256_stream_ps(to, x); }
 KG_INLINE void finish_streaming() { _mm_sfence(); }
 
 KG_INLINE Vec load_bfloat16(const uint16_t* from) {

@@ -29,7 +29,7 @@ template <class Quad> KG_INLINE Vec load_quads(Quad quad) {
 KG_INLINE Vec load_first(const float* from, int64_t count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
 KG_INLINE void store_first(float* to, int64_t count, Vec x) { _mm512_mask_storeu_ps(to, (1u << count) - 1, x); }
 
-KG_INLINE void stream(float* to, FourFloats x) { _mm_stream_ps(to, x); }
+KG_INLINE void stream(float* to, Vec x) { _mm512_stream_ps(to, x); }
 KG_INLINE void finish_streaming() { _mm_sfence(); }
 
 KG_INLINE Vec load_bfloat16(const uint16_t* from) {

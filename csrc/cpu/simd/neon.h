@@ -25,7 +25,7 @@ KG_INLINE void store_first(float* to, int64_t count, Vec x) {
   for (int i = 0; i < count; ++i) to[i] = x[i];
 }
 
-KG_INLINE void stream(float* to, FourFloats x) { vst1q_f32(to, x); }
+KG_INLINE void stream(float* to, Vec x) { vst1q_f32(to, x); }
 KG_INLINE void finish_streaming() {}
 
 KG_INLINE Vec load_bfloat16(const uint16_t* from) { return (Vec)vshll_n_u16(vld1_u16(from), 16); }

@@ -52,7 +52,7 @@ KG_INLINE void store_first(float* to, int64_t count, Vec x) {
 }
 
 // An aligned store that may bypass the cache. Other threads see it after finish_streaming.
-KG_INLINE void stream(float* to, FourFloats x) { *reinterpret_cast<FourFloats*>(to) = x; }
+KG_INLINE void stream(float* to, Vec x) { *reinterpret_cast<Vec*>(to) = x; }
 KG_INLINE void finish_streaming() {}
 
 KG_INLINE Vec load_bfloat16(const uint16_t* from) {

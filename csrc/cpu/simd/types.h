@@ -9,6 +9,5 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Mask __attribute__((vector_size(4 * kLanes)));  // what a comparison gives: -1 or 0 in each lane
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint64_t Wide __attribute__((vector_size(4 * kLanes)));  // half as many lanes
-typedef float FourFloats __attribute__((vector_size(16)));
 
 }  // namespace kgscore::KG_TARGET
