@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "csrc/cuda"
 PLAIN, FUSED = "just_past_a_tile and l1", "just_past_the_tensor_core_tiles"
 WRONG = "are not close"  # torch's words, for tensors and for scalars
+REFUSED = "failed kgscore's self-check"  # which runs before any test
 
 
 class Fault(NamedTuple):
@@ -37,7 +38,9 @@ FAULTS = {
     "a removed tail guard": Fault(
         "distance_backward.cu", "if (exists) side.partials", "side.partials", PLAIN, "address", "heap-buffer-overflow"
     ),
-    "a wrong index": Fault("distance_backward.cu", "weight.at[r], self[r]", "weight.at[3 - r], self[r]", PLAIN),
+    "a wrong index": Fault(
+        "distance_backward.cu", "weight.at[r], self[r]", "weight.at[3 - r], self[r]", PLAIN, report=REFUSED
+    ),
     "cp.async without its wait": Fault("fused_pass.cuh", "finish_copies();\n      __sync", "__sync"),
     "cp.async without its barrier": Fault(
         "fused_pass.cuh", "__syncthreads();  // this", "// this", FUSED, "thread", "data race"
