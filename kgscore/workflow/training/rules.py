@@ -72,8 +72,8 @@ def recipe_for(dataset: Dataset, effort: Effort, **given: Unpack[RecipeOptions])
     is_sparse, is_product = examples < 10 * entities, recipe.model in ("complex", "distmult")
     if recipe.model != "rotate" and is_sparse:
         choose(lr=0.3)
-    if is_product:
-        choose(n3=0.05 if entities > 5000 else 0.01)
+    if is_product:  # the widest and longest runs overfit a sparse graph, which a narrow trial does not show
+        choose(n3=0.01 if entities <= 5000 else 0.1 if is_sparse and effort == "best" else 0.05)
     # Predicting the relation teaches more where there are many to tell apart, until it costs more than the entities.
     if is_product and recipe.loss == "ce" and 100 <= len(dataset.relations) <= 1000:
         choose(relation_weight=4.0)
