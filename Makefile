@@ -44,7 +44,7 @@ bench: $(BUILT)
 		$(if $(findstring --benchmark-compare,$(ARGS)),,--benchmark-quiet) $(ARGS)
 
 # $(call cmake_build,FOLDER,TARGET,OPTIONS)
-cmake_build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python $(3) \
+cmake_build = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python" $(3) \
 	&& cmake --build build/$(1) --target $(2)
 
 bench-kernels: $(VENV)/.linked
