@@ -46,7 +46,9 @@ target_link_libraries(torch_abi INTERFACE torch_cpu)
 add_library(kgscore MODULE csrc/bindings/cpu.cpp)
 target_link_libraries(kgscore PRIVATE cpu_kernels torch_abi)
 
-execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir OUTPUT_VARIABLE PYBIND11_HINT OUTPUT_STRIP_TRAILING_WHITESPACE)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11.get_cmake_dir())"
+  OUTPUT_VARIABLE PYBIND11_HINT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 if(Python_Development.Module_FOUND AND PYBIND11_HINT)
   find_package(pybind11 CONFIG REQUIRED HINTS ${PYBIND11_HINT})
   find_package(OpenMP REQUIRED)

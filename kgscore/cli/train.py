@@ -27,7 +27,7 @@ from . import common
 _DEFAULTS = vars(Recipe())
 # The options that are chosen for the graph, each with what the help gives as its default.
 _CHOSEN = {
-    **dict.fromkeys(("dim", "epochs", "batch_size", "negatives"), "by the graph's sizes"),
+    **dict.fromkeys(("dim", "epochs", "batch_size", "negatives", "anchor_weight"), "by the graph's sizes"),
     **dict.fromkeys(TRIED_VALUES, "by trials on validation triples"),
     "average": AVERAGE,
     "precision": "auto",

@@ -78,10 +78,10 @@ def test_the_search_climbs_to_a_peak(umls, monkeypatch, peak):
     assert chosen == replace(chosen, **{"relation_weight": 0.0} | peak)
 
 
-@pytest.mark.parametrize(("negatives", "loss", "chosen"), [(20, "ce", 0.3), ("all", "ce", 0), (20, "bce", 0)])
-def test_the_anchor_term_is_tried_only_under_a_sampled_softmax(umls, monkeypatch, negatives, loss, chosen):
-    monkeypatch.setattr(trials, "_validation_curve", lambda trainer, recipe, *_: [0.5 + recipe.anchor_weight])
-    assert new_trainer(umls, negatives=negatives, loss=loss).recipe.anchor_weight == chosen
+@pytest.mark.parametrize("given", [{}, {"negatives": "all"}, {"loss": "bce"}, {"model": "transe"}], ids=str)
+def test_only_a_sparse_graphs_sampled_softmax_gets_the_anchor_term(given):
+    weights = [recipe_for(sized(*sizes), "normal", **given).anchor_weight for sizes in SIZES[2:]]
+    assert weights == [0, 0, 0 if given else 0.3, 0]
 
 
 def test_a_hopeless_or_diverging_trial_is_dropped_early(umls):

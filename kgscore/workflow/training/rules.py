@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from typing_extensions import Unpack
 
 from ..data.dataset import Dataset
-from .recipe import Recipe, RecipeOptions
+from .recipe import MOST_FOR_ALL, Recipe, RecipeOptions
 
 Effort = Literal["quick", "normal", "best"]
 EFFORTS = get_args(Effort)
@@ -91,6 +91,9 @@ def recipe_for(dataset: Dataset, effort: Effort, **given: Unpack[RecipeOptions])
         count = _within(50 * round(drawn / 50), _LEAST_NEGATIVES, _MOST_NEGATIVES)
         if entities > recipe.batch_size + count and not (entities <= _MOST_FOR_ALL and fits()):
             recipe = replace(recipe, negatives=count)
+    # A sample seldom has the query's anchor. On the largest graphs, the two further lookups would slow a long run.
+    if is_sparse and is_product and recipe.loss == "ce" and recipe.negatives != "all" and entities <= MOST_FOR_ALL:
+        choose(anchor_weight=0.3)
     for dim in range(widest - _DIM_STEP, _LEAST_DIM - 1, -_DIM_STEP):
         if not fits() or entities * recipe.dim > _MOST_TABLE_NUMBERS:
             choose(dim=dim)

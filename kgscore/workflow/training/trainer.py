@@ -109,7 +109,7 @@ class Trainer:
         self.average = MovingAverage(self.model, recipe.average, -(-len(self.examples) // self.batch_size))
 
     def adopt(self, recipe: Recipe) -> None:
-        """Ends the trials, before the first step. The recipe may differ only in `lr` and the loss terms' weights."""
+        """Ends the trials, before the first step. The recipe may differ only in `n3`, `lr` and `relation_weight`."""
         self.recipe, self.search["open"] = recipe, {}
         self._make_optimizer(self.optimizer_state)
 

@@ -16,7 +16,6 @@ TRIED_VALUES: dict[str, tuple[Any, ...]] = {
     "n3": (0.0, 0.001, 0.003, 0.01, 0.025, 0.05, 0.1, 0.2),
     "lr": (0.01, 0.03, 0.1, 0.3, 1.0),
     "relation_weight": (0.0, 0.25, 1.0, 2.0, 4.0),
-    "anchor_weight": (0.0, 0.3),
 }
 _TRIAL_DIM = 96
 # A trial takes at most this share of the run's epochs. It needs two, since relation prediction starts with the second.
@@ -50,8 +49,6 @@ class Trial(NamedTuple):
 def plan_search(trainer: Trainer, effort: Effort, given: Iterable[str]) -> dict[str, Any]:
     """Returns a new `Trainer.search`. No option is open without validation triples, or if trials cost too much."""
     can_try = len(trainer.validation) and _trial_recipe(trainer.dataset, trainer.recipe, effort).epochs >= _LEAST_EPOCHS
-    if trainer.negatives is None or trainer.recipe.loss != "ce":  # the anchor term only makes up for a sampled softmax
-        given = [*given, "anchor_weight"]
     left_out = {name: getattr(trainer.recipe, name) for name in TRIED_VALUES if name not in given}
     return {"effort": EFFORTS.index(effort), "open": left_out if can_try else {}, "curves": []}
 
