@@ -1,10 +1,12 @@
 """The options of the benchmarks, and the table that ends a run."""
 
+import shlex
 from typing import Any
 
 import pytest
 import torch
 from threadpoolctl import threadpool_limits
+from torch.utils import cpp_extension
 
 import kgscore
 
@@ -12,6 +14,9 @@ from .harness.job import DTYPES, LIMIT, Job, Setting, autocast_for
 from .harness.report import summary_table
 from .jobs import JOBS
 from .jobs.decoders import DECODERS, OPS, decoder_job
+
+# Inductor does not quote this folder in its link command, and so fails in a clone whose path has a space.
+cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)
 
 
 def pytest_addoption(parser: Any) -> None:

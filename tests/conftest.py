@@ -1,4 +1,5 @@
 import os
+import shlex
 from contextlib import ExitStack
 from importlib.util import find_spec
 from inspect import signature
@@ -8,6 +9,7 @@ from tempfile import TemporaryDirectory
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch.utils import cpp_extension
 
 import kgscore
 from kgscore.runtime.backends import INSTRUCTION_SETS, fallback_reason
@@ -18,6 +20,9 @@ from .support import drawing_on_the_cpu
 _scratch = TemporaryDirectory(prefix="tests-home-")
 for variable in ("PYSTOW_HOME", "PYKEEN_HOME", "MPLCONFIGDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "TRITON_HOME"):
     os.environ[variable] = os.path.join(_scratch.name, variable)
+
+# Inductor does not quote this folder in its link command, and so fails in a clone whose path has a space.
+cpp_extension.TORCH_LIB_PATH = shlex.quote(cpp_extension.TORCH_LIB_PATH)
 
 settings.register_profile(
     "kgscore",
