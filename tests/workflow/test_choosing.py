@@ -84,6 +84,12 @@ def test_only_a_sparse_graphs_sampled_softmax_gets_the_anchor_term(given):
     assert weights == [0, 0, 0 if given else 0.3, 0]
 
 
+@pytest.mark.parametrize(("epochs", "chosen"), [(9, 0.1), (36, 0.3)])
+def test_a_higher_rate_must_win_by_more_in_a_shorter_trial(umls, monkeypatch, epochs, chosen):
+    monkeypatch.setattr(trials, "_validation_curve", lambda trainer, recipe, *_: [0.5 + 0.012 * (recipe.lr == 0.3)])
+    assert new_trainer(umls, epochs=epochs).recipe.lr == chosen
+
+
 def test_a_hopeless_or_diverging_trial_is_dropped_early(umls):
     trainer = new_trainer(umls, dim=8, epochs=6, batch_size=2000, defer_trials=True)
     assert len(trials._validation_curve(trainer, trainer.recipe, [0.0] * 3, iter)) == 3

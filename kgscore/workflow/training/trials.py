@@ -28,6 +28,8 @@ _HOPELESS = 0.02
 # A short, narrow run flatters whatever fits fast: less N3, less relation prediction, or a higher rate. A move in those
 # directions must therefore win by this much more, and by most where the real run is widest and longest.
 _HANDICAPS = {"normal": 0.005, "best": 0.015}
+# The head start of a fast fit fades as a trial goes on, so the handicap is at least this over the trial's epochs.
+_HEAD_START = 0.04
 
 
 class Trial(NamedTuple):
@@ -68,7 +70,8 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
     # The walk depends only on the curves, so a resumed search retraces it along those that were saved.
     curves, saved = trainer.search["curves"], iter(list(trainer.search["curves"]))
     effort = EFFORTS[trainer.search["effort"]]
-    leader, handicap = _trial_recipe(trainer.dataset, trainer.recipe, effort), _HANDICAPS.get(effort, 0.0)
+    leader = _trial_recipe(trainer.dataset, trainer.recipe, effort)
+    handicap = max(_HANDICAPS.get(effort, 0.0), _HEAD_START / leader.epochs)
     leading_curve: list[float] = []
     noise = _QUERY_NOISE / math.sqrt(2 * len(trainer.validation))
 
