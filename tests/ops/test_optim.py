@@ -151,5 +151,6 @@ def test_an_id_outside_the_table_changes_nothing(native, id_errors):
 
 @pytest.mark.slow
 def test_pykeen_can_be_imported_afterwards_and_keeps_torch_s_optimizers(one_per_device, native):
+    pytest.importorskip("pykeen")
     code = "import kgscore, torch; from pykeen.optimizers import optimizer_resolver as r; "
     subprocess.run([sys.executable, "-c", f"{code}assert r.lookup('adagrad') is torch.optim.Adagrad"], check=True)
