@@ -158,24 +158,22 @@ def plain_loss(run, batch):
     among, truth, bias = run.candidates(batch)
     ids = torch.arange(30) if among is None else among
     scores = PLAIN_SCORES[decoder.metric](decoder.query(entities[heads], relations[kinds])[:, None], entities[ids])
-    scores, smoothing, half = scores + (0 if bias is None else bias), options.label_smoothing, len(batch) // 2
+    scores, smoothing = scores + (0 if bias is None else bias), options.label_smoothing
     if options.loss == "ce":
         losses = cross_entropy(scores, truth, label_smoothing=smoothing, reduction="none")
         ends = decoder.score_triples(entities[heads, None], relations[kinds, None], entities[batch[:, [2, 0]]])
         losses = losses - options.anchor_weight * ends.log_softmax(1)[:, 0]
-        loss, tails = (losses * table[heads, kinds, batch[:, 2]]).mean(), batch[:half, 2]
+        loss, tails = (losses * table[heads, kinds, batch[:, 2]]).mean(), batch[:, 2]
     else:
         pairs = table[heads, kinds][:, ids]
         labels = pairs.isfinite() * (1 - smoothing) + smoothing / len(ids)
         loss = binary_cross_entropy_with_logits(scores, labels, pairs.nan_to_num(1), reduction="sum") / len(batch)
-        answers = [row.isfinite().nonzero()[:, 0] for row in table[heads[:half], kinds[:half]]]
-        draws = torch.randint(2**62, (half,))
+        answers = [row.isfinite().nonzero()[:, 0] for row in table[heads, kinds]]
+        draws = torch.randint(2**62, (len(batch),))
         tails = torch.stack([own[draw % len(own)] for own, draw in zip(answers, draws, strict=True)])
-    scores = decoder.score_triples(entities[heads[:half], None], relations[None], entities[tails, None])
-    losses = cross_entropy(
-        -scores.square() / 2 if options.model == "rotate" else scores, kinds[:half], reduction="none"
-    )
-    return loss + options.relation_weight * (losses * table[heads[:half], kinds[:half], tails]).mean()
+    scores = decoder.score_triples(entities[heads, None], relations[None], entities[tails, None])
+    losses = cross_entropy(-scores.square() / 2 if options.model == "rotate" else scores, kinds, reduction="none")
+    return loss + options.relation_weight * (losses * table[heads, kinds, tails]).mean()
 
 
 def weighted_graph():

@@ -106,8 +106,7 @@ def epoch_work(dataset: Dataset, recipe: Recipe) -> float:
     entities, examples = len(dataset.entities), 2 * len(dataset.train)
     candidates = min(recipe.batch_size + recipe.negatives, entities) if isinstance(recipe.negatives, int) else entities
     pair_work = _PAIR_WORK * (_L1_COSTS.get(recipe.model, 1) if recipe.p == 1 else 1)
-    # Half of the batch is scored against the relations and their inverses.
-    pairs = candidates + len(dataset.relations) * bool(recipe.relation_weight)
+    pairs = candidates + 2 * len(dataset.relations) * bool(recipe.relation_weight)  # each relation has an inverse
     step_work = _STEP_WORK + recipe.dim * candidates * _ROW_WORK / 4
     if recipe.encoder != "none":
         step_work += recipe.dim * (_EDGE_WORK * examples + (_NODE_WORK + _LAYER_WORK * recipe.dim) * entities)

@@ -221,9 +221,8 @@ class Trainer:
         return loss.detach()
 
     def _relation_loss(self, entities: Tensor, relations: Tensor, columns: Tensor, sparse: bool) -> Tensor:
-        """Cross-entropy over all relations for (head, ?, tail) (Chen et al., 2021). It takes half of the batch, since
-        each triple is an example in both directions."""
-        heads, kinds, *others = columns[:, : -(-columns.shape[1] // 2)]
+        """Cross-entropy over all relations for (head, ?, tail) (Chen et al., 2021)."""
+        heads, kinds, *others = columns
         if others:
             tails, places = others[0], others[-1]
         else:  # under BCE an example has a set of tails, and one of them is drawn
