@@ -49,7 +49,7 @@ def test_a_million_entities_take_no_more_than_three_tables_of_256_reals(effort):
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_a_given_option_is_kept(sizes):
     given = {"dim": 10, "epochs": 3, "batch_size": 7, "negatives": 5, "precision": "bfloat16"}
-    given |= {"lr": 0.7, "n3": 0.0, "relation_weight": 0.0, "average": 0.0}
+    given |= {"lr": 0.7, "n3": 0.0, "relation_weight": 0.0, "average": 0.0, "n3_power": 0.9}
     for name, value in given.items():
         assert getattr(recipe_for(sized(*sizes), "normal", **{name: value}), name) == value
 

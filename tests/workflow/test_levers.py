@@ -46,7 +46,7 @@ def test_relation_prediction_scores_each_relation_as_the_model_does(model, loss,
     trainer = Trainer(data, options, "cpu", weights)
     for trainer.epoch in (0, 1):
         batch = trainer.batches()[0]
-        (entities, relations), (heads, kinds) = trainer.model.tables(), batch[:8, :2].long().T
+        (entities, relations), (heads, kinds) = trainer.model.tables(), batch[:, :2].long().T
         tails = (heads + torch.where(kinds < 3, 1, -1)) % 50
         scores = trainer.model.decoder.score_triples(entities[heads, None], relations[None], entities[tails, None])
         scores = -scores.square() / 2 if model == "rotate" else scores

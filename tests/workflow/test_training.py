@@ -37,7 +37,7 @@ def plain_loss(run, batch):
         labels = run.answers.tails(batch[:, 0], batch[:, 1]).to_dense(len(entities))
         assert labels[:, ids].sum() == labels.sum()
         loss = binary_cross_entropy_with_logits(scores, labels[:, ids].float(), reduction="sum") / len(batch)
-    for rows in [entities[batch[:, ::2]]] + [kinds] * (options.model != "rotate"):
+    for rows in [entities[run.penalised(batch) if options.n3_power != 1 else batch[:, ::2]]] + [kinds] * (options.model != "rotate"):
         sizes = torch.hypot(*decoder.parts(rows)) if hasattr(decoder, "parts") else rows.abs()
         loss = loss + options.n3 / len(batch) * sizes.pow(3).sum()
     return loss
@@ -49,7 +49,7 @@ def plain_loss(run, batch):
     ("model", "encoder"), [*itertools.product(MODELS, ["none"]), ("complex", "gcn"), ("distmult", "compgcn")]
 )
 def test_steps_equal_autograd_and_torchs_adagrad(model, encoder, loss, negatives):
-    terms = {"n3": 0.1, "anchor_weight": 0.0 if negatives == "all" else 0.5}
+    terms = {"n3": 0.1} | ({} if negatives == "all" else {"anchor_weight": 0.5, "n3_power": 0.5})
     options = Recipe.of(model, encoder=encoder, loss=loss, negatives=negatives, dim=6, batch_size=16, **terms)
     data = random_graph(50)
     weights = {name: torch.randn(shape) / 2 for name, shape in options.weight_shapes(data).items()}
@@ -72,6 +72,19 @@ def test_steps_equal_autograd_and_torchs_adagrad(model, encoder, loss, negatives
         assert_near(actual, expected.detach())
     for name, weight in plain.model.state_dict().items():
         assert_near(ours.model.state_dict()[name] - weights[name], weight - weights[name], 1e-3)
+
+
+@pytest.mark.parametrize("power", [0.0, 0.5, 1.5])
+def test_an_entitys_share_of_n3_is_a_power_of_its_examples(power):
+    data = random_graph(50)
+    data.train[:30, 0] = 7
+    run = Trainer(data, Recipe(dim=2, n3_power=power))
+    uses = data.train[:, ::2].flatten().bincount(minlength=50).double()
+    shares = uses**power * (uses > 0)
+    (batch,) = run.batches()
+    drawn = torch.stack([run.penalised(batch.long()).bincount(minlength=50) for _ in range(2000)]).double()
+    assert (drawn.sum(1) == 4 * len(data.train)).all()
+    torch.testing.assert_close(drawn.mean(0), 4 * len(data.train) * shares / shares.sum(), atol=0.3, rtol=0)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

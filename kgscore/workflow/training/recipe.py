@@ -43,6 +43,7 @@ _LIMITS = {
     **dict.fromkeys(("label_smoothing", "average"), 1),
     **dict.fromkeys(("seed", "negatives"), 2**63),
     "holdout": 0.5,
+    "n3_power": 2,
 }
 # The words that a numeric option takes too.
 WORDS = {"negatives": ("auto", "all"), "holdout": ("auto",)}
@@ -51,7 +52,7 @@ _LEAST_COUNTS = {"dim": 1, "epochs": 1, "patience": 1, "batch_size": 1, "negativ
 # A saved recipe that lacks an option takes this value, which gives the behaviour from before the option existed.
 # Every new option needs an entry here, and the model file then needs no new version.
 OPTIONS_ADDED_LATER: dict[str, Any] = {"precision": "float32", "negatives": "all", "holdout": "auto"}  # in 0.2.0
-OPTIONS_ADDED_LATER |= {"relation_weight": 0.0, "anchor_weight": 0.0, "average": 0.0}
+OPTIONS_ADDED_LATER |= {"relation_weight": 0.0, "anchor_weight": 0.0, "average": 0.0, "n3_power": 1.0}
 
 
 class ModelOptions(TypedDict, total=False):
@@ -74,6 +75,7 @@ class ModelOptions(TypedDict, total=False):
     relation_weight: float
     anchor_weight: float
     average: float
+    n3_power: float
 
 
 class RecipeOptions(ModelOptions, total=False):
@@ -105,6 +107,7 @@ class Recipe:
         relation_weight: The weight of predicting the relation of (head, ?, tail); 0 turns it off.
         average: The memory of the weights' moving average, as a share of the steps so far; 0 turns it off.
         anchor_weight: Under cross-entropy, the weight of ranking each answer above the query's own entity.
+        n3_power: An entity's share of the N3 penalty is its number of examples to this power.
     """
 
     model: Model = "complex"
@@ -125,6 +128,7 @@ class Recipe:
     relation_weight: float = 0.0
     average: float = 0.0
     anchor_weight: float = 0.0
+    n3_power: float = 1.0
 
     @staticmethod
     def of(model: Model = "complex", **options: Unpack[ModelOptions]) -> "Recipe":

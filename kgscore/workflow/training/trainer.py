@@ -63,6 +63,8 @@ class Trainer:
 
     # A factor on the loss of each example or, under BCE, of each entry of `answers`. They average 1.
     loss_weights: Tensor | None = None
+    # The weight of N3 on each use of an entity, up to a common factor. None if all uses weigh the same.
+    penalty_weights: Tensor | None = None
 
     def __init__(
         self, dataset: Dataset, recipe: Recipe, device: Device = "cpu", weights: dict[str, Tensor] | None = None
@@ -93,6 +95,8 @@ class Trainer:
         elif self.loss_weights is not None:
             self.examples = torch.column_stack([answered, torch.arange(len(answered), device=device).int()])
         self.batch_size = min(recipe.batch_size, len(self.examples))
+        if recipe.n3_power != 1:
+            self.penalty_weights = self.examples[:, 0].bincount() ** (recipe.n3_power - 1)
 
         self.negatives, self.validation = None, dataset.without_inherited(dataset.valid)
         if isinstance(recipe.negatives, int):
@@ -182,8 +186,7 @@ class Trainer:
         penalties = []
         if self.recipe.n3:
             layout = decoder.layout if isinstance(decoder, ComplexDecoder) else None
-            # The heads and, if the examples have them, the tails.
-            penalties.append(n3(entities, columns[::2], complex=layout, sparse_grad=sparse))
+            penalties.append(n3(entities, self.penalised(columns.T), complex=layout, sparse_grad=sparse))
             if not isinstance(decoder, RotatE):  # a rotation has no size to penalise
                 penalties.append(n3(relations, kinds, complex=layout, sparse_grad=sparse))
         queries = decoder.query_ids(entities, relations, heads, kinds, sparse_grad=sparse)
@@ -263,6 +266,19 @@ class Trainer:
             return None, answers, bias
         ids, places, corrections = self.negatives.draw(answers)
         return ids, places, corrections + bias
+
+    def penalised(self, batch: Tensor) -> Tensor:
+        """The entities that N3 counts for one of `batches`: its heads and, if the examples have them, its tails.
+
+        Under `penalty_weights` they are drawn again by systematic resampling, which repeats each its expected number of
+        times, rounded up or down. Scaling their rows instead would take several more passes over them.
+        """
+        ends = batch.T[::2].flatten()
+        if self.penalty_weights is None:
+            return ends
+        bounds = self.penalty_weights[ends].cumsum(0, dtype=torch.float64)
+        points = torch.arange(len(ends), device=ends.device) + torch.rand_like(bounds[0])
+        return ends[torch.searchsorted(bounds[:-1], points * (bounds[-1] / len(ends)))]
 
     def data_loss(self, queries: Tensor, candidates: Tensor, truth: Any, bias: Bias, places: Any = None) -> Tensor:
         """The mean loss of queries [B, d] against the vectors [M, d] of `candidates`, without the penalty.
