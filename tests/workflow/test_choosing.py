@@ -71,7 +71,7 @@ def test_the_search_climbs_to_a_peak(umls, monkeypatch, peak):
     def curve(trainer, recipe, floors, progress):
         ladders = trials.TRIED_VALUES
         steps = sum(abs(ladders[name].index(getattr(recipe, name)) - ladders[name].index(peak[name])) for name in peak)
-        return [0.9 - 0.05 * steps]
+        return [0.9 - 0.08 * steps]
 
     monkeypatch.setattr(trials, "_validation_curve", curve)
     chosen = new_trainer(umls).recipe
@@ -84,10 +84,22 @@ def test_only_a_sparse_graphs_sampled_softmax_gets_the_anchor_term(given):
     assert weights == [0, 0, 0 if given else 0.3, 0]
 
 
-@pytest.mark.parametrize(("epochs", "chosen"), [(9, 0.1), (36, 0.3)])
-def test_a_higher_rate_must_win_by_more_in_a_shorter_trial(umls, monkeypatch, epochs, chosen):
-    monkeypatch.setattr(trials, "_validation_curve", lambda trainer, recipe, *_: [0.5 + 0.012 * (recipe.lr == 0.3)])
-    assert new_trainer(umls, epochs=epochs).recipe.lr == chosen
+@pytest.mark.parametrize(
+    ("given", "name", "value", "too_little", "enough"),
+    [
+        ({"epochs": 9}, "n3", 0.003, 0.012, 0.02),
+        ({"epochs": 36}, "n3", 0.003, 0.007, 0.012),
+        ({"epochs": 36}, "lr", 0.3, 0.03, 0.04),
+        ({"effort": "best"}, "n3", 0.025, 0.007, 0.012),
+    ],
+    ids=str,
+)
+def test_a_move_must_win_by_its_handicap(umls, monkeypatch, given, name, value, too_little, enough):
+    def moves(gain):
+        monkeypatch.setattr(trials, "_validation_curve", lambda _, x, *rest: [0.5 + gain * (getattr(x, name) == value)])
+        return getattr(new_trainer(umls, **given).recipe, name) == value
+
+    assert moves(enough) and not moves(too_little)
 
 
 def test_a_hopeless_or_diverging_trial_is_dropped_early(umls):
