@@ -37,7 +37,8 @@ def plain_loss(run, batch):
         labels = run.answers.tails(batch[:, 0], batch[:, 1]).to_dense(len(entities))
         assert labels[:, ids].sum() == labels.sum()
         loss = binary_cross_entropy_with_logits(scores, labels[:, ids].float(), reduction="sum") / len(batch)
-    for rows in [entities[run.penalised(batch) if options.n3_power != 1 else batch[:, ::2]]] + [kinds] * (options.model != "rotate"):
+    penalised = batch[:, ::2] if options.n3_power == 1 else run.penalised(batch)
+    for rows in [entities[penalised]] + [kinds] * (options.model != "rotate"):
         sizes = torch.hypot(*decoder.parts(rows)) if hasattr(decoder, "parts") else rows.abs()
         loss = loss + options.n3 / len(batch) * sizes.pow(3).sum()
     return loss
