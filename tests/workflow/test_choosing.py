@@ -90,7 +90,7 @@ def test_only_a_sparse_graphs_sampled_softmax_gets_the_anchor_term(given):
         ({"epochs": 9}, "n3", 0.003, 0.012, 0.02),
         ({"epochs": 36}, "n3", 0.003, 0.007, 0.012),
         ({"epochs": 36}, "lr", 0.3, 0.03, 0.04),
-        ({"effort": "best"}, "n3", 0.025, 0.007, 0.012),
+        ({"epochs": 36}, "n3", 0.025, 0.007, 0.012),
     ],
     ids=str,
 )

@@ -30,8 +30,8 @@ _HOPELESS = 0.02
 _HANDICAPS = {"normal": 0.005, "best": 0.015}
 # The head start of a fast fit fades as a trial goes on, so the handicap is at least this over the trial's epochs.
 _HEAD_START = 0.04
-# A narrow run is a noisy guide in the other directions too, where a move must win by this share of the handicap.
-_UNFLATTERED_SHARE = 1 / 3
+# A narrow run is a loose guide in the other directions too, so a move there must win by this much more.
+_LEAST_HANDICAP = 0.005
 # A higher rate is flattered most, so its handicap is at least this share of the leader's MRR. On CoDEx-S, a rate that
 # wins a trial by 5% loses by 2% at the run's width.
 _RATE_HANDICAP = 0.06
@@ -97,7 +97,7 @@ def run_trials(trainer: Trainer, progress: Progress = iter) -> Iterator[Trial]:
         higher, lower = [x for x in TRIED_VALUES[name] if x > start], [x for x in TRIED_VALUES[name][::-1] if x < start]
         for values, is_flattered in (higher, name == "lr"), (lower, name != "lr"):
             for value in values:
-                margin = handicap if is_flattered else handicap * _UNFLATTERED_SHARE
+                margin = handicap if is_flattered else _LEAST_HANDICAP
                 if is_flattered and name == "lr":
                     margin = max(margin, _RATE_HANDICAP * leading_curve[-1])
                 if not (yield from challenge(replace(leader, **{name: value}), noise + margin)):
