@@ -19,7 +19,7 @@ from ..runtime.backends import backend
 from ..workflow import Recipe, TrainedModel, Trainer, new_trainer, resumed_trainer, run_trials, trainer_from
 from ..workflow.data.folders import input_files
 from ..workflow.training.recipe import CHOICES, WORDS
-from ..workflow.training.rules import AVERAGE, EFFORTS, N3_POWER
+from ..workflow.training.rules import AVERAGE, EFFORTS
 from ..workflow.training.trials import TRIED_VALUES
 from ..workflow.writing import reserve
 from . import common
@@ -30,7 +30,7 @@ _CHOSEN = {
     **dict.fromkeys(("dim", "epochs", "batch_size", "negatives", "anchor_weight"), "by the graph's sizes"),
     **dict.fromkeys(TRIED_VALUES, "by trials on validation triples"),
     "average": AVERAGE,
-    "n3_power": f"{N3_POWER} for DistMult and ComplEx under ce, or else 1",
+    "n3_power": "by the model, the loss and the graph's sizes",
     "precision": "auto",
 }
 # A long epoch is saved this often, or more rarely if saving would take over a tenth of the time.

@@ -85,6 +85,21 @@ def test_only_a_sparse_graphs_sampled_softmax_gets_the_anchor_term(given):
 
 
 @pytest.mark.parametrize(
+    ("entities", "given", "power"),
+    [
+        (100_000, {}, 0.5),
+        (100_000, {"model": "distmult"}, 0.5),
+        (100_001, {}, 1),
+        (100_000, {"model": "transe"}, 1),
+        (100_000, {"loss": "bce"}, 1),
+    ],
+    ids=str,
+)
+def test_a_products_softmax_moves_n3_to_rare_entities_on_all_but_the_largest_graphs(entities, given, power):
+    assert recipe_for(sized(entities, 10, 300_000), "normal", **given).n3_power == power
+
+
+@pytest.mark.parametrize(
     ("given", "name", "value", "too_little", "enough"),
     [
         ({"epochs": 9}, "n3", 0.003, 0.012, 0.02),

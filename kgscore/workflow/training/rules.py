@@ -34,7 +34,7 @@ ALLOWANCES: dict[Effort, Allowance] = {
     "normal": Allowance(work=26e12, steps=5000, epochs=(9, 100), draws=10, width=2, trial_work=2e12, trial_epochs=12),
     "best": Allowance(work=240e12, steps=12000, epochs=(26, 300), draws=30, width=4, trial_work=4e12, trial_epochs=30),
 }
-AVERAGE, N3_POWER = 0.2, 0.5
+AVERAGE = 0.2
 # However small the allowance, a large graph gets this many reals. With the average's copy, its four tables then take
 # less memory than three of 256 reals.
 _LEAST_DIM, _MOST_DIM = 160, 2048
@@ -74,9 +74,9 @@ def recipe_for(dataset: Dataset, effort: Effort, **given: Unpack[RecipeOptions])
         choose(lr=0.3)
     if is_product:  # the widest and longest runs overfit a sparse graph, which a narrow trial does not show
         choose(n3=0.01 if entities <= 5000 else 0.1 if is_sparse and effort == "best" else 0.05)
-    # Rare entities overfit first, so they get more of the penalty. On the largest graphs that would slow a long run.
+    # Rare entities overfit first, so they get more of N3. The largest graphs skip this, as it adds to each step's time.
     if is_product and recipe.loss == "ce" and entities <= MOST_FOR_ALL:
-        choose(n3_power=N3_POWER)
+        choose(n3_power=0.5)
     # Predicting the relation teaches more where there are many to tell apart, until it costs more than the entities.
     if is_product and recipe.loss == "ce" and 100 <= len(dataset.relations) <= 1000:
         choose(relation_weight=4.0)
